@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: demo test studies lint bench
+
+demo: .venv/has-package
+	$(BIN)/ppmodels demo
+
+test: .venv/has-dev
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
+
+studies: .venv/has-dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(if $(DATA),,$(error name the data folder, as in make bench DATA=path; see benchmarks/README.md))
+	$(BIN)/python benchmarks/gradients.py
+	$(BIN)/python benchmarks/threads.py
+	$(BIN)/python benchmarks/ripley.py "$(DATA)"
+	$(BIN)/python benchmarks/memory.py "$(DATA)"
+	$(BIN)/python benchmarks/tables.py "$(DATA)"
+	$(BIN)/python benchmarks/posteriors.py "$(DATA)"
+	$(BIN)/python benchmarks/sampling.py "$(DATA)"
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-package: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[$*]"
+	touch $@

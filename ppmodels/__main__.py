@@ -1,0 +1,5 @@
+"""`python -m ppmodels`."""
+
+from .cli.commands import main
+
+main()

@@ -1,0 +1,1 @@
+"""Methods scored side by side on held-out rows."""
