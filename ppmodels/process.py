@@ -1,0 +1,233 @@
+"""One definition of how data arise, and the three Pyro programs that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.poutine.runtime import get_plates
+from pyro.poutine.util import prune_subsample_sites
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppmodels.inference.isolation import isolated
+
+Theta = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a prior needs to know of the data. `classes=None` means a continuous scalar c."""
+
+    inputs: int
+    classes: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inputs, Integral) or self.inputs < 1:
+            raise ValueError(f"inputs must be a positive integer, not {self.inputs!r}.")
+        if self.classes is not None and (
+            not isinstance(self.classes, Integral) or self.classes < 2
+        ):
+            raise ValueError(f"classes must be None or at least 2, not {self.classes!r}.")
+
+
+class Process(BaseEstimator):
+    """How a cause c gives rise to data x: p(θ), Q(c|θ) and Q(x|c,θ).
+
+    A subclass writes `prior`, `cause` and `effect`, and stores the arguments of its `__init__`
+    unchanged under their own names. It holds neither data nor fitted values. `prior` and `head`
+    are traced and vectorised over θ, so they should not branch on the value of a tensor.
+    """
+
+    tasks: ClassVar[tuple[str, ...]] = ("classify",)
+    methods: ClassVar[tuple[str, ...]] = ("committee", "map", "ensemble")
+    standardise: ClassVar[bool] = True
+    """Whether the estimators shift and scale the inputs. False suits counts and symbols."""
+
+    def prior(self, sizes: Sizes) -> Theta:
+        """Draw θ with `pyro.sample`, and return it with any values derived from it."""
+        raise NotImplementedError(f"{type(self).__name__} must define prior(sizes).")
+
+    def cause(self, theta: Theta) -> Distribution:
+        """Q(c|θ) for one row: a Categorical if c is a class."""
+        raise NotImplementedError(f"{type(self).__name__} must define cause(theta).")
+
+    def effect(self, c: Tensor, theta: Theta) -> Distribution:
+        """Q(x|c,θ), with the shape of c as its batch shape and one row of x as its event."""
+        raise NotImplementedError(f"{type(self).__name__} must define effect(c, theta).")
+
+    def head(self, x: Tensor, theta: Theta) -> Distribution:
+        """q(c|x,θ), of batch shape (rows,). By default Bayes' rule: ∝ Q(c|θ) Q(x|c,θ)."""
+        cause = self.cause(theta)
+        if not isinstance(cause, torch.distributions.Categorical):
+            raise TypeError(
+                f"{type(self).__name__} must define head(x, theta): Bayes' rule is applied only "
+                f"when cause() is a Categorical, and it is a {type(cause).__name__}."
+            )
+        classes = torch.arange(cause.logits.shape[-1], device=x.device)
+        effect = self._row_effect(classes, theta, x)
+        return dist.Categorical(logits=cause.logits + effect.log_prob(x.unsqueeze(1)))
+
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        """Each site that is a prior scale, with the Normal sites it scales; ("c",) for noise."""
+        return {}
+
+    def prepare(self, X: Any) -> Tensor:
+        """The user's inputs as x, with rows on the first axis and inputs on the last."""
+        table = check_array(X, dtype=[np.float64, np.float32], order="C", input_name="X")
+        return torch.tensor(table)
+
+    def model(
+        self,
+        x: Tensor | None = None,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+        rows: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Draw θ, then c, then x, holding fixed whichever are given. Returns (x, c)."""
+        rows = _count_rows(x, c, rows)
+        parameters = self._parameters(x, c, sizes, theta)
+        with pyro.plate("rows", rows, dim=-1):
+            c = pyro.sample("c", self.cause(parameters), obs=c)  # type: ignore[arg-type]
+            effect = self._row_effect(c, parameters, x)
+            return pyro.sample("x", effect, obs=x), c  # type: ignore[arg-type]
+
+    def guide(
+        self,
+        x: Tensor,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Invert `model`: draw c from the head. A c that is given leaves no site to draw."""
+        if c is None:
+            return self.conditional(x, sizes=sizes, theta=theta)
+        _count_rows(x, c)
+        self._parameters(x, c, sizes, theta)
+        return c
+
+    def conditional(
+        self,
+        x: Tensor,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Draw θ, then observe c under the head: the density p(θ) Π q(cₙ|xₙ,θ). Returns c."""
+        rows = _count_rows(x, c)
+        head = self.head(x, self._parameters(x, c, sizes, theta))
+        # The plate would broadcast a head of shape (rows, 1) to (rows, rows) without a word.
+        if head.batch_shape[-1:] != (rows,) or head.batch_shape.numel() != rows:
+            raise ValueError(
+                f"{type(self).__name__}.head must have batch shape ({rows},), one entry for each "
+                f"row, not {tuple(head.batch_shape)}."
+            )
+        with pyro.plate("rows", rows, dim=-1):
+            return pyro.sample("c", head, obs=c)  # type: ignore[arg-type]
+
+    def _parameters(
+        self,
+        x: Tensor | None,
+        c: Tensor | None,
+        sizes: Sizes | None,
+        given: Mapping[str, Tensor] | None,
+    ) -> Theta:
+        """θ, drawn or given, in the precision of x."""
+        sizes = self._sizes(x, c, sizes)
+        if given is not None:
+            theta = self._checked_theta(given, sizes)
+        elif any(plate.vectorized for plate in get_plates()):
+            raise ValueError(
+                "A process takes one θ at a time, so it cannot be drawn inside a plate. Use "
+                "Predictive(parallel=False), or an ELBO with vectorize_particles=False."
+            )
+        else:
+            theta = self.prior(sizes)
+        if x is None or not x.is_floating_point():
+            return theta
+        return {
+            name: value.to(x.dtype) if value.is_floating_point() else value
+            for name, value in theta.items()
+        }
+
+    def _sizes(self, x: Tensor | None, c: Tensor | None, sizes: Sizes | None) -> Sizes:
+        if sizes is None:
+            if x is None or (c is None and "classify" in self.tasks):
+                raise ValueError(
+                    f"The sizes cannot be inferred without {'x' if x is None else 'c'}: pass "
+                    "sizes=Sizes(inputs, classes), with classes=None for a continuous c."
+                )
+            classes = None if c is None or c.is_floating_point() else max(int(c.max()) + 1, 2)
+            sizes = Sizes(x.shape[-1], classes)
+        if x is not None and x.shape[-1] != sizes.inputs:
+            raise ValueError(f"x has {x.shape[-1]} inputs, but sizes says {sizes.inputs}.")
+        if c is not None and sizes.classes is not None and c.dtype != torch.int64:
+            raise ValueError(f"c must hold class indices as torch.int64, not {c.dtype}.")
+        self._check_task("regress" if sizes.classes is None else "classify")
+        return sizes
+
+    def _check_task(self, task: str) -> None:
+        if task not in self.tasks:
+            raise ValueError(f"{type(self).__name__} cannot {task}: its tasks are {self.tasks}.")
+
+    def _checked_theta(self, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
+        """θ from either what `prior` returns or the values of its latent sites."""
+        with isolated(), torch.no_grad():
+            trace = prune_subsample_sites(poutine.trace(self.prior).get_trace(sizes))
+        latent = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
+        returned: Any = trace.nodes["_RETURN"]["value"]
+        known = latent | returned
+        for name, value in given.items():
+            if name not in known:
+                raise ValueError(f"theta has an unknown name {name!r}; it takes {list(known)}.")
+            if value.shape != known[name].shape:
+                raise ValueError(
+                    f"theta[{name!r}] has shape {tuple(value.shape)}, but {sizes} needs "
+                    f"{tuple(known[name].shape)}."
+                )
+        if returned.keys() <= given.keys():
+            return {name: given[name] for name in returned}
+        if missing := [name for name in latent if name not in given]:
+            raise ValueError(f"theta is missing {missing}.")
+        with poutine.block(), poutine.condition(data={name: given[name] for name in latent}):
+            theta = self.prior(sizes)
+        return {name: given.get(name, value) for name, value in theta.items()}
+
+    def _row_effect(self, c: Tensor, theta: Theta, x: Tensor | None) -> Distribution:
+        effect = self.effect(c, theta)
+        if not effect.event_shape or (x is not None and len(effect.event_shape) != x.ndim - 1):
+            raise ValueError(
+                f"{type(self).__name__}.effect must have one row of x as its event, but its event "
+                f"shape is {tuple(effect.event_shape)}. Is .to_event(1) missing?"
+            )
+        return effect
+
+
+def _count_rows(x: Tensor | None, c: Tensor | None, rows: int | None = None) -> int:
+    """The number of rows, on which x, c and `rows` must agree."""
+    for name, value in (("x", x), ("c", c)):
+        if value is not None and not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
+    if x is not None and x.ndim < 2:
+        raise ValueError(f"x must have shape (rows, inputs), not {tuple(x.shape)}.")
+    if c is not None and c.ndim != 1:
+        raise ValueError(f"c must have shape (rows,), not {tuple(c.shape)}.")
+    counts = {name: value.shape[0] for name, value in (("x", x), ("c", c)) if value is not None}
+    if rows is not None:
+        counts["rows"] = rows
+    if not counts:
+        raise ValueError("Say how many rows to simulate: pass rows=, or x or c.")
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"The numbers of rows differ: {counts}.")
+    return next(iter(counts.values()))

@@ -1,0 +1,1 @@
+"""Families of processes, one to a file."""

@@ -1,0 +1,108 @@
+"""The multilayer perceptron, as the Gibbs family whose potentials are ridge functions."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ppmodels.process import Sizes, Theta
+from ppmodels.processes.gibbs import Gibbs
+
+ACTIVATIONS = {"tanh": (torch.tanh, (-1.0, 1.0)), "sigmoid": (torch.sigmoid, (0.0, 1.0))}
+
+
+class Network(Gibbs):
+    """A network of any depth, for classes or for regression.
+
+        weight ~ N(0, (scale / √fan_in)²)      bias ~ N(0, 1)      scale ~ LogNormal(0, 1)
+
+    Each layer has a scale, and each input has another, on its row of the first weights.
+
+    Args:
+        hidden: The width of each hidden layer. None means (16,) for classes and (16, 16) for
+            regression; () gives a linear model.
+        activation: "tanh" or "sigmoid".
+        prior_scale: A number fixes every layer's scale to it, and drops the inputs' scales.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[int] | int | None = None,
+        *,
+        activation: str = "tanh",
+        prior_scale: float | None = None,
+    ) -> None:
+        self.hidden = hidden
+        self.activation = activation
+        self.prior_scale = prior_scale
+
+    def prior(self, sizes: Sizes) -> Theta:
+        theta: Theta = {}
+
+        def draw(name: str, each: dist.TorchDistribution, *shape: int) -> Tensor:
+            theta[name] = pyro.sample(name, each.expand(shape).to_event())
+            return theta[name]
+
+        fan_in = sizes.inputs
+        for index, (layer, width) in enumerate(self._layers(sizes).items()):
+            scale: Tensor | float | None = self.prior_scale
+            if scale is None:
+                scale = draw(f"scale_{layer}", dist.LogNormal(0.0, 1.0))
+                if index == 0:
+                    scale = scale * draw("input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
+            draw(f"weight_{layer}", dist.Normal(0.0, scale / math.sqrt(fan_in)), fan_in, width)
+            draw(f"bias_{layer}", dist.Normal(0.0, 1.0), width)
+            fan_in = width
+        if sizes.classes is None:
+            # From 0.01 to 5 times a standardised target's spread, at two standard deviations.
+            draw("noise_scale", dist.LogNormal(-1.5, 1.55))
+        return theta
+
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        scales: dict[str, tuple[str, ...]] = {}
+        if self.prior_scale is None:
+            layers = list(self._layers(sizes))
+            scales = {f"scale_{layer}": (f"weight_{layer}",) for layer in layers}
+            scales["input_scale"] = (f"weight_{layers[0]}",)
+        if sizes.classes is None:
+            scales["noise_scale"] = ("c",)
+        return scales
+
+    def _potentials(self, x: Tensor, theta: Theta) -> Tensor:
+        activation, _ = ACTIVATIONS[self.activation]
+        layer = 0
+        while f"weight_{layer}" in theta:
+            x = activation(x @ theta[f"weight_{layer}"] + theta[f"bias_{layer}"])
+            layer += 1
+        return x
+
+    def _potential_range(self, theta: Theta) -> tuple[float, float]:
+        return ACTIVATIONS[self.activation][1] if "weight_0" in theta else (-math.inf, math.inf)
+
+    def _inputs(self, theta: Theta) -> int:
+        return theta.get("weight_0", theta["weight_out"]).shape[-2]
+
+    def _layers(self, sizes: Sizes) -> dict[str, int]:
+        """The width of each layer by its name: "0", "1", …, "out"."""
+        self._check_settings()
+        hidden = self.hidden
+        if hidden is None:
+            hidden = (16, 16) if sizes.classes is None else (16,)
+        widths = hidden if isinstance(hidden, Sequence) else (hidden,)
+        if not all(isinstance(width, Integral) and width > 0 for width in widths):
+            raise ValueError(f"hidden must be positive integers, such as (16,), not {hidden!r}.")
+        outputs = 1 if sizes.classes is None or sizes.classes == 2 else sizes.classes
+        return {str(layer): int(width) for layer, width in enumerate(widths)} | {"out": outputs}
+
+    def _check_settings(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"activation must be one of {list(ACTIVATIONS)}, not {self.activation!r}."
+            )
+        scale = self.prior_scale
+        if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
+            raise ValueError(f"prior_scale must be None or a positive number, not {scale!r}.")
