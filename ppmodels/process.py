@@ -1,5 +1,6 @@
 """One definition of how data arise, and the three Pyro programs that follow from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -48,7 +49,7 @@ class Process(BaseEstimator):
 
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
     methods: ClassVar[tuple[str, ...]] = ("committee", "map", "ensemble")
-    standardise: ClassVar[bool] = True
+    standardise_inputs: ClassVar[bool] = True
     """Whether the estimators shift and scale the inputs. False suits counts and symbols."""
 
     def prior(self, sizes: Sizes) -> Theta:
@@ -128,7 +129,7 @@ class Process(BaseEstimator):
         rows = _count_rows(x, c)
         head = self.head(x, self._parameters(x, c, sizes, theta))
         # The plate would broadcast a head of shape (rows, 1) to (rows, rows) without a word.
-        if head.batch_shape[-1:] != (rows,) or head.batch_shape.numel() != rows:
+        if head.batch_shape[-1:] != (rows,) or math.prod(head.batch_shape) != rows:
             raise ValueError(
                 f"{type(self).__name__}.head must have batch shape ({rows},), one entry for each "
                 f"row, not {tuple(head.batch_shape)}."

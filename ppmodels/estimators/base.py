@@ -1,0 +1,172 @@
+"""What Classifier and Regressor share: their settings, fitting, and the handling of inputs."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from torch import Tensor
+
+from ppmodels.estimators.members import member_output_chunks
+from ppmodels.estimators.methods import Settings, fit_posterior
+from ppmodels.estimators.scaling import Scaling
+from ppmodels.process import Process, Sizes
+from ppmodels.processes.network import Network
+
+
+class Estimator(BaseEstimator):
+    """Fits a process to standardised data, and predicts from the stored draws."""
+
+    _task: ClassVar[str]
+
+    def __init__(
+        self,
+        process: Process | None = None,
+        method: str = "committee",
+        *,
+        sampler: str = "mclmc",
+        num_chains: int | None = None,
+        num_warmup: int | None = None,
+        num_samples: int | None = None,
+        backend: str = "auto",
+        device: str = "cpu",
+        progress: bool = True,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.process = process
+        self.method = method
+        self.sampler = sampler
+        self.num_chains = num_chains
+        self.num_warmup = num_warmup
+        self.num_samples = num_samples
+        self.backend = backend
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. Those of the default process, such as `process__hidden`, count too."""
+        nested = any(name.startswith("process__") for name in params)
+        if nested and params.get("process", self.process) is None:
+            params["process"] = Network()
+        return super().set_params(**params)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to the rows of X. If that fails or is interrupted, the estimator is as it was."""
+        fitted = copy.copy(self)
+        fitted._fit(X, y)
+        self.__dict__ = fitted.__dict__
+        return self
+
+    def _fit(self, X: Any, y: Any) -> None:
+        self.process_ = self._checked_process()
+        x = self._prepared(X, reset=True)
+        c, classes = self._fit_target(self._checked_target(y, len(x)))
+        self.sizes_ = Sizes(x.shape[-1], classes)
+        self._input_scaling = Scaling.of(x) if self.process_.standardise_inputs else None
+        settings = Settings(
+            method=self.method,
+            sampler=self.sampler,
+            num_chains=self.num_chains,
+            num_warmup=self.num_warmup,
+            num_samples=self.num_samples,
+            backend=self.backend,
+            device=self.device,
+            progress=self.progress,
+            seed=_seed(self.random_state),
+        )
+        self.posterior_ = fit_posterior(self.process_, self._scaled(x), c, self.sizes_, settings)
+
+    def _fit_target(self, y: NDArray[Any]) -> tuple[Tensor, int | None]:
+        """Learn how y becomes c. Returns c and the number of classes."""
+        raise NotImplementedError
+
+    def _checked_process(self) -> Process:
+        if self.process is not None and not isinstance(self.process, Process):
+            raise TypeError(f"process must be a Process, such as Network(), not {self.process!r}.")
+        process = Network() if self.process is None else clone(self.process)
+        process._check_task(self._task)
+        if self.method not in process.methods:
+            raise ValueError(
+                f"{type(process).__name__} has no method {self.method!r}: "
+                f"choose from {process.methods}."
+            )
+        return process
+
+    def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        # As objects, because NumPy turns a NaN among strings into the label "nan".
+        if np.any(pd.isna(np.asarray(y, dtype=object))):
+            raise ValueError("Input y contains NaN or a missing value.")
+        y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        if len(y) != rows:
+            raise ValueError(f"X has {rows} rows, but y has {len(y)}.")
+        return y
+
+    def _prepared(self, X: Any, *, reset: bool) -> Tensor:
+        """X as the process's x, with its columns recorded or else checked against the record."""
+        if hasattr(X, "columns"):
+            # Wrong names explain a bad table better than the NaNs that they leave behind.
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            return self.process_.prepare(X)
+        x = self.process_.prepare(X)
+        validate_data(self, np.empty((0, x.shape[-1])), reset=reset, skip_check_array=True)
+        return x
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        scaling = self._input_scaling
+        if scaling is None:
+            return x.double() if x.is_floating_point() else x
+        # Nothing was learnt from a constant column, so its later values are ignored.
+        return torch.where(scaling.constant, 0.0, scaling.standardise(x))
+
+    def _inputs(self, X: Any) -> Tensor:
+        check_is_fitted(self)
+        return self._scaled(self._prepared(X, reset=False))
+
+    def _summarise(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
+        """Reduce the members' outputs chunk by chunk. `summary` puts rows on its first axis."""
+        chunks = member_output_chunks(self.process_, self.sizes_, self.posterior_.samples, x)
+        return summarise(chunks, summary, len(x))
+
+
+def summarise(chunks: Iterable[Tensor], summary: Callable[[Tensor], Tensor], rows: int) -> Tensor:
+    """Join the summaries of (members, rows, ...) chunks, and refuse a chunk that holds a NaN."""
+    joined, start = torch.empty(0), 0
+    for chunk in chunks:
+        if chunk.isnan().any():
+            row = start + int(chunk.isnan().nonzero()[:, 1].min())
+            raise ValueError(
+                f"The prediction for row {row} is NaN. Is that row far outside the training data, "
+                "or outside what the process allows?"
+            )
+        part = summary(chunk)
+        if start == 0:
+            # One buffer: small results kept between large temporaries would fragment the heap.
+            joined = part.new_empty(rows, *part.shape[1:])
+        joined[start : start + len(part)] = part
+        start += len(part)
+    return joined
+
+
+def log_mean_exp(values: Tensor) -> Tensor:
+    """The log of the members' mean, from their logs."""
+    return values.logsumexp(0) - math.log(len(values))
+
+
+def _seed(random_state: int | np.random.RandomState | None) -> int:
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))  # not from NumPy's global stream
+    generator = check_random_state(random_state)
+    return int(random_state if isinstance(random_state, Integral) else generator.randint(2**31))

@@ -1,0 +1,69 @@
+"""A scikit-learn regressor from any process."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import RegressorMixin
+from sklearn.utils import check_array
+from torch import Tensor
+
+from ppmodels.estimators.base import Estimator, log_mean_exp, summarise
+from ppmodels.estimators.members import member_log_density_chunks
+from ppmodels.estimators.scaling import Scaling
+
+
+class Regressor(RegressorMixin, Estimator):
+    """Predict a number by the equal mixture of the members' heads q(c|x,θ), in y's own units.
+
+    The arguments are those of `Classifier`.
+
+    Attributes:
+        posterior_: The members' parameters, for standardised X and y, and the diagnostics.
+        process_, sizes_: The process as fitted, and the sizes that its prior was given.
+    """
+
+    _task = "regress"
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean and, if asked, its standard deviation, which includes the noise."""
+        mean, std = self._summarise(self._inputs(X), _mixture_moments).unbind(-1)
+        prediction = self._target_scaling.restore(mean).numpy()
+        if return_std:
+            return prediction, (self._target_scaling.scale * std).numpy()
+        return prediction
+
+    def votes(self, X: Any) -> NDArray[np.float64]:
+        """(members, rows): each member's mean."""
+        means = self._summarise(self._inputs(X), lambda outputs: outputs[..., 0].T)
+        return self._target_scaling.restore(means.T).numpy()
+
+    def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
+        """(rows,): the log of the predictive density at each row's own y."""
+        x = self._inputs(X)
+        c = self._target_scaling.standardise(_numbers(self._checked_target(y, len(x))))
+        samples = self.posterior_.samples
+        chunks = member_log_density_chunks(self.process_, self.sizes_, samples, x, c)
+        return (summarise(chunks, log_mean_exp, len(x)) - self._target_scaling.scale.log()).numpy()
+
+    def _fit_target(self, y: NDArray[Any]) -> tuple[Tensor, None]:
+        values = _numbers(y)
+        self._target_scaling = Scaling.of(values.unsqueeze(-1))
+        if self._target_scaling.constant:
+            # Exact zeros would drive the noise scale to zero. The scale is now the rounding error
+            # of y, so unit noise stands for a constant that is known to within that error.
+            return torch.tensor(np.random.default_rng(0).standard_normal(len(y))), None
+        return self._target_scaling.standardise(values), None
+
+
+def _numbers(y: NDArray[Any]) -> Tensor:
+    dtype = np.float32 if y.dtype == np.float32 else np.float64
+    return torch.tensor(check_array(y, dtype=dtype, order="C", ensure_2d=False, input_name="y"))
+
+
+def _mixture_moments(outputs: Tensor) -> Tensor:
+    """The law of total variance: the members' mean variance, plus the variance of their means."""
+    means, stds = outputs.unbind(-1)
+    variance = stds.square().mean(0) + means.var(0, correction=0)
+    return torch.stack([means.mean(0), variance.sqrt()], dim=-1)
