@@ -169,6 +169,21 @@ def test_a_head_that_branches_on_theta_is_followed_for_each_member():
         members.member_outputs(Switch(), Sizes(1), {"slop": slopes}, x)
 
 
+def test_a_process_may_hold_float32_constants():
+    mix = torch.tensor([[1.0, 2.0], [0.0, 1.0]])
+
+    class Mixed(Process):
+        def prior(self, sizes):
+            return {"w": mix @ pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))}
+
+        def head(self, x, theta):
+            return dist.Normal(x @ mix @ theta["w"], 0.1)
+
+    z, x = torch.tensor([[[0.1, 0.2]]], dtype=torch.float64), torch.ones(1, 2)
+    found = members.member_outputs(Mixed(), Sizes(2), {"z": z}, x)
+    np.testing.assert_allclose(found, [[[0.5 + 3 * 0.2, 0.1]]], rtol=1e-14)
+
+
 def test_prediction_is_unseen_by_pyros_handlers_and_draws_nothing(known_draws, table):
     X, y, _ = table
     classifier, state = Classifier().fit(X, y), torch.get_rng_state()

@@ -1,6 +1,7 @@
 """What each member of a committee predicts, computed from its stored draw."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.inference.isolation import isolated
+from ppmodels.inference.promotion import Promotion
 from ppmodels.process import Process, Sizes, Theta
 
 # Member-row pairs in one pass. A layer of 16 units then takes 4 MB, whatever the table's length.
@@ -38,7 +40,7 @@ def member_output_chunks(
         head = process.head(x, theta)
         if sizes.classes is None:
             return torch.stack([head.mean, head.stddev], dim=-1)
-        return _log_probabilities(head, sizes.classes, x)
+        return _log_probabilities(head, sizes.classes)
 
     return _chunks(outputs, _thetas(process, sizes, samples), x)
 
@@ -54,10 +56,10 @@ def member_log_density_chunks(
     return _chunks(log_density, _thetas(process, sizes, samples), x, c)
 
 
-def _log_probabilities(head: Distribution, classes: int, x: Tensor) -> Tensor:
+def _log_probabilities(head: Distribution, classes: int) -> Tensor:
     if not isinstance(head, torch.distributions.Categorical) or head.param_shape[-1] != classes:
         raise TypeError(f"The head must be a Categorical over {classes} classes, not {head}.")
-    return head.logits.to(x.dtype)
+    return head.logits
 
 
 def _thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Theta:
@@ -71,9 +73,8 @@ def _thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Th
         return trace.nodes["_RETURN"]["value"]  # type: ignore[return-value]
 
     draws = {name: _double(value.flatten(0, 1)) for name, value in samples.items()}
-    with isolated(), torch.no_grad():
-        thetas = _over_members(rebuild, draws)
-    return {name: _double(value) for name, value in thetas.items()}
+    with _in_float64():
+        return _over_members(rebuild, draws)
 
 
 def _chunks(function: Callable[..., Tensor], thetas: Theta, *data: Tensor) -> Iterator[Tensor]:
@@ -86,7 +87,7 @@ def _chunks(function: Callable[..., Tensor], thetas: Theta, *data: Tensor) -> It
     step = PAIRS_AT_ONCE // min(members, MEMBERS_AT_ONCE)
     for chunk in zip(*(column.split(step) for column in data), strict=True):
         rows = [_double(column) for column in chunk]
-        with isolated(), torch.no_grad():
+        with _in_float64():
             outputs = torch.cat([_over_members(function, group, *rows) for group in groups])
         yield outputs
 
@@ -105,6 +106,13 @@ def _over_members(function: Callable[..., Result], members: Theta, *shared: Tens
     if isinstance(results[0], Tensor):
         return torch.stack(results)
     return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+
+
+@contextmanager
+def _in_float64() -> Iterator[None]:
+    """Run a process as inference did, so that its float32 constants can meet float64 draws."""
+    with isolated(), torch.no_grad(), Promotion(torch.float64, torch.device("cpu")):
+        yield
 
 
 def _double(value: Tensor) -> Tensor:
