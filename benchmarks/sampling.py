@@ -102,7 +102,7 @@ def run_pyro(case, arrays, seed, dense):
         return transform(4 * torch.rand(transform.inverse_shape(site["fn"].shape())) - 2)
 
     def chain():
-        kernel = NUTS(model, init_strategy=start, full_mass=dense)
+        kernel = NUTS(model, init_strategy=start, full_mass=dense, max_plate_nesting=1)
         mcmc = MCMC(kernel, SHORT_RUN["draws"], SHORT_RUN["warmup"], disable_progbar=True)
         mcmc.run(*arguments)
         return mcmc.get_samples()

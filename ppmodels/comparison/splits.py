@@ -1,0 +1,40 @@
+"""Which rows each fit learns from, and which it is scored on."""
+
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Split(NamedTuple):
+    training: np.ndarray
+    test: np.ndarray
+
+
+def stratified_folds(strata: np.ndarray, folds: int, seed: int) -> list[Split]:
+    """Shuffle each stratum and deal its rows to the folds in turn.
+
+    Unlike scikit-learn's splitter, this leaves every stratum in every training set, however
+    small it is: a row that is alone in its stratum is never tested.
+    """
+    rows = np.arange(len(strata))
+    testable = rows[np.bincount(strata)[strata] > 1]
+    if not isinstance(folds, Integral) or not 2 <= folds <= len(testable):
+        raise ValueError(
+            f"The number of folds must be a whole number from 2 to {len(testable)} "
+            f"(the rows that can be tested), not {folds!r}."
+        )
+    shuffled = np.random.default_rng(seed).permutation(testable)
+    deck = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    tests = [np.sort(deck[fold::folds]) for fold in range(folds)]
+    return [Split(np.setdiff1d(rows, test), test) for test in tests]
+
+
+def note_rare_classes(codes: np.ndarray, classes: list[str], folds: int) -> list[str]:
+    return [
+        f"Class {name!r} has one row, which was always trained on and never tested."
+        if count == 1
+        else f"Class {name!r} has only {count} rows, so some of the {folds} folds test none of it."
+        for name, count in zip(classes, np.bincount(codes), strict=True)
+        if count < folds
+    ]
