@@ -1,0 +1,226 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+from sklearn import metrics
+
+import ppmodels as pp
+from ppmodels.comparison.inputs import check_rows
+from ppmodels.comparison.scores import Score
+from ppmodels.comparison.splits import stratified_folds
+from ppmodels.comparison.targets import infer_task
+from ppmodels.comparison.verdict import judge
+
+pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
+
+SMALL = pp.Network(hidden=(3,))
+QUICK = {"num_warmup": 100, "num_samples": 50, "progress": False}
+LABELS = np.array(["<b>yes</b>", "no & never"])
+
+
+def logistic_rows(rows, seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["signal", "noise"])
+    return X, LABELS[(rng.random(rows) < special.expit(3 * X["signal"])).astype(int)]
+
+
+def linear_rows(rows, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, 2))
+    return X, 500 + 30 * X[:, 0] + 10 * rng.normal(size=rows)
+
+
+@pytest.fixture(scope="module")
+def classified():
+    training, (X_test, y_test) = logistic_rows(120, 0), logistic_rows(300, 1)
+    test = X_test[["noise", "signal"]], y_test
+    result = pp.compare(SMALL, *training, test=test, seed=3, **QUICK)
+    return result, training, (X_test, y_test)
+
+
+@pytest.mark.parametrize("method", ["map", "committee"])
+def test_scores_are_those_of_a_fit_to_the_training_rows_alone(classified, method):
+    result, training, (X_test, y_test) = classified
+    fitted = pp.Classifier(SMALL, method=method, random_state=3, **QUICK).fit(*training)
+    score = result.methods[method]
+    assert score.log_loss == pytest.approx(metrics.log_loss(y_test, fitted.predict_proba(X_test)))
+    assert score.error == pytest.approx(metrics.zero_one_loss(y_test, fitted.predict(X_test)))
+    assert score.backend == fitted.posterior_.backend
+
+
+def test_log_loss_is_near_that_of_the_true_probabilities(classified):
+    result, _, (X_test, y_test) = classified
+    best = metrics.log_loss(y_test, special.expit(3 * X_test["signal"]))
+    for score in result.methods.values():
+        assert score.log_loss == pytest.approx(best, abs=0.06)
+
+
+def test_summary_is_strict_json(classified):
+    summary = json.loads(json.dumps(classified[0].to_dict(), allow_nan=False))
+    assert (summary["rows"], summary["test_rows"], summary["folds"]) == (120, 300, None)
+    assert (summary["features"], summary["task"]) == (["signal", "noise"], "classify")
+    single, committee = (summary["methods"][name]["log_loss"] for name in ["map", "committee"])
+    assert summary["verdict"]["difference"] == pytest.approx(single - committee)
+
+
+def test_text_and_html_show_the_scores_and_escape_labels(classified):
+    result = replace(classified[0], notes=["<script>alert(1)</script>"])
+    text, html = str(result), result._repr_html_()
+    for score in result.methods.values():
+        assert f"{score.log_loss:.4f}" in text
+        assert f"<td>{score.log_loss:.4f}</td>" in html
+    assert "<b>yes</b>" in text
+    assert "&lt;b&gt;yes&lt;/b&gt;, no &amp; never" in html
+    assert "<b>" not in html
+    assert "<script>" not in html
+
+
+def test_regression_is_scored_in_the_units_of_the_target():
+    X_test, y_test = linear_rows(300, 1)
+    methods = ["map", "ensemble", "committee"]
+    result = pp.compare(
+        SMALL, *linear_rows(120, 0), test=(X_test, y_test), methods=methods, **QUICK
+    )
+    noise = y_test - 500 - 30 * X_test[:, 0]
+    assert list(result.methods) == methods
+    for summary in result.to_dict()["methods"].values():
+        assert summary["rmse"] == pytest.approx(np.sqrt(np.mean(noise**2)), rel=0.2)
+        assert summary["log_loss"] == pytest.approx(
+            -stats.norm.logpdf(noise, 0, 10).mean(), abs=0.3
+        )
+        assert "error" not in summary
+
+
+def test_a_row_has_no_influence_on_the_fit_that_scores_it():
+    X, y = linear_rows(40, 0)
+    before = pp.compare(SMALL, X, y, folds=2, **QUICK)
+    training, (changed, *same_fold) = stratified_folds(np.zeros(40, dtype=int), 2, seed=0)[0]
+    X[changed], y[changed] = 5.0, 700.0
+    after = pp.compare(SMALL, X, y, folds=2, **QUICK)
+    for method in ["map", "committee"]:
+        old, new = before.methods[method].row_losses, after.methods[method].row_losses
+        np.testing.assert_allclose(new[same_fold], old[same_fold], rtol=1e-9)
+        assert (new[training] != old[training]).all()
+
+
+def test_rare_classes_give_a_result_and_notes():
+    y = np.array(["a"] * 15 + ["A"] * 13 + ["pair"] * 2 + ["lone"])
+    X = pd.DataFrame({"size": np.random.default_rng(0).normal(size=31), "line": range(31)})
+    result = pp.compare(SMALL, X, y, folds=3, **QUICK)
+    losses = result.methods["committee"].row_losses
+    assert np.isfinite(losses[:30]).all()
+    assert np.isnan(losses[30])
+    assert result.methods["committee"].log_loss == pytest.approx(losses[:30].mean())
+    assert (result.rows, result.test_rows) == (31, 30)
+    for note in ["'pair' has only 2", "'lone' has one row", "'line' counts", "'A' and 'a'"]:
+        assert note in str(result)
+
+
+def test_an_unconverged_committee_warns_and_qualifies_the_verdict():
+    with pytest.warns(pp.ConvergenceWarning):
+        result = pp.compare(
+            SMALL,
+            *logistic_rows(120, 0),
+            test=logistic_rows(20, 1),
+            num_warmup=5,
+            num_samples=8,
+            progress=False,
+        )
+    assert "did not converge" in str(result)
+    assert result.to_dict()["verdict"]["converged"] is False
+
+
+def test_folds_are_a_stratified_shuffled_seeded_partition(seed):
+    strata = np.repeat([0, 1, 2], [53, 31, 2])
+    splits = stratified_folds(strata, 5, seed)
+    assert sorted(np.concatenate([test for _, test in splits])) == list(range(86))
+    for training, test in splits:
+        assert sorted([*training, *test]) == list(range(86))
+        assert set(strata[training]) == {0, 1, 2}
+        assert np.abs(np.bincount(strata[test], minlength=3) - np.array([53, 31, 2]) / 5).max() < 1
+    assert list(stratified_folds(strata, 5, seed)[0].test) == list(splits[0].test)
+    assert list(stratified_folds(strata, 5, seed + 1)[0].test) != list(splits[0].test)
+
+
+@pytest.mark.parametrize(
+    ("t", "winner", "words"),
+    [
+        (2.05, "committee", "The committee wins"),
+        (1.95, "undecided", "Undecided: the committee"),
+        (-1.95, "undecided", "Undecided: the MAP network"),
+        (-2.05, "map", "The MAP network wins"),
+    ],
+)
+def test_verdict_is_a_paired_t_test_at_two_standard_errors(seed, t, winner, words):
+    rng = np.random.default_rng(seed)
+    committee = rng.exponential(size=25)
+    single = committee + 0.01 * (stats.zscore(rng.normal(size=25), ddof=1) + t / 5)
+    verdict = judge(*(Score(0, 0, None, 0, "", True, losses) for losses in [single, committee]))
+    expected = stats.ttest_rel(single, committee).statistic
+    assert verdict.difference / verdict.standard_error == pytest.approx(expected)
+    assert verdict.winner == winner
+    assert str(verdict).startswith(words)
+    assert "converge" not in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("y", "task"),
+    [
+        (["a", "b"] * 10, "classify"),
+        ([True, False] * 10, "classify"),
+        ([1, 2, 3] * 10, "classify"),
+        ([-1.0, 1.0] * 2, "classify"),
+        (pd.Series([0.5, 1.5] * 10, dtype="category"), "classify"),
+        (pd.Series([0, 1] * 10, dtype="Int64"), "classify"),
+        ([0.5, 1.5] * 10, "regress"),
+        ([3, 9, 27, 81, 243, 729], "regress"),
+        (list(range(50)) * 10, "regress"),
+    ],
+)
+def test_task_is_inferred_and_stated(y, task):
+    inferred, note = infer_task(check_rows(np.ones((len(y), 1)), y, "training")[1])
+    assert inferred == task
+    assert {"classify": "Assumed classification", "regress": "Assumed regression"}[task] in note
+
+
+X6, Y6 = np.arange(12.0).reshape(6, 2), list("ababab")
+NAMED = pd.DataFrame(X6, columns=["u", "v"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"X": X6[:, 0]}, r"shape \(rows, features\)"),
+        ({"X": X6[:5]}, "5 rows but 6 targets"),
+        ({"X": NAMED.replace(7.0, np.nan)}, "'v' is missing .* position 3"),
+        ({"X": NAMED.replace(4.0, -np.inf)}, "'u' is .* infinite at position 2"),
+        ({"X": NAMED.assign(town=Y6)}, "'town' is not numeric"),
+        ({"X": NAMED.assign(day=pd.date_range("2020", periods=6))}, "'day' is not numeric"),
+        ({"X": NAMED[["u", "u"]]}, "two columns named 'u'"),
+        ({"y": X6}, "one column"),
+        ({"y": [*"ababa", np.nan]}, "target is missing"),
+        ({"y": ["a"] * 6}, "only one class, 'a'"),
+        ({"y": list("abcdef")}, "most occur once"),
+        ({"y": list("0101?1")}, "mixes numbers with text such as '\\?'"),
+        ({"task": "regress"}, "numeric target"),
+        ({"task": "cluster"}, "'classify' or 'regress'"),
+        ({"folds": 1}, "from 2 to 6"),
+        ({"folds": 7}, "from 2 to 6"),
+        ({"folds": 2, "test": (X6, Y6)}, "not both"),
+        ({"test": X6}, "a pair"),
+        ({"test": (X6[:, :1], Y6)}, "1 features, but the training data have 2"),
+        ({"test": (NAMED[["u"]], Y6)}, "'v' is only in the training data"),
+        ({"test": (NAMED.assign(w=0), Y6)}, "'w' is only in the test data"),
+        ({"test": (X6, list("ababad"))}, "'d' is only in the test data"),
+        ({"test": (X6[:1], Y6[:1])}, "at least two rows"),
+        ({"methods": ["committee"]}, "must include 'map'"),
+        ({"methods": ["map", "committee", "ensembel"]}, "ensembel"),
+        ({"seed": -1}, "seed"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        pp.compare(SMALL, **{"X": NAMED, "y": Y6, **arguments})
