@@ -1,0 +1,1 @@
+"""Inference for any Pyro model. Nothing here knows about processes or estimators."""

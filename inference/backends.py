@@ -1,0 +1,75 @@
+"""Build a function's density on the fastest back end that gives eager Pyro's answers."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .compiler.contract import Density, without_nan
+from .compiler.graph import Array
+from .compiler.torch_backend import EagerDensity, TorchDensity
+from .compiler.trace import tracing
+from .errors import FallbackWarning, NotLowerable, NotTraceable
+from .isolation import isolated
+from .verification import Function, Reference
+
+BACKENDS = ("auto", "native", "torch")
+
+
+def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.device:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}.")
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {str(device)!r}.")
+    if device.type == "cuda" and backend == "native":
+        raise ValueError("The native back end runs on the CPU. With a GPU, use backend='torch'.")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("device='cuda' was asked for, but torch sees no GPU. Use device='cpu'.")
+    return device
+
+
+def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
+    with isolated(), tracing() as tracer:
+        z, variable = tracer.variable(example)
+        return tracer.read(function(z)), variable
+
+
+def build_density(function: Function, points: Tensor, backend: str) -> Density:
+    """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
+    reference, example = Reference(function, points), points[0]
+
+    def verified(build: Callable[[], Density]) -> Density:
+        density = build()
+        problem = reference.disagreement(
+            *density(points), uses_autograd=density.backend != "native"
+        )
+        if problem:
+            raise NotLowerable(problem)
+        return density
+
+    try:
+        value, variable = _trace(function, example.cpu())
+    except NotTraceable as error:
+        reason = f"cannot be traced: {error}"
+    else:
+        try:
+            return verified(lambda: TorchDensity(function, example))
+        except (NotLowerable, RuntimeError) as error:
+            reason = f"cannot be vectorised over chains: {error}"
+    if backend != "auto":
+        raise ValueError(f"The model {reason}. With backend='auto' it runs eagerly, and slowly.")
+    try:
+        density = verified(lambda: EagerDensity(function, example))
+    except NotLowerable:
+        raise ValueError(
+            f"The model {reason}. It cannot run eagerly either, because its gradient is wrong: "
+            "a latent value leaves torch (by .item(), .detach(), NumPy or torch.tensor([a, b])). "
+            "Keep to torch operations, and use torch.stack to join latents."
+        ) from None
+    warnings.warn(f"The model {reason}. It runs eagerly, which is slow.", FallbackWarning, 3)
+    return density

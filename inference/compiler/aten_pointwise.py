@@ -1,0 +1,177 @@
+"""ATen's pointwise operations, in terms of the graph's.
+
+A rule takes ATen's arguments, under ATen's names. A keyword that it lacks stops the lowering.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..errors import NotLowerable
+from .graph import LIBM, Array, Operand, apply, broadcast, literal, where, with_slopes
+
+exp, log, log1p, sqrt, floor = (partial(apply, f) for f in ("exp", "log", "log1p", "sqrt", "floor"))
+eq, maximum, minimum = (partial(apply, f) for f in ("eq", "maximum", "minimum"))
+
+
+def trunc(x: Array) -> Array:
+    return where(x < 0, -floor(-x), floor(x))
+
+
+def _round(x: Array) -> Array:
+    below = floor(x)
+    is_odd = apply("ne", floor(0.5 * below), 0.5 * below)
+    return where((x - below > 0.5) | (eq(x - below, 0.5) & is_odd), below + 1, below)
+
+
+def _remainder(a: Operand, b: Operand) -> Array:
+    rest = apply("fmod", a, b)
+    return where(apply("ne", rest, 0) & apply("ne", rest < 0, apply("lt", b, 0)), rest + b, rest)
+
+
+def _div(a: Array, b: Operand, *, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return a / b
+    if rounding_mode == "trunc":
+        return trunc(apply("div", a, b))
+    return where(eq(b, 0), apply("div", a, b), _round(apply("div", a - _remainder(a, b), b)))
+
+
+def _pow(base: Operand, exponent: Operand) -> Array:
+    if not isinstance(base, Array) or isinstance(exponent, Array):
+        return apply("pow", base, exponent)
+    if exponent in (0.5, -0.5):
+        return sqrt(base) if exponent > 0 else 1 / sqrt(base)
+    if exponent not in range(-4, 9):
+        return apply("pow", base, exponent)
+    factor, power = (base if exponent > 0 else 1 / base), literal(1, base.dtype)
+    for _ in range(abs(int(exponent))):
+        power = power * factor
+    return power
+
+
+def _logistic(x: Array) -> tuple[Array, Array, Array]:
+    """σ(x), its slope, and log(1 + exp(−|x|)), all from one exponential that cannot overflow."""
+    small = exp(-abs(x))
+    large = 1 / (1 + small)
+    return where(x < 0, small * large, large), small * large * large, log1p(small)
+
+
+def sigmoid(x: Array) -> Array:
+    value, slope, _ = _logistic(x)
+    return with_slopes(value, (x, slope))
+
+
+def _softplus(x: Array) -> Array:
+    slope, _, excess = _logistic(x)
+    return with_slopes(where(x < 0, 0, x) + excess, (x, slope))
+
+
+def _torch_softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    return where(x * beta > threshold, x, _softplus(x * beta) / beta)
+
+
+def _logaddexp(a: Array, b: Array) -> Array:
+    a, b = broadcast(a, b)
+    gap = where(eq(a, b), 0, a - b)  # two equal infinities would give NaN
+    share, _, excess = _logistic(gap)
+    return with_slopes(maximum(a, b) + excess, (a, share), (b, 1 - share))
+
+
+def _cross_entropy_with_logits(
+    x: Array, target: Array, weight: None = None, pos_weight: None = None, reduction: int = 1
+) -> Array:
+    if weight is not None or pos_weight is not None or reduction != 0:
+        raise NotLowerable("weights or a reduction")
+    return (1 - target) * x + _softplus(-x)
+
+
+def _clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
+    for bound, op in ((min, "lt"), (max, "gt")):
+        if bound is not None:
+            is_beyond = x < bound if op == "lt" else x > bound
+            x = where(is_beyond | apply("ne", bound, bound), bound, x)
+    return x
+
+
+def _times_log(log_y: Array, x: Operand, y: Operand) -> Array:
+    value = where(eq(x, 0) & eq(y, y), 0, log_y * x)
+    if not isinstance(x, Array) or x.is_constant:
+        return value
+    # The guard must not hide the slope in x at x = 0, where Gamma(1, ·) and Beta(1, ·) sit.
+    return where(abs(log_y) < math.inf, log_y * x, value)
+
+
+def _copy(
+    x: Array,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: Any = None,
+    non_blocking: bool = False,
+    memory_format: Any = None,
+) -> Array:
+    is_integer = dtype is not None and not dtype.is_floating_point and "bool" not in str(dtype)
+    return trunc(x) if is_integer and x.dtype != "bool" else x
+
+
+def _on_booleans(op: str) -> Callable[..., Array]:
+    def rule(*args: Operand) -> Array:
+        if any(isinstance(x, Array) and x.dtype != "bool" for x in args):
+            raise NotLowerable("integer operands")
+        return apply(op, *args)
+
+    return rule
+
+
+_SAME_NAME = {"neg", "abs", "sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "lgamma"}
+_SAME_NAME |= {"digamma", "maximum", "minimum", "mul", "lt", "le", "eq", "ne"} | LIBM
+
+POINTWISE_RULES: dict[str, Callable[..., Any]] = {
+    **{name: partial(apply, name) for name in _SAME_NAME},
+    **{f"logical_{op}": partial(apply, op) for op in ("and", "or", "not")},
+    **{f"bitwise_{op}": _on_booleans(op) for op in ("and", "or", "not")},
+    "logical_xor": lambda a, b: apply("ne", a.to("bool"), b.to("bool")),
+    "bitwise_xor": _on_booleans("ne"),
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "div": _div,
+    "floor_divide": partial(_div, rounding_mode="floor"),
+    "remainder": _remainder,
+    "pow": _pow,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": lambda x: eq(abs(x), math.inf),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
+    "sgn": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
+    "ceil": lambda x: -floor(-x),
+    "trunc": trunc,
+    "round": _round,
+    "log2": lambda x: log(x) / math.log(2),
+    "log10": lambda x: log(x) / math.log(10),
+    "exp2": lambda x: apply("pow", 2, x),
+    "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
+    "sinh": lambda x: 0.5 * (apply("expm1", x) - apply("expm1", -x)),
+    "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
+    "sigmoid": sigmoid,
+    "softplus": _torch_softplus,
+    "log_sigmoid_forward": lambda x: (-_softplus(-x), None),
+    "logaddexp": _logaddexp,
+    "binary_cross_entropy_with_logits": _cross_entropy_with_logits,
+    "xlogy": lambda x, y: _times_log(log(y), x, y),
+    "special_xlog1py": lambda x, y: _times_log(log1p(y), x, y),
+    "relu": lambda x: where(x <= 0, 0, x),
+    "clamp": _clamp,
+    "clamp_min": lambda x, bound: _clamp(x, min=bound),
+    "clamp_max": lambda x, bound: _clamp(x, max=bound),
+    "where": where,
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "clone": _copy,
+    "_to_copy": _copy,
+}

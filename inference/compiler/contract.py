@@ -1,0 +1,107 @@
+"""What every back end provides: a density over many chains, and a runner for a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+State = Any  # a named tuple of tensors
+ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class Noise(NamedTuple):
+    """One draw's random numbers. They stay the same until the draw is finished."""
+
+    normal: Tensor
+    uniform: Tensor  # always float64
+
+
+Step = Callable[[ChainDensity, State, Noise], State]
+
+
+class Streams:
+    """Each chain's own random numbers, so that no result depends on how the work is divided."""
+
+    def __init__(self, seed: np.random.SeedSequence, chains: int) -> None:
+        self._generators = [
+            [np.random.Generator(np.random.SFC64(child)) for child in seed.spawn(chains)]
+            for _ in Noise._fields
+        ]
+
+    def draw(self, chains: range, draws: int, sizes: tuple[int, int]) -> list[np.ndarray]:
+        """Normal and uniform numbers, each of shape (chains, draws, size)."""
+        normal, uniform = (np.empty((len(chains), draws, size)) for size in sizes)
+        for row, chain in enumerate(chains):
+            if sizes[0]:
+                self._generators[0][chain].standard_normal(out=normal[row])
+            if sizes[1]:
+                self._generators[1][chain].random(out=uniform[row])
+        return [normal, uniform]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Finish `kept × thin` draws in each chain, and record the named fields of every `thin`-th."""
+
+    kept: int
+    thin: int
+    fields: Sequence[str]
+    streams: Streams
+    report: Callable[[float], None]  # told of the mean number of draws finished so far
+
+
+class Runner(Protocol):
+    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+        """The last state, and the records, of shape (chains, kept, ...)."""
+
+
+class Density(ABC):
+    """The value, in float64, and the gradient of a function at one point for each chain."""
+
+    backend: str
+
+    def __init__(self, example: Tensor) -> None:
+        self.size, self.dtype, self.device = len(example), example.dtype, example.device
+
+    @abstractmethod
+    def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def runner(
+        self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
+    ) -> Runner:
+        """Join a step to this density. `state` is an example, with chains on the first axis."""
+
+    def over_chains(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(density, *args)`, written for one chain, run on all of them."""
+        return torch.vmap(lambda *args: function(lambda z: _AllChains.apply(z, self), *args))
+
+
+class _AllChains(torch.autograd.Function):
+    """Lets code under `vmap` call a density that takes all the chains at once."""
+
+    @staticmethod
+    def forward(z: Tensor, density: Density) -> tuple[Tensor, Tensor]:
+        values, gradients = density(z[None])
+        return values[0], gradients[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, z: Tensor, density: Density) -> Any:
+        return density(z.movedim(in_dims[0], 0)), (0, 0)
+
+
+def draws_per_chunk(chains: int, noise_sizes: tuple[int, int]) -> int:
+    """As many draws as keep a buffer of their random numbers near a megabyte."""
+    return max(1, 2**17 // (chains * max(sum(noise_sizes), 1)))
+
+
+def without_nan(value: Tensor) -> Tensor:
+    return torch.where(value.isnan(), -torch.inf, value)

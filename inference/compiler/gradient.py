@@ -1,0 +1,244 @@
+"""Reverse-mode differentiation of the graph.
+
+It differentiates the value that was computed, which is what a sampler needs: `detach` and
+hand-written backward passes in a model change nothing.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from ..errors import NotLowerable
+from .graph import Array, Node, apply, data, literal, ordered, placeholder, where, whole
+from .indexing import Indexing
+from .structure import (
+    Loop,
+    embed,
+    invert_lower,
+    loop_results,
+    lower_triangle,
+    matmul,
+    scan,
+    scatter,
+    take,
+    total,
+)
+
+Flow = tuple[Array, Array]  # an operand, and the cotangent that reaches it
+
+
+def _share(wins: Array, ties: Array, g: Array) -> Array:
+    return where(wins, g, where(ties, 0.5 * g, 0))
+
+
+def _unless_zero(guard: Array, value: Array) -> Array:
+    """0, and not 0 · ∞, where the guard is 0."""
+    return where(apply("eq", guard, 0), 0, value)
+
+
+def _bell(x: Array) -> Array:
+    return 2 / math.sqrt(math.pi) * apply("exp", -x * x)
+
+
+# From the cotangent g, the result y and the operands, to each operand's cotangent.
+_POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "sub": lambda g, y, a, b: (g, -g),
+    "mul": lambda g, y, a, b: (g * b, g * a),
+    "div": lambda g, y, a, b: (g / b, -(g / b) * y),
+    "neg": lambda g, y, x: (-g,),
+    "abs": lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),),
+    "sqrt": lambda g, y, x: (_unless_zero(g, 0.5 * g / y),),
+    "floor": lambda g, y, x: (None,),
+    "maximum": lambda g, y, a, b: (_share(a > b, a >= b, g), _share(b > a, b >= a, g)),
+    "minimum": lambda g, y, a, b: (_share(a < b, a <= b, g), _share(b < a, b <= a, g)),
+    "exp": lambda g, y, x: (g * y,),
+    "expm1": lambda g, y, x: (g * apply("exp", x),),
+    "log": lambda g, y, x: (_unless_zero(g, g / x),),
+    "log1p": lambda g, y, x: (_unless_zero(g, g / (1 + x)),),
+    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "lgamma": lambda g, y, x: (g * apply("digamma", x),),
+    "where": lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
+    "cast": lambda g, y, x: (None if x.dtype == "bool" else g.to(x.dtype),),
+    "sin": lambda g, y, x: (g * apply("cos", x),),
+    "cos": lambda g, y, x: (-g * apply("sin", x),),
+    "tan": lambda g, y, x: (g * (1 + y * y),),
+    "asin": lambda g, y, x: (g / apply("sqrt", 1 - x * x),),
+    "acos": lambda g, y, x: (-g / apply("sqrt", 1 - x * x),),
+    "atan": lambda g, y, x: (g / (1 + x * x),),
+    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "erf": lambda g, y, x: (g * _bell(x),),
+    "erfc": lambda g, y, x: (-g * _bell(x),),
+    "fmod": lambda g, y, a, b: (g, g * (y - a) / b),
+    "pow": lambda g, y, a, b: (
+        _unless_zero(b, g * b * apply("pow", a, b - 1)),
+        _unless_zero(y, g * y * apply("log", a)),
+    ),
+}
+
+
+def _over_operand(node: Node, x: Array, leading: int = 0) -> Array:
+    """A reduction's result or cotangent, repeated along the axes that were reduced."""
+    shape = node.args[0].shape
+    kept = iter(range(leading, x.ndim))
+    axes = [None if k in node.detail else next(kept) for k in range(len(shape))]
+    return x.arrange([*range(leading), *axes], (*x.shape[:leading], *shape))
+
+
+def _flows(node: Node, g: Array) -> Iterator[Flow]:
+    y, args = whole(node), node.args
+    match node.op:
+        case op if op in _POINTWISE:
+            parts = zip(args, _POINTWISE[op](g, y, *args), strict=True)
+            yield from ((arg, part) for arg, part in parts if part is not None)
+        case "with_slopes":
+            yield from ((x, g * slope) for x, slope in node.detail)
+        case "sum":
+            yield args[0], _over_operand(node, g)
+        case "dot":
+            yield args[0], _over_operand(node, g) * args[1]
+            yield args[1], _over_operand(node, g) * args[0]
+        case "max":
+            is_top = apply("eq", args[0], _over_operand(node, y)).to(g.dtype)
+            share = g / total(is_top, node.detail).squeeze()
+            yield args[0], is_top * _over_operand(node, share)
+        case "embed":
+            yield from ((arg, g.view(at)) for arg, at in zip(args, node.detail, strict=True))
+        case "take":
+            index, source = args
+            shared = [k for k in range(index.ndim) if not source.varies_along(k + 1)]
+            sums = scatter(g, index, source.shape[0], shared)
+            yield source.arrange(range(source.ndim), sums.shape), sums
+        case "scatter":
+            yield args[1], take(_over_operand(node, g, leading=1), args[0])
+        case "invert_lower":
+            yield args[0], where(lower_triangle(y.shape), -matmul(matmul(y.T, g), y.T), 0)
+        case "cholesky":
+            yield args[0], _cholesky_cotangent(y, g)
+        case op:
+            raise NotLowerable(f"the derivative of {op} has no native lowering")
+
+
+def _cholesky_cotangent(factor: Array, g: Array) -> Array:
+    """Murray (2016): with S = L⁻ᵀ Φ(Lᵀ L̄) L⁻¹, it is Φ(S + Sᵀ); Φ halves the diagonal."""
+    from_lower = data(np.tri(factor.shape[-1]) - 0.5 * np.eye(factor.shape[-1]), g.dtype)
+    inverse = invert_lower(factor)
+    inner = from_lower * matmul(factor.T, where(lower_triangle(g.shape), g, 0))
+    s = matmul(matmul(inverse.T, inner), inverse)
+    return from_lower * (s + s.T)
+
+
+def _collect(node: Node, flows: Iterable[Flow]) -> Array:
+    """Add up what reaches a node through its views."""
+    terms: list[Array] = []
+    pieces: list[tuple[Indexing, Array]] = []
+    for view, g in flows:
+        moving = [k for k in range(view.ndim) if view.varies_along(k)]
+        g = total(g.expand(view.shape), set(range(view.ndim)) - set(moving)).arrange(moving)
+        at = view.arrange(moving).indexing
+        order = [at.axis_over(k, n) for k, n in enumerate(node.shape)]
+        if None in order:
+            pieces.append((at, g))
+        else:
+            terms.append(g.arrange(order))
+    if pieces:
+        terms.append(embed(node.shape, pieces, node.dtype))
+    return reduce(add, terms).to(node.dtype)
+
+
+class _Backward:
+    """One sweep back through the nodes that depend on the variables."""
+
+    def __init__(self, active: set[Node]) -> None:
+        self.active = active
+        self.waiting: dict[Node, list[Flow]] = defaultdict(list)
+
+    def send(self, flows: Iterable[Flow]) -> None:
+        for view, g in flows:
+            if view.node in self.active and 0 not in view.shape:
+                self.waiting[view.node].append((view, g))
+
+    def sweep(self, nodes: Sequence[Node]) -> None:
+        of_results: dict[Node, dict[int, Array]] = defaultdict(dict)
+        for node in reversed(nodes):
+            if node in of_results:
+                self.send(self._through_loop(node, of_results[node]))
+            elif node in self.waiting and node.op != "input":
+                g = _collect(node, self.waiting.pop(node))
+                if node.op == "result":
+                    of_results[node.args[0].node][node.detail] = g
+                else:
+                    self.send(_flows(node, g))
+
+    def pop(self, variable: Array) -> Array:
+        flows = self.waiting.pop(variable.node, None)
+        if flows is None:
+            return literal(0, variable.dtype).expand(variable.shape)
+        return _collect(variable.node, flows).view(variable.indexing)
+
+    def _through_loop(self, node: Node, arriving: dict[int, Array]) -> Iterator[Flow]:
+        """Run time backwards, computing each step again from the carries that it received."""
+        loop: Loop = node.detail
+        count, outputs = len(loop.carries), loop_results(node)
+        arriving = {k: g.view(outputs[k].indexing) for k, g in arriving.items()}
+        steps = node.args[count : count + len(loop.slices)]
+        inner = _Backward(_active_inside(node, self.active))
+        sequences = [
+            *zip(loop.carries, outputs[len(outputs) - count :], strict=True),
+            *zip(loop.slices, steps, strict=True),
+        ]
+        carried = [k for k, slot in enumerate(loop.carries) if slot.node in inner.active]
+        slots = {k: placeholder(loop.carries[k].shape, loop.carries[k].dtype) for k in carried}
+        inner.send((loop.updates[k], slot) for k, slot in slots.items())
+        for k, y in enumerate(loop.emitted, count):
+            if k in arriving:
+                sequences.append((placeholder(y.shape, y.dtype), arriving[k]))
+                inner.send([(y, sequences[-1][0])])
+        inner.sweep([n for n in ordered([*loop.updates, *loop.emitted]) if n in loop.body])
+
+        carries = [
+            (slot, arriving.get(k, literal(0, slot.dtype)), inner.pop(loop.carries[k]))
+            for k, slot in slots.items()
+        ]
+        sliced = [k for k, slot in enumerate(loop.slices) if slot.node in inner.waiting]
+        emitted = [inner.pop(loop.slices[k]).squeeze() for k in sliced]
+        shared = [whole(outer) for outer in inner.waiting]
+        for x in shared:
+            slot = placeholder(x.shape, x.dtype)
+            carries.append((slot, literal(0, x.dtype), slot + inner.pop(x)))
+        finals, stacked = scan(
+            loop.length, carries, [(s, x.flip(0)) for s, x in sequences], emitted
+        )
+        starts = [node.args[k] for k in carried]
+        yield from zip([*starts, *shared], (g.squeeze() for g in finals), strict=True)
+        yield from ((steps[k], g.flip(0)) for k, g in zip(sliced, stacked, strict=True))
+
+
+def _active(nodes: Iterable[Node], seeds: set[Node]) -> set[Node]:
+    """The seeds, and the real-valued nodes that depend on them."""
+    active = set(seeds)
+    for node in nodes:
+        if node.dtype != "bool" and any(arg.node in active for arg in node.args):
+            active.add(node)
+    return active
+
+
+def _active_inside(node: Node, outside: set[Node]) -> set[Node]:
+    loop: Loop = node.detail
+    steps = node.args[len(loop.carries) :]
+    seeds = {slot.node for slot in loop.carries if slot.dtype != "bool"}
+    seeds |= {slot.node for slot, x in zip(loop.slices, steps, strict=False) if x.node in outside}
+    return _active(ordered([*loop.updates, *loop.emitted]), outside | seeds)
+
+
+def gradient(value: Array, variable: Array) -> Array:
+    """The gradient of a scalar with respect to a placeholder."""
+    nodes = ordered([value])
+    backward = _Backward(_active(nodes, {variable.node}))
+    backward.send([(value, literal(1, value.dtype))])
+    backward.sweep(nodes)
+    return backward.pop(variable)

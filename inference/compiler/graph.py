@@ -1,0 +1,347 @@
+"""The graph of one chain's computation, and its pointwise operations.
+
+A node computes a tensor with no axes of length one. An `Array` is an affine view of a node, so
+views are edges and cost nothing. Equal nodes are one object, and a pointwise node is computed
+only along the axes on which its operands vary. Integers are held as float64.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from .indexing import Indexing, Shape, arrange, identity, window
+
+DType = Literal["bool", "float32", "float64"]
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+LOGIC = frozenset({"and", "or", "not"})
+LIBM = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc"}) | {
+    "pow",
+    "fmod",
+}
+POINTWISE = (
+    frozenset({"add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum"})
+    | {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}
+    | {"where", "cast", "with_slopes", "output"}
+    | COMPARISONS
+    | LOGIC
+    | LIBM
+)
+SOURCES = frozenset({"input", "data", "literal"})
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "where": np.where,
+    "cast": np.asarray,
+}
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: str
+    args: tuple[Array, ...]
+    shape: Shape
+    dtype: DType
+    detail: Any = None
+
+
+@dataclass(frozen=True, repr=False)
+class Array:
+    node: Node
+    indexing: Indexing
+
+    @property
+    def shape(self) -> Shape:
+        return self.indexing.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.indexing.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        return self.node.op in ("data", "literal")
+
+    @property
+    def is_whole(self) -> bool:
+        return self.indexing == identity(self.node.shape)
+
+    def varies_along(self, axis: int) -> bool:
+        return not self.indexing.is_constant_along(axis)
+
+    def view(self, indexing: Indexing) -> Array:
+        return Array(self.node, self.indexing.then(indexing))
+
+    def arrange(self, axes: Iterable[int | None], shape: Shape | None = None) -> Array:
+        """Reorder axes. None is a new axis; an axis that is left out is read at index 0."""
+        axes = tuple(axes)
+        if shape is None:
+            shape = tuple(1 if k is None else self.shape[k] for k in axes)
+        still = (0,) * len(self.indexing.offset)
+        steps = tuple(
+            still if k is None or n == 1 else self.indexing.steps[k]
+            for k, n in zip(axes, shape, strict=True)
+        )
+        return Array(self.node, Indexing(shape, steps, self.indexing.offset))
+
+    def expand(self, shape: Shape) -> Array:
+        if shape == self.shape:
+            return self
+        return self.arrange([*[None] * (len(shape) - self.ndim), *range(self.ndim)], shape)
+
+    def squeeze(self) -> Array:
+        return self.arrange(k for k, n in enumerate(self.shape) if n != 1)
+
+    def unsqueeze(self, axis: int) -> Array:
+        axis %= self.ndim + 1
+        return self.arrange([*range(axis), None, *range(axis, self.ndim)])
+
+    def move(self, axis: int, to: int) -> Array:
+        order = list(range(self.ndim))
+        order.insert(to % self.ndim, order.pop(axis))
+        return self.arrange(order)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Array:
+        return self.view(window(self.shape, axis % self.ndim, start, length, step))
+
+    def select(self, axis: int, index: int) -> Array:
+        axis %= self.ndim
+        return self.narrow(axis, index, 1).arrange(k for k in range(self.ndim) if k != axis)
+
+    def flip(self, axis: int) -> Array:
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    @property
+    def T(self) -> Array:  # noqa: N802
+        return self.move(-1, -2)
+
+    def operands(self) -> list[Array]:
+        """The operands of this pointwise node, seen through this view."""
+        return [arg.view(self.indexing) for arg in self.node.args]
+
+    def numpy(self) -> np.ndarray:
+        """The values of a constant."""
+        values = self.node.detail
+        start = int(np.dot(self.indexing.offset, values.strides)) // values.itemsize
+        strides = [int(np.dot(step, values.strides)) for step in self.indexing.steps]
+        return np.lib.stride_tricks.as_strided(values.reshape(-1)[start:], self.shape, strides)
+
+    def to(self, dtype: DType) -> Array:
+        if dtype == self.dtype:
+            return self
+        return apply("ne", self, 0) if dtype == "bool" else _pointwise("cast", [self], dtype)
+
+    def __add__(self, other: Operand) -> Array:
+        return apply("add", self, other)
+
+    def __radd__(self, other: float) -> Array:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Array:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Array:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Array:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: float) -> Array:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Array:
+        return divide(self, other)
+
+    def __rtruediv__(self, other: float) -> Array:
+        return divide(other, self)
+
+    def __neg__(self) -> Array:
+        return apply("neg", self)
+
+    def __abs__(self) -> Array:
+        return apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Array:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Array:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Array:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Array:
+        return apply("le", other, self)
+
+    def __and__(self, other: Operand) -> Array:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Array:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Array:
+        return apply("not", self)
+
+
+Operand = Array | float
+
+_NODES: WeakValueDictionary[Any, Node] = WeakValueDictionary()
+
+
+def squeezed(shape: Iterable[int]) -> Shape:
+    return tuple(n for n in shape if n != 1)
+
+
+def whole(node: Node, shape: Shape | None = None) -> Array:
+    """All of a node, with the axes of length one that `shape` adds."""
+    shape = node.shape if shape is None else shape
+    count = iter(range(len(node.shape)))
+    axes = tuple(None if n == 1 else next(count) for n in shape)
+    return Array(node, arrange(len(node.shape), axes, shape))
+
+
+def make(op: str, args: Iterable[Array], shape: Shape, dtype: DType, detail: Any = None) -> Array:
+    key = (op, tuple(args), squeezed(shape), dtype, detail)
+    return whole(_NODES.get(key) or _NODES.setdefault(key, Node(*key)), shape)
+
+
+def placeholder(shape: Shape, dtype: DType) -> Array:
+    return whole(Node("input", (), squeezed(shape), dtype), shape)
+
+
+def literal(value: float, dtype: DType) -> Array:
+    """A number that is part of the code."""
+    with np.errstate(over="ignore"):
+        number = np.array(value, dtype)
+    node = Node("literal", (), (), dtype, number)
+    return whole(_NODES.setdefault((dtype, number.tobytes()), node))
+
+
+def data(values: np.ndarray, dtype: DType) -> Array:
+    """A copy of numbers that all chains share, which the code reads at run time."""
+    axes = [k for k, n in enumerate(values.shape) if n != 1 and values.strides[k]]
+    compact = values[tuple(slice(None) if k in axes else 0 for k in range(values.ndim))]
+    with np.errstate(over="ignore"):
+        node = Node("data", (), compact.shape, dtype, np.array(compact, dtype, order="C"))
+    return spread(whole(node), axes, values.shape)
+
+
+def spread(compact: Array, axes: Sequence[int], shape: Shape) -> Array:
+    """Put the axes of `compact` at `axes` of `shape`, and repeat it along the others."""
+    return compact.arrange((axes.index(k) if k in axes else None for k in range(len(shape))), shape)
+
+
+def broadcast(*arrays: Array) -> list[Array]:
+    shapes = {array.shape for array in arrays}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return [array.expand(shape) for array in arrays]
+
+
+def _promoted(operands: Sequence[Operand]) -> list[Array]:
+    dtypes = {x.dtype for x in operands if isinstance(x, Array)}
+    dtype: DType = "float32" if dtypes - {"bool"} == {"float32"} else "float64"
+    return [_as_array(x, dtype) for x in operands]
+
+
+def _as_array(x: Operand, dtype: DType) -> Array:
+    return x.to(dtype) if isinstance(x, Array) else literal(x, dtype)
+
+
+def _is_literal(x: Array, value: float) -> bool:
+    return x.node.op == "literal" and x.node.detail == value
+
+
+def apply(op: str, *operands: Operand) -> Array:
+    """A pointwise operation, with broadcasting."""
+    if op in LOGIC:
+        return _pointwise(op, [_as_array(x, "bool") for x in operands], "bool")
+    args = broadcast(*_promoted(operands))
+    if op == "mul":
+        for factor, other in (args, args[::-1]):
+            if _is_literal(factor, 1):
+                return other
+            if _is_literal(factor, -1):
+                return -other
+    if op in ("add", "sub") and _is_literal(args[1], 0):
+        return args[0]
+    if op == "neg" and args[0].node.op == "neg":
+        return args[0].operands()[0]
+    return _pointwise(op, args, "bool" if op in COMPARISONS else args[0].dtype)
+
+
+def divide(numerator: Operand, denominator: Operand) -> Array:
+    """Division, by way of one reciprocal where many elements share the denominator."""
+    a, b = broadcast(*_promoted([numerator, denominator]))
+    is_shared = any(a.varies_along(k) and not b.varies_along(k) for k in range(a.ndim))
+    return a * apply("div", 1, b) if is_shared else apply("div", a, b)
+
+
+def where(condition: Array, chosen: Operand, other: Operand) -> Array:
+    args = broadcast(condition.to("bool"), *_promoted([chosen, other]))
+    if condition.is_constant and (condition.node.detail.all() or not condition.node.detail.any()):
+        return args[1] if condition.node.detail.all() else args[2]
+    return _pointwise("where", args, args[1].dtype)
+
+
+def with_slopes(value: Array, *slopes: tuple[Array, Array]) -> Array:
+    """`value`, with its derivatives stated as (ancestor, slope) pairs. None: it is held fixed."""
+    if value.is_constant:
+        return value
+    return _pointwise("with_slopes", [value], value.dtype, slopes)
+
+
+def _pointwise(
+    op: str, args: Sequence[Array], dtype: DType, slopes: Sequence[tuple[Array, Array]] = ()
+) -> Array:
+    args = broadcast(*args)
+    shape = args[0].shape
+    axes = [k for k in range(len(shape)) if any(arg.varies_along(k) for arg in args)]
+    args = [arg.arrange(axes) for arg in args]
+    compact = args[0].shape
+    is_small = math.prod(compact) <= max(math.prod(arg.node.shape) for arg in args)
+    if op in _FOLDS and is_small and all(arg.is_constant for arg in args):
+        with np.errstate(all="ignore"):
+            values = np.asarray(_FOLDS[op](*(arg.numpy() for arg in args)))
+        is_code = all(arg.node.op == "literal" for arg in args)
+        return spread(
+            literal(values.item(), dtype) if is_code else data(values, dtype), axes, shape
+        )
+    detail = tuple(tuple(x.expand(shape).arrange(axes) for x in pair) for pair in slopes)
+    return spread(make(op, args, compact, dtype, detail), axes, shape)
+
+
+def ordered(outputs: Iterable[Array], known: Container[Node] = ()) -> list[Node]:
+    """The nodes that the outputs need, each after its operands, leaving out `known` ones."""
+    seen: set[Node] = set()
+    order = []
+    stack = [(output.node, False) for output in outputs][::-1]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            order.append(node)
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg.node, False) for arg in reversed(node.args))
+    return order

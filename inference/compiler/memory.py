@@ -1,0 +1,101 @@
+"""What the graph knows of real tensors, kept by storage so that views and writes need no rules."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .graph import Array, DType, data, literal, where
+from .indexing import Indexing, Shape, strided
+from .structure import embed, merge_leading, opaque
+
+
+def graph_dtype(dtype: torch.dtype) -> DType:
+    kinds: dict[torch.dtype, Literal["bool", "float32"]] = {
+        torch.bool: "bool",
+        torch.float32: "float32",
+    }
+    return kinds.get(dtype, "float64")
+
+
+def _is_supported(tensor: Tensor) -> bool:
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return not (is_narrow or tensor.is_complex())
+
+
+def _storage_length(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def _constant(tensor: Tensor) -> Array:
+    if tensor.layout != torch.strided or not _is_supported(tensor):
+        return opaque(f"a {tensor.layout} {tensor.dtype} tensor", tuple(tensor.shape), "float64")
+    return data(tensor.numpy(force=True), graph_dtype(tensor.dtype))
+
+
+def _place(tensor: Tensor, source: Shape) -> Indexing | None:
+    return strided(source, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+class Memory:
+    """The contents, in memory order, of each storage that depends on the chain."""
+
+    def __init__(self) -> None:
+        self._contents: dict[StorageWeakRef, tuple[Array, torch.dtype]] = {}
+
+    def __contains__(self, tensor: object) -> bool:
+        return (
+            isinstance(tensor, Tensor)
+            and tensor.layout == torch.strided
+            and StorageWeakRef(tensor.untyped_storage()) in self._contents
+        )
+
+    def read(self, tensor: Tensor) -> Array:
+        if tensor.numel() == 0:
+            return literal(0, graph_dtype(tensor.dtype)).expand(tuple(tensor.shape))
+        if tensor not in self:
+            return _constant(tensor)
+        contents, place = self._locate(tensor)
+        return contents.view(place)
+
+    def write(self, tensor: Tensor, value: Array) -> None:
+        if tensor.numel() == 0:
+            return
+        shape, dtype = tuple(tensor.shape), graph_dtype(tensor.dtype)
+        if not _is_supported(tensor):
+            value = opaque(f"a {tensor.dtype} tensor", shape, dtype)
+        value = value.to(dtype).expand(shape)
+        if tensor.numel() == _storage_length(tensor):
+            contents = value.arrange(sorted(range(len(shape)), key=tensor.stride, reverse=True))
+        else:
+            before, place = self._locate(tensor)
+            is_written = np.zeros(math.prod(before.shape), bool)
+            np.lib.stride_tricks.as_strided(
+                is_written[tensor.storage_offset() :], shape, tensor.stride()
+            )[...] = True
+            written = embed(before.shape, [(place, value)], dtype)
+            contents = where(data(is_written.reshape(before.shape), "bool"), written, before)
+        key = StorageWeakRef(tensor.untyped_storage())
+        self._contents[key] = contents.to(dtype).squeeze(), tensor.dtype
+
+    def _locate(self, tensor: Tensor) -> tuple[Array, Indexing]:
+        """The whole storage, in a shape of which the tensor is an affine view, and that view."""
+        length = _storage_length(tensor)
+        if tensor in self:
+            contents, dtype = self._contents[StorageWeakRef(tensor.untyped_storage())]
+            if dtype != tensor.dtype:
+                contents = opaque("a view as another dtype", (length,), graph_dtype(tensor.dtype))
+        else:
+            base = tensor._base
+            is_dense = base is not None and base.is_contiguous() and base.numel() == length
+            contents = _constant(base if is_dense else tensor.as_strided((length,), (1,), 0))  # type: ignore[arg-type]
+            contents = contents.squeeze()
+        place = _place(tensor, contents.shape)
+        if place is None:
+            contents = merge_leading(contents, contents.ndim)
+            place = _place(tensor, contents.shape)
+        assert place is not None
+        return contents, place

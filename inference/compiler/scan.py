@@ -1,0 +1,89 @@
+"""A loop over time that compiles to a real loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from . import structure
+from .trace import Tracer, active_tracer
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+class _NoSites(Messenger):
+    def _pyro_sample(self, msg: Any) -> None:
+        raise ValueError(
+            f"The site {msg['name']!r} is inside the step of a scan. Sample before the scan, "
+            "and observe what it returns after it."
+        )
+
+
+def scan(step: Step, init: Any, xs: Any) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` along the first axis of `xs`; return (carry, stacked ys).
+
+    The carry, `xs` and `y` are tensors or tuples of tensors, and `y` may be None. The carry keeps
+    its shapes. `step` must be a pure function, since it is traced once, and holds no Pyro sites.
+    The time to compile does not grow with the number of steps.
+    """
+    sequences, layout = tree_flatten(xs)
+    lengths = {len(x) if isinstance(x, Tensor) and x.ndim else 0 for x in sequences}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError("scan needs xs to be tensors with a common, non-empty first axis.")
+    length = lengths.pop()
+    carry = tree_map(torch.as_tensor, init)
+    tracer = active_tracer.get()
+    with _NoSites():
+        if tracer is not None:
+            return _traced(tracer, step, carry, xs, length)
+        emitted = []
+        for parts in zip(*(x.unbind() for x in sequences), strict=True):
+            update, y = step(carry, tree_unflatten(parts, layout))
+            if not emitted:
+                _check_carry(carry, update)
+            carry = update
+            emitted.append(y)
+    return carry, tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *emitted)
+
+
+def _check_carry(carry: Any, update: Any) -> None:
+    before, after = (tree_map(lambda x: tuple(x.shape), tree) for tree in (carry, update))
+    if tree_flatten(before) != tree_flatten(after):
+        raise ValueError(f"The step of a scan changed the carry's shape from {before} to {after}.")
+
+
+def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tuple[Any, Any]:
+    (starts, carry_layout), (sequences, x_layout) = tree_flatten(init), tree_flatten(xs)
+    slices = [tracer.variable(x[0]) for x in sequences]
+    x = tree_unflatten([tensor for tensor, _ in slices], x_layout)
+    while True:  # a carry that starts as an integer may become real
+        carries = [tracer.variable(start) for start in starts]
+        update, y = step(tree_unflatten([tensor for tensor, _ in carries], carry_layout), x)
+        _check_carry(init, update)
+        updates = tree_flatten(update)[0]
+        pairs = list(zip(starts, updates, strict=True))
+        widened = [start.to(torch.promote_types(start.dtype, new.dtype)) for start, new in pairs]
+        if [start.dtype for start in starts] == [start.dtype for start in widened]:
+            break
+        starts = widened
+    leaves, y_layout = tree_flatten(y)
+    ys = [leaf for leaf in leaves if leaf is not None]
+    finals, stacked = structure.scan(
+        length,
+        [
+            (slot, tracer.read(start), tracer.read(new))
+            for (_, slot), (start, new) in zip(carries, pairs, strict=True)
+        ],
+        [(slot, tracer.read(steps)) for (_, slot), steps in zip(slices, sequences, strict=True)],
+        [tracer.read(leaf) for leaf in ys],
+    )
+    final = [tracer.stand_in(*pair) for pair in zip(updates, finals, strict=True)]
+    outputs = (
+        tracer.stand_in(leaf.expand(length, *leaf.shape), value)
+        for leaf, value in zip(ys, stacked, strict=True)
+    )
+    emitted = [None if leaf is None else next(outputs) for leaf in leaves]
+    return tree_unflatten(final, carry_layout), tree_unflatten(emitted, y_layout)

@@ -1,0 +1,288 @@
+"""A Pyro model as a function of one flat vector of unconstrained latent values, run eagerly."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import Delta, Unit
+from pyro.distributions.util import scale_and_mask
+from pyro.infer.mcmc.util import TraceEinsumEvaluator
+from pyro.poutine import Trace
+from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import prune_subsample_sites, site_is_subsample
+from torch import Tensor
+from torch.distributions import AffineTransform, Transform, biject_to
+
+from .bounds import bounded_log_prob
+from .isolation import isolated
+from .promotion import Promotion
+
+Site = Any  # Pyro's message: a dict with "name", "fn", "value", "is_observed", …
+
+
+def is_deterministic(site: Site) -> bool:
+    return bool(site["infer"].get("_deterministic"))
+
+
+def is_factor(site: Site) -> bool:
+    return isinstance(site["fn"], Unit)
+
+
+def is_data(site: Site) -> bool:
+    """Whether the site is a real observation: `factor` and `deterministic` only pose as one."""
+    return site["is_observed"] and not is_deterministic(site) and not is_factor(site)
+
+
+def is_enumerated(site: Site) -> bool:
+    return not site["is_observed"] and site["infer"].get("enumerate") is not None
+
+
+def sample_sites(trace: Trace) -> dict[str, Site]:
+    return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
+
+
+def _bijection(site: Site) -> Transform:
+    """The map from real space onto the site's support."""
+    name, fn = site["name"], site["fn"]
+    if fn.support.is_discrete:
+        raise ValueError(
+            f"The latent site {name!r} is discrete, and gradients cannot sample it. Observe it, "
+            "or have it summed out by marking it with infer={'enumerate': 'parallel'}."
+        )
+    try:
+        return biject_to(fn.support)
+    except NotImplementedError:
+        raise ValueError(
+            f"The latent site {name!r} has the support {fn.support}, onto which torch knows no "
+            "bijection from real space. Write it in terms of other latents."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Where a site's unconstrained values lie in the flat vector."""
+
+    span: slice
+    shape: torch.Size
+
+
+class SetLatents(Messenger):
+    """Gives each continuous latent site the value `choose(site)`."""
+
+    def __init__(self, choose: Callable[[Site], Tensor | None]) -> None:
+        super().__init__()
+        self.choose = choose
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if site_is_subsample(msg):
+            if msg["value"] is not None or (msg["fn"].subsample_size or 0) not in (
+                0,
+                msg["fn"].size,
+            ):
+                raise ValueError(
+                    f"The plate {msg['name']!r} subsamples, so the model's density is not the one "
+                    "of all the data. Remove its subsample argument."
+                )
+        elif msg["is_observed"] or msg["value"] is not None:
+            pass
+        elif is_enumerated(msg):
+            if msg["infer"]["enumerate"] != "parallel" or msg["infer"].get("num_samples"):
+                raise ValueError(
+                    f"The site {msg['name']!r} can only be summed out exactly and in parallel: "
+                    "mark it with infer={'enumerate': 'parallel'}."
+                )
+        elif isinstance(getattr(msg["fn"], "base_dist", msg["fn"]), Delta):
+            msg["value"], msg["is_observed"] = msg["fn"](), True
+            msg["infer"]["_deterministic"] = True
+        else:
+            if msg["name"].endswith("_unobserved"):
+                msg["mask"] = None  # obs_mask's unused elements keep a prior, and so do not drift
+            msg["value"] = self.choose(msg)
+
+
+class LogJoint:
+    """log p(latents, data) + log |Jacobian|, with marked discrete latents summed out.
+
+    It computes in the dtype and on the device of z, and adds up in float64. For the `noncentred`
+    sites z holds (value − mean) / standard deviation, which removes a hierarchical prior's funnel.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        noncentred: Collection[str] = (),
+    ) -> None:
+        if not callable(model):
+            raise TypeError(f"The model must be a callable Pyro model, not {type(model).__name__}.")
+        self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs or {})
+        self._noncentred = noncentred
+        with isolated():
+            self._parameters = pyro.get_param_store().get_state()
+        self.latents: dict[str, Latent] = {}
+        self.size = 0
+        self._plate_nesting: int | None = None
+
+        def discover(site: Site) -> Tensor:
+            transform = self.bijection(site)
+            shape = torch.Size(transform.inverse_shape(site["fn"].shape()))
+            self.latents[site["name"]] = Latent(slice(self.size, self.size + shape.numel()), shape)
+            self.size += shape.numel()
+            return transform(torch.rand(shape))
+
+        with self.context(seed=0):
+            self.sites = sample_sites(self.run(discover))
+        if not self.size:
+            raise ValueError(
+                "The model has no continuous latent site, so there is nothing to infer."
+            )
+        if any(is_enumerated(site) for site in self.sites.values()):
+            frames = [frame for site in self.sites.values() for frame in site["cond_indep_stack"]]
+            self._plate_nesting = max((-f.dim for f in frames if f.vectorized), default=0)
+
+    @property
+    def enumerates(self) -> bool:
+        return self._plate_nesting is not None
+
+    def bijection(self, site: Site) -> Transform:
+        if site["name"] in self._noncentred:
+            return AffineTransform(site["fn"].mean, site["fn"].stddev, site["fn"].event_dim)
+        return _bijection(site)
+
+    def with_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "LogJoint":
+        """The same model and layout of z, on other data."""
+        twin = copy.copy(self)
+        twin.args, twin.kwargs = tuple(args), dict(kwargs)
+        return twin
+
+    @contextmanager
+    def context(
+        self, like: Tensor | None = None, *, validate: bool = False, seed: int | None = None
+    ) -> Iterator[None]:
+        """Where the model runs: promoted to the kind of `like`, with a parameter store of its own."""
+        dtype, device = (
+            (torch.float64, torch.device("cpu")) if like is None else (like.dtype, like.device)
+        )
+        with (
+            isolated(validate=validate, seed=seed),
+            pyro.get_param_store().scope(self._parameters) as self._parameters,
+            Promotion(dtype, device),
+        ):
+            yield
+
+    def run(self, choose: Callable[[Site], Tensor | None], *, enumerated: bool = False) -> Trace:
+        """Trace the model, inside `context`."""
+        with ExitStack() as handlers:
+            tracer = handlers.enter_context(poutine.trace())
+            if enumerated and self._plate_nesting is not None:
+                handlers.enter_context(EnumMessenger(-1 - self._plate_nesting))
+            handlers.enter_context(SetLatents(choose))
+            self.model(*self.args, **self.kwargs)
+        return prune_subsample_sites(tracer.trace)
+
+    def run_at(self, z: Tensor, *, enumerated: bool = False) -> Trace:
+        """Trace the model at z, inside `context`. Each latent site gains its "log_jacobian"."""
+        jacobians = {}
+
+        def constrain(site: Site) -> Tensor:
+            latent, transform = self.latents.get(site["name"]), self.bijection(site)
+            if latent is None or (
+                not enumerated and latent.shape != transform.inverse_shape(site["fn"].shape())
+            ):
+                raise _changing_sites(site["name"])
+            free = z[latent.span].view(latent.shape)
+            value = transform(free)
+            jacobians[site["name"]] = transform.log_abs_det_jacobian(free, value)
+            return value
+
+        trace = self.run(constrain, enumerated=enumerated and self.enumerates)
+        for name in self.latents:
+            if name not in jacobians:
+                raise _changing_sites(name)
+            trace.nodes[name]["log_jacobian"] = jacobians[name]
+        return trace
+
+    def scored(self, z: Tensor, *, validate: bool = False, seed: int | None = None) -> Trace:
+        """The trace at z, with each site's "log_prob" scaled, masked and bounded."""
+        with self.context(z, validate=validate, seed=seed):
+            trace = self.run_at(z, enumerated=self.enumerates)
+            for name, site in sample_sites(trace).items():
+                if is_deterministic(site) and site["is_observed"]:
+                    trace.remove_node(name)
+                    continue
+                try:
+                    log_prob = bounded_log_prob(
+                        site["fn"], site["value"], check_value=site["is_observed"]
+                    )
+                except ValueError as error:
+                    raise ValueError(f"At the site {name!r}: {error}") from None
+                site["unscaled_log_prob"] = log_prob
+                site["log_prob"] = scale_and_mask(log_prob, site["scale"], site["mask"])
+        return trace
+
+    def total(
+        self,
+        trace: Trace,
+        include: Callable[[Site], bool] = lambda site: True,
+        *,
+        jacobian: Callable[[Site], bool] = lambda site: True,
+        validate: bool = False,
+    ) -> Tensor:
+        """The sum over the chosen sites of a scored trace, in float64."""
+        terms = {}
+        for name, site in sample_sites(trace).items():
+            if include(site):
+                extra = [site["log_jacobian"]] if "log_jacobian" in site and jacobian(site) else []
+                terms[name] = [site["log_prob"], *extra]
+        if not self.enumerates:
+            sums = [x.sum(dtype=torch.float64) for parts in terms.values() for x in parts]
+            return sum(sums[1:], sums[0]) if sums else torch.zeros((), dtype=torch.float64)
+        chosen = Trace()
+        for name, parts in terms.items():
+            site = trace.nodes[name] | {"log_prob": sum(parts[1:], parts[0]).double()}
+            chosen.add_node(name, **site)
+        with isolated(validate=validate):
+            return (
+                TraceEinsumEvaluator(chosen, True, self._plate_nesting).log_prob(chosen).squeeze()
+            )
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.total(self.scored(z))
+
+    def constrain(self, z: Tensor) -> dict[str, Tensor]:
+        """The latent and the deterministic sites at z."""
+        with self.context(z):
+            sites = sample_sites(self.run_at(z, enumerated=self.enumerates))
+        return {
+            name: site["value"]
+            for name, site in sites.items()
+            if name in self.latents
+            or (is_deterministic(site) and site["value"].shape == self.sites[name]["value"].shape)
+        }
+
+    def unconstrain(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
+        """The z at which each latent site has the value `choose(site)`."""
+        parts = []
+
+        def record(site: Site) -> Tensor:
+            value = choose(site)
+            parts.append(self.bijection(site).inv(value).reshape(-1))
+            return value
+
+        with self.context(seed=seed):
+            self.run(record)
+            return torch.cat(parts)
+
+
+def _changing_sites(name: str) -> ValueError:
+    return ValueError(
+        f"The latent site {name!r} appears, vanishes or changes shape with the values of other "
+        "latents. Sampling by gradients needs the same sites in every run of the model."
+    )

@@ -1,0 +1,118 @@
+"""Modes of a posterior over weights, from many starts at once, at scales set by the evidence.
+
+The joint mode over weights and their scales is degenerate, so the scales are never climbed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .backends import build_density
+from .evidence import Scales, hyperparameters
+from .joint import LogJoint
+from .samplers.driver import Chains
+from .samplers.lbfgs import Lbfgs
+from .starts import finite_points, prior_points, starting_points
+
+_STEPS_PER_ROUND = 60
+_EVIDENCE_ROUNDS = 12
+_CLIMBING_ROUNDS = 40
+MOST_STEPS = _STEPS_PER_ROUND * 2 * (_EVIDENCE_ROUNDS + _CLIMBING_ROUNDS)
+
+
+@dataclass(frozen=True)
+class Modes:
+    z: Tensor  # (starts, size), the best first
+    log_density: Tensor
+    backend: str
+    last_gain: float  # in the best log density, over the last round
+    scales_by_evidence: list[str]
+    scales_held: list[str]
+
+
+class ModeSearch:
+    """The arguments of `joint`'s model must be its data, with rows on the first axis."""
+
+    def __init__(
+        self,
+        joint: LogJoint,
+        scales: Mapping[str, Sequence[str]],
+        starts: int,
+        like: Tensor,
+        backend: str,
+        seed: int,
+        bar: tqdm,
+    ) -> None:
+        self.joint, self.scales, self.seed = joint, Scales(joint, scales), seed
+        points = finite_points(joint, seed)
+        self.held = sorted(hyperparameters(joint, points[0]) - set(scales))
+        self.is_fixed = self.scales.is_scale.clone()
+        for name in self.held:
+            self.is_fixed[joint.latents[name].span] = True
+
+        def log_posterior(z: Tensor) -> Tensor:
+            return joint.total(joint.scored(z), jacobian=lambda site: False)
+
+        density = build_density(log_posterior, points.to(like), backend)
+        z = prior_points(joint, starts, seed, [*scales, *self.held])
+        z = starting_points(density, z.to(like), points[0].to(like), seed)
+        self.chains = Chains(density, Lbfgs(), z, bar=bar)
+        self._fixed = z[0].cpu().double()[self.is_fixed]
+        self._move_to(self._positions())
+
+    def best_mode(self) -> Modes:
+        """Set the scales, let fresh starts compete with the best so far, and set them again."""
+        if self.scales.names:
+            self._set_scales()
+            self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
+            self._climb(_CLIMBING_ROUNDS // 4)
+            self._set_scales()
+        return self._climb(_CLIMBING_ROUNDS)
+
+    def independent_modes(self) -> Modes:
+        """Set the scales, then train every network from a start of its own."""
+        if self.scales.names:
+            self._set_scales()
+            self._move_to(self._fresh())
+        return self._climb(_CLIMBING_ROUNDS)
+
+    def _positions(self) -> Tensor:
+        return self.chains.state.position.cpu().double().clone()
+
+    def _best(self) -> int:
+        return int(self.chains.state.log_density.argmax())
+
+    def _fresh(self) -> Tensor:
+        count = len(self.chains.state.position)
+        return prior_points(self.joint, count, self.seed + 1, [*self.scales.names, *self.held])
+
+    def _move_to(self, z: Tensor) -> None:
+        z[:, self.is_fixed] = self._fixed
+        self.chains.restart(z)
+        spread = self.scales.prior_spread(z[0]).masked_fill(self.is_fixed, 0)
+        self.chains.set(variance=spread.square())
+
+    def _set_scales(self) -> None:
+        for _ in range(_EVIDENCE_ROUNDS):
+            self.chains.run(_STEPS_PER_ROUND)
+            z, best = self._positions(), self._best()
+            change = self.scales.change(z[best])
+            z[best, self.scales.is_scale] += change
+            self._fixed = z[best, self.is_fixed]
+            self._move_to(z)
+            if change.abs().max() < 0.02:
+                return
+
+    def _climb(self, rounds: int) -> Modes:
+        for _ in range(rounds):
+            before = self.chains.state.log_density
+            self.chains.run(_STEPS_PER_ROUND)
+            gains = (self.chains.state.log_density - before).nan_to_num(0)
+            if gains.max() < 1e-3:
+                break
+        values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
+        backend, gain = self.chains.density.backend, float(gains[order[0]])
+        return Modes(self._positions()[order], values, backend, gain, self.scales.names, self.held)
