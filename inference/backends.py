@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .compiler.contract import Density, without_nan
-from .compiler.graph import Array
+from .compiler.contract import Density
+from .compiler.graph import Array, ordered
+from .compiler.native import NativeDensity
 from .compiler.torch_backend import EagerDensity, TorchDensity
 from .compiler.trace import tracing
 from .errors import FallbackWarning, NotLowerable, NotTraceable
@@ -39,6 +40,10 @@ def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
         return tracer.read(function(z)), variable
 
 
+def _suits_blas(value: Array) -> bool:
+    return False
+
+
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
@@ -57,10 +62,26 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
     except NotTraceable as error:
         reason = f"cannot be traced: {error}"
     else:
+        reason = ""
+        if backend != "torch" and example.device.type == "cpu":
+            if backend == "auto" and _suits_blas(value):
+                return verified(lambda: TorchDensity(function, example))
+            try:
+                return verified(lambda: NativeDensity(value, variable, example))
+            except NotLowerable as error:
+                reason = f"cannot run on the native back end, because of {error}"
+            if backend == "native":
+                raise ValueError(f"The model {reason}. Use backend='auto' or 'torch'.")
         try:
-            return verified(lambda: TorchDensity(function, example))
+            density = verified(lambda: TorchDensity(function, example))
         except (NotLowerable, RuntimeError) as error:
-            reason = f"cannot be vectorised over chains: {error}"
+            reason = f"cannot be vectorised over chains, because of {error}"
+        else:
+            if reason:
+                warnings.warn(
+                    f"The model {reason}. It runs in torch, which is slower.", FallbackWarning, 3
+                )
+            return density
     if backend != "auto":
         raise ValueError(f"The model {reason}. With backend='auto' it runs eagerly, and slowly.")
     try:

@@ -24,7 +24,7 @@ class Reference:
         allowed = self.tolerance * (10 + self.values.abs() + sensitivity)
         is_close = (values - self.values).abs() <= allowed
         if not (is_close | ~(values.isfinite() | self.values.isfinite())).all():
-            return f"its values {values.tolist()} differ from eager Pyro's {self.values.tolist()}"
+            return f"values {values.tolist()} where eager Pyro has {self.values.tolist()}"
         if not self.values[0].isfinite():
             return None
         gradient = gradients[0].double()
@@ -33,7 +33,7 @@ class Reference:
         if uses_autograd and not gradient.isfinite().all():
             return None  # samplers refuse it; a finite difference would only blame the wrong cause
         if not self._matches_difference(gradient):
-            return "its gradient differs from a finite difference of eager Pyro's values"
+            return "a gradient that differs from a finite difference of eager Pyro's values"
         return None
 
     def _matches_autograd(self, gradient: Tensor) -> bool:

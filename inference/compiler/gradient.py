@@ -120,7 +120,7 @@ def _flows(node: Node, g: Array) -> Iterator[Flow]:
         case "cholesky":
             yield args[0], _cholesky_cotangent(y, g)
         case op:
-            raise NotLowerable(f"the derivative of {op} has no native lowering")
+            raise NotLowerable(f"the derivative of {op}")
 
 
 def _cholesky_cotangent(factor: Array, g: Array) -> Array:

@@ -1,0 +1,178 @@
+"""Where the values of a graph live while a kernel runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .assembler import BYTES, Code, Index, Vec
+from .graph import Array, DType, Node
+from .indexing import Indexing, Shape, row_major
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Strided memory. Data hold one number for all lanes; everything else holds a vector."""
+
+    base: str | int | None  # a pointer, an entry of the run-time table (data), or a literal
+    offset: Index
+    strides: Shape
+    stored: str  # a boolean is stored as 0 or 1 in the kernel's own float
+    dtype: DType
+    literal: float = 0
+
+    def at(self, index: Sequence[Index]) -> Buffer:
+        """Fix the leading axes."""
+        offset = self.offset
+        for i, stride in zip(index, self.strides, strict=False):
+            offset = offset + i * stride
+        return Buffer(
+            self.base, offset, self.strides[len(index) :], self.stored, self.dtype, self.literal
+        )
+
+    def view(self, indexing: Indexing) -> Buffer:
+        def distance(step: Shape) -> int:
+            return sum(a * b for a, b in zip(step, self.strides, strict=True))
+
+        strides = tuple(map(distance, indexing.steps))
+        return replace(self, offset=self.offset + distance(indexing.offset), strides=strides)
+
+    def _address(self, code: Code, index: Sequence[Index]) -> str:
+        base = table_entry(code, self.base, "ptr") if isinstance(self.base, int) else self.base
+        assert base is not None
+        return code.address(base, self.at(index).offset)
+
+    def load(self, code: Code, index: Sequence[Index] = ()) -> Vec:
+        if self.base is None:
+            return code.constant(self.literal, self.dtype)
+        read = code.broadcast if isinstance(self.base, int) else code.load
+        return read(self._address(code, index), self.stored).to(self.dtype)
+
+    def load_index(self, code: Code, index: Sequence[Index]) -> Index:
+        """An integer that all lanes share."""
+        if self.base is None:
+            return Index(int(self.literal))
+        number = code.value(f"load double, ptr {self._address(code, index)}")
+        return Index.of(code.value(f"fptosi double {number} to i64"))
+
+    def store(self, index: Sequence[Index], value: Vec) -> None:
+        value.to(self.stored).store(self._address(value.code, index))
+
+    def pointer(self, code: Code) -> str:
+        return self._address(code, ())
+
+
+def table_entry(code: Code, position: int, kind: str = "i64") -> str:
+    entry = code.at_entry(f"getelementptr i64, ptr %table, i64 {position}")
+    return code.at_entry(f"load {kind}, ptr {entry}")
+
+
+class Storage:
+    """The buffer of each node, the workspace that they share, and the table of run-time inputs."""
+
+    def __init__(self, lanes: int, dtype: DType) -> None:
+        self.lanes, self.dtype = lanes, dtype
+        self.buffers: dict[Node, Buffer] = {}
+        self.table: list[np.ndarray | int] = []
+        self.workspace = 0
+        self._taken: dict[Node, tuple[int, int]] = {}
+
+    def stored(self, dtype: DType) -> str:
+        return self.dtype if dtype == "bool" else dtype
+
+    def vector_bytes(self, dtype: DType) -> int:
+        return self.lanes * BYTES[self.stored(dtype)]
+
+    def entry(self, value: np.ndarray | int) -> int:
+        self.table.append(value)
+        return len(self.table) - 1
+
+    def packed(self, base: str, offset: int, shape: Shape, dtype: DType) -> Buffer:
+        strides = tuple(self.vector_bytes(dtype) * s for s in row_major(shape))
+        return Buffer(base, Index(offset), strides, self.stored(dtype), dtype)
+
+    def allocate(self, node: Node, shape: Shape) -> Buffer:
+        """Room in the workspace, in the first gap that is large enough."""
+        width = size = self.vector_bytes(node.dtype)
+        strides = []
+        for extent in reversed(shape):
+            strides.append(
+                size + width * (size % 512 == 0)
+            )  # or a column would fill few cache sets
+            size = strides[-1] * extent
+        size, start = math.ceil(size / _ALIGNMENT) * _ALIGNMENT, 0
+        for low, high in sorted(self._taken.values()):
+            if start + size <= low:
+                break
+            start = high
+        self._taken[node] = start, start + size
+        self.workspace = max(self.workspace, start + size)
+        self.buffers[node] = Buffer(
+            "%work", Index(start), tuple(strides[::-1]), self.stored(node.dtype), node.dtype
+        )
+        return self.buffers[node]
+
+    def release(self, node: Node) -> None:
+        del self._taken[node], self.buffers[node]
+
+    def of(self, array: Array) -> Buffer:
+        node = array.node
+        if node not in self.buffers:
+            stored = self.stored(node.dtype)
+            if node.op == "literal":
+                self.buffers[node] = Buffer(
+                    None, Index(), (), stored, node.dtype, float(node.detail)
+                )
+            else:
+                assert node.op == "data", node.op
+                values = node.detail.astype(stored, copy=False)
+                self.buffers[node] = Buffer(
+                    self.entry(values), Index(), values.strides, stored, node.dtype
+                )
+        return self.buffers[node].view(array.indexing)
+
+
+@dataclass(frozen=True)
+class Space:
+    """The indices that a stage runs over. Along `row_axis` they are the current block's only."""
+
+    code: Code
+    shape: Shape
+    row_axis: int | None = None
+    first_row: str = ""
+    row_count: str = ""
+    block: int = 0
+
+    def extent(self, axis: int) -> tuple[Index, int | str]:
+        if axis == self.row_axis:
+            return Index.of(self.first_row), self.row_count
+        return Index(), self.shape[axis]
+
+    def along(self, axis: int, unroll: int = 1) -> Iterator[Index]:
+        start, count = self.extent(axis)
+        return (start + i for i in self.code.each(count, unroll))
+
+    def over(self, axes: Sequence[int], unroll: int = 4) -> Iterator[list[Index]]:
+        """Loops over these axes; the innermost is written out if it is short."""
+        if not axes:
+            yield []
+            return
+        for i in self.along(axes[0], unroll if len(axes) == 1 else 1):
+            for rest in self.over(axes[1:], unroll):
+                yield [i, *rest]
+
+    def everywhere(self) -> Iterator[list[Index]]:
+        return self.over(range(len(self.shape)))
+
+    def fill(self, buffer: Buffer, number: float) -> None:
+        for index in self.everywhere():
+            buffer.store(index, self.code.constant(number, buffer.stored))
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        for index in self.everywhere():
+            target.store(index, source.load(self.code, index))

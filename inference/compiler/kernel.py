@@ -1,0 +1,197 @@
+"""Write a scheduled graph as one LLVM function, `kernel(first, second, third, work, table)`.
+
+The three ports hold its inputs and outputs. The table holds whatever the code must not depend on:
+pointers to data, numbers of rows, and the density that a step calls.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ..errors import NotLowerable
+from .assembler import Code, Index, Module
+from .buffers import Buffer, Space, Storage, table_entry
+from .graph import Array, Node, ordered, squeezed, whole
+from .matrices import emit_dot, emit_triangular
+from .nests import Nest, emit_embed, neutral
+from .schedule import Blocks, Stage, is_fusable, loop_shape, result_axis, schedule
+from .structure import MANY_ROWS, REDUCTIONS, Loop
+
+PORTS = ("%first", "%second", "%third")
+PARAMETERS = [f"ptr noalias {name}" for name in (*PORTS, "%work", "%table")]
+CALLEE, CALLEE_TABLE, CALLEE_WORK = range(3)  # a step's first entries in the table
+
+_NODES_PER_FUNCTION = 64
+
+
+def write_kernel(module: Module, storage: Storage, outputs: Sequence[tuple[Array, Buffer]]) -> None:
+    """The buffers of the graph's placeholders must already be in `storage`."""
+    with module.function("kernel", PARAMETERS) as code:
+        _Writer(code, storage).graph(outputs)
+
+
+def _runs(stages: Sequence[Stage | Blocks]) -> Iterator[range]:
+    """Runs of stages that are small enough to share a function."""
+    start = size = 0
+    for k, stage in enumerate(stages):
+        if size + len(stage.nodes) > _NODES_PER_FUNCTION and k > start:
+            yield range(start, k)
+            start, size = k, 0
+        size += len(stage.nodes) + 3
+    yield range(start, len(stages))
+
+
+class _Writer:
+    def __init__(self, code: Code, storage: Storage) -> None:
+        self.code, self.storage = code, storage
+        self.counters: list[str] = []  # of the loops that enclose the code being written
+        self.blocks: Blocks | None = None
+        self.rows = ("", "")
+
+    def graph(self, outputs: Sequence[tuple[Array, Buffer]]) -> None:
+        """Compute each array into its buffer, which has the array's shape less its unit axes."""
+        copies = {
+            Node("output", (x.squeeze(),), squeezed(x.shape), x.dtype): target
+            for x, target in outputs
+        }
+        nodes = ordered(map(whole, copies), known=self.storage.buffers)
+        for node in nodes:
+            if node.op == "opaque":
+                raise NotLowerable(node.detail)
+        self.storage.buffers.update(copies)
+        self._stages(schedule(nodes))
+
+    def _stages(self, stages: Sequence[Stage | Blocks]) -> None:
+        """Give a node a buffer only from its own stage to the last that reads it."""
+        last_read = {
+            arg.node: k for k, s in enumerate(stages) for node in s.nodes for arg in node.args
+        }
+        expiring: list[list[Node]] = [[] for _ in stages]
+        runs = list(_runs(stages))
+        for run in runs:
+            with self._own_function(len(runs) > 1):
+                for k in run:
+                    for node in stages[k].nodes:
+                        is_needed = last_read.get(node, k) > k and node.op not in ("scan", "call")
+                        if is_needed and node not in self.storage.buffers:
+                            self._allocate(node)
+                            expiring[last_read[node]].append(node)
+                    self._stage(stages[k])
+                    for node in expiring[k]:
+                        self.storage.release(node)
+
+    @contextmanager
+    def _own_function(self, is_wanted: bool) -> Iterator[None]:
+        if not is_wanted:
+            yield
+            return
+        caller, name = self.code, self.code.name("part")
+        parameters = [*PARAMETERS, *(f"i64 {counter}" for counter in self.counters)]
+        with caller.module.function(name, parameters) as self.code:
+            yield
+        self.code = caller
+        caller.do(f"call void @{name}({', '.join(parameters)})")
+
+    @contextmanager
+    def _inside(self, *counters: str) -> Iterator[None]:
+        self.counters += counters
+        yield
+        del self.counters[-len(counters) :]
+
+    def _allocate(self, node: Node) -> None:
+        if self.blocks is None:
+            self.storage.allocate(node, node.shape)
+            return
+        axis = result_axis(node, self.blocks.row_axes[node])
+        assert axis is not None
+        shape = (*node.shape[:axis], self.blocks.block, *node.shape[axis + 1 :])
+        buffer = self.storage.allocate(node, shape)
+        back = Index.of(self.rows[0]) * -buffer.strides[axis]  # a block starts at its first row
+        self.storage.buffers[node] = replace(buffer, offset=buffer.offset + back)
+
+    def _stage(self, stage: Stage | Blocks) -> None:
+        if isinstance(stage, Blocks):
+            self._blocks(stage)
+            return
+        node, block = stage.nodes[0], self.blocks.block if self.blocks else 0
+        space = Space(self.code, loop_shape(node), stage.row_axis, *self.rows, block)
+        if is_fusable(node):
+            Nest(stage.nodes, space, self.storage).emit()
+        elif node.op in ("scan", "call"):
+            results = {result.detail: self.storage.buffers[result] for result in stage.nodes[1:]}
+            (self._scan if node.op == "scan" else self._call)(node, results)
+        else:
+            emit = {"dot": emit_dot, "embed": emit_embed}.get(node.op, emit_triangular)
+            emit(node, space, self.storage)
+
+    def _blocks(self, blocks: Blocks) -> None:
+        code = self.code
+        for node, axis in blocks.row_axes.items():
+            if (node.op in REDUCTIONS or node.op == "dot") and axis in node.detail:
+                Space(code, node.shape).fill(self.storage.buffers[node], neutral(node))
+        rows = table_entry(code, self.storage.entry(blocks.rows))
+        with code.loop(rows, step=blocks.block) as first:
+            left = code.value(f"sub nsw i64 {rows}, {first}")
+            count = code.call("llvm.smin.i64", "i64", [("i64", left), ("i64", str(blocks.block))])
+            self.blocks, self.rows = blocks, (first, count)
+            with self._inside(first, count):
+                self._stages(blocks.stages)
+            self.blocks = None
+
+    def _scratch(self, like: Sequence[Array]) -> list[Node]:
+        nodes = [Node("scratch", (), squeezed(x.shape), x.dtype) for x in like]
+        for node in nodes:
+            self.storage.allocate(node, node.shape)
+        return nodes
+
+    def _scan(self, node: Node, results: Mapping[int, Buffer]) -> None:
+        loop: Loop = node.detail
+        code, storage, count = self.code, self.storage, len(loop.carries)
+        scratch = self._scratch([*loop.carries, *loop.carries])
+        current, following = (
+            [storage.buffers[n] for n in half] for half in (scratch[:count], scratch[count:])
+        )
+
+        def copy(sources: Sequence[Buffer], targets: Mapping[int, Buffer]) -> None:
+            for k, source in enumerate(sources):
+                if k in targets:
+                    Space(code, scratch[k].shape).copy(source, targets[k])
+
+        copy([storage.of(arg) for arg in node.args[:count]], dict(enumerate(current)))
+        length: int | str = loop.length
+        if loop.length >= MANY_ROWS:
+            length = table_entry(code, storage.entry(loop.length))
+        with code.loop(length) as time, self._inside(time):
+            now = [Index.of(time)]
+            slices = [
+                storage.of(arg).at(now) for arg in node.args[count : count + len(loop.slices)]
+            ]
+            bound = {
+                x.node: b for x, b in zip(loop.carries + loop.slices, current + slices, strict=True)
+            }
+            storage.buffers.update(bound)
+            emitted = [
+                (y, results[k].at(now if loop.length > 1 else []))
+                for k, y in enumerate(loop.emitted, count)
+                if k in results
+            ]
+            self.graph([*emitted, *zip(loop.updates, following, strict=True)])
+            copy(following, dict(enumerate(current)))
+        copy(current, results)
+        for slot in bound:
+            del storage.buffers[slot]
+        for spare in scratch:
+            storage.release(spare)
+
+    def _call(self, node: Node, results: Mapping[int, Buffer]) -> None:
+        code, position = self.code, node.args[0]
+        scratch = self._scratch([whole(Node("scratch", (), (), "float64")), position])
+        targets = [results.get(k) or self.storage.buffers[spare] for k, spare in enumerate(scratch)]
+        pointers = [buffer.pointer(code) for buffer in (self.storage.of(position), *targets)]
+        pointers.append(code.address("%work", Index.of(table_entry(code, CALLEE_WORK))))
+        pointers.append(table_entry(code, CALLEE_TABLE, "ptr"))
+        code.do(
+            f"call void {table_entry(code, CALLEE, 'ptr')}({', '.join(f'ptr {p}' for p in pointers)})"
+        )
+        for spare in scratch:
+            self.storage.release(spare)

@@ -1,0 +1,255 @@
+"""The native back end: a density, and a step that calls it, each compiled to machine code."""
+
+import ctypes
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import NotLowerable, NotTraceable
+from ..isolation import isolated
+from . import machine, structure
+from .assembler import BYTES, Module
+from .buffers import Buffer, Storage
+from .contract import Density, Job, Noise, Runner, State, Step, draws_per_chunk
+from .gradient import gradient
+from .graph import Array, DType, apply, where
+from .harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance, write_evaluate
+from .kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PORTS, write_kernel
+from .memory import graph_dtype
+from .threads import pool, shares
+from .trace import tracing
+
+MAX_WORKSPACE = 2**30  # bytes, for each thread
+_WORTH_A_THREAD = 1.5e-4  # seconds
+_REPORT_EVERY = 0.1
+
+
+class _Program:
+    """A module being written, and then its machine code with the table that feeds it."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.target = machine.host()
+        self.lanes = self.target.vector_bytes // BYTES[dtype]
+        self.module, self.storage = Module(self.lanes), Storage(self.lanes, dtype)
+
+    def buffer(self, port: int, offset: int, x: Array) -> Buffer:
+        return self.storage.packed(PORTS[port], offset, x.squeeze().shape, x.dtype)
+
+    def link(self, name: str, pointers: int, counts: int) -> None:
+        self.workspace = self.storage.workspace
+        if self.workspace > MAX_WORKSPACE:
+            raise NotLowerable(f"a workspace of {self.workspace / 2**30:.1f} GB for each thread")
+        self.engine = machine.machine_code(self.module.text(), self.target)
+        signature = ctypes.CFUNCTYPE(
+            None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * counts
+        )
+        self.entry = signature(self.engine.get_function_address(name))
+        self._data = self.storage.table
+        self._table = np.array(
+            [x if isinstance(x, int) else x.ctypes.data for x in self._data], np.int64
+        )
+        self.table = self._table.ctypes.data
+        del self.module, self.storage
+
+
+def _scratch(size: int) -> Tensor:
+    return torch.zeros(size + 64, dtype=torch.uint8, device="cpu")  # torch aligns to 64 bytes
+
+
+class NativeDensity(Density):
+    backend = "native"
+
+    def __init__(self, value: Array, variable: Array, example: Tensor) -> None:
+        super().__init__(example)
+        program = self.program = _Program(variable.dtype)
+        slope = gradient(value, variable)
+        value = where(apply("eq", value, value), value, -math.inf).to("float64")
+        program.storage.buffers[variable.node] = program.buffer(0, 0, variable)
+        outputs = [(x, program.buffer(port, 0, x)) for port, x in enumerate((value, slope), 1)]
+        write_kernel(program.module, program.storage, outputs)
+        self._ports = write_evaluate(program.module, self.size, variable.dtype)
+        program.link("evaluate", pointers=6, counts=2)
+        self._spare: list[Tensor] = []
+        self._seconds_per_chain = 0.0
+
+    def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        z, chains = z.contiguous(), z.shape[0]
+        assert z.dtype == self.dtype and z.shape[1] == self.size
+        values, gradients = (
+            torch.empty(chains, dtype=torch.float64, device=z.device),
+            torch.empty_like(z),
+        )
+        tensors = z, values, gradients
+        if chains * self._seconds_per_chain < _WORTH_A_THREAD:
+            self._evaluate(tensors, range(chains))
+        else:
+            mine, *others = shares(chains, self.program.lanes)
+            futures = [pool().submit(self._evaluate, tensors, share) for share in others]
+            self._evaluate(tensors, mine)
+            for future in futures:
+                future.result()
+        return values, gradients
+
+    def _evaluate(self, tensors: tuple[Tensor, Tensor, Tensor], chains: range) -> None:
+        program, (z, values, gradients) = self.program, tensors
+        try:
+            scratch = self._spare.pop()
+        except IndexError:
+            scratch = _scratch(program.workspace + self._ports)
+        work, started = scratch.data_ptr(), time.perf_counter()
+        addresses = z.data_ptr(), values.data_ptr(), gradients.data_ptr(), work + program.workspace
+        program.entry(*addresses, work, program.table, chains.start, chains.stop)
+        self._seconds_per_chain = (time.perf_counter() - started) / len(chains)
+        self._spare.append(scratch)
+
+    def runner(
+        self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
+    ) -> Runner:
+        return _NativeRunner(self, step, state, noise_sizes, recordable)
+
+
+def _trace_step(
+    step: Step, state: State, noise: Noise
+) -> tuple[list[Array], list[Array], list[Array]]:
+    """Placeholders for the state and the noise, and the next state."""
+    with isolated(), tracing() as tracer:
+
+        def density(z: Tensor) -> tuple[Tensor, Tensor]:
+            if z.shape != state.position.shape:
+                raise ValueError(
+                    f"The density takes a vector like `position`, not {tuple(z.shape)}."
+                )
+            z = z.to(state.position.dtype)
+            value, slope = structure.call(tracer.read(z))
+            return tracer.stand_in(z.new_zeros((), dtype=torch.float64), value), tracer.stand_in(
+                z, slope
+            )
+
+        fields, randoms = ([tracer.variable(x) for x in group] for group in (state, noise))
+        try:
+            moved = step(
+                density, type(state)(*(x for x, _ in fields)), Noise(*(x for x, _ in randoms))
+            )
+        except NotTraceable as error:
+            raise ValueError(
+                f"A sampler's step must use torch.where, not Python: {error}."
+            ) from None
+        for name, old, new in zip(state._fields, state, moved, strict=True):
+            if not isinstance(new, Tensor) or new.shape != old.shape:
+                raise ValueError(
+                    f"The step must return {name!r} as a tensor of shape {tuple(old.shape)}."
+                )
+        updates = [tracer.read(new.to(old.dtype)) for old, new in zip(state, moved, strict=True)]
+    return [slot for _, slot in fields], [slot for _, slot in randoms], updates
+
+
+class _NativeRunner:
+    def __init__(
+        self,
+        density: NativeDensity,
+        step: Step,
+        state: State,
+        noise_sizes: tuple[int, int],
+        recordable: Sequence[str],
+    ) -> None:
+        self.density, self.noise_sizes, self.recordable = density, noise_sizes, list(recordable)
+        one = type(state)(*(field[0] for field in state))
+        kinds = (density.dtype, torch.float64)
+        noise = Noise(
+            *(torch.full((n,), 0.5, dtype=k) for n, k in zip(noise_sizes, kinds, strict=True))
+        )
+        fields, randoms, updates = _trace_step(step, one, noise)
+
+        program = self.program = _Program(graph_dtype(density.dtype))
+        storage = program.storage
+        self.port, noise_port = (
+            Port(storage, [(x.shape, x.dtype) for x in xs]) for xs in (fields, randoms)
+        )
+        for k, (port, slots) in enumerate(((self.port, fields), (noise_port, randoms))):
+            for field, slot in enumerate(slots):
+                storage.buffers[slot.node] = program.buffer(k, port.spans[field].offset, slot)
+        outputs = [
+            (new, program.buffer(2, self.port.spans[k].offset, new))
+            for k, (old, new) in enumerate(zip(fields, updates, strict=True))
+            if new != old and 0 not in new.shape
+        ]
+        storage.table += [0, 0, 0]
+        write_kernel(program.module, storage, outputs)
+        storage.table[CALLEE] = density.program.engine.get_function_address("kernel")
+        storage.table[CALLEE_TABLE] = density.program.table
+        storage.table[CALLEE_WORK] = storage.workspace
+        names = list(state._fields)
+        finished = names.index("finished") if "finished" in names else None
+        recorded = [names.index(name) for name in recordable]
+        self._ports = write_advance(program.module, self.port, noise_port, finished, recorded)
+        program.link("advance", len(ADVANCE_POINTERS), len(ADVANCE_COUNTS))
+
+    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+        chains, spans = len(state.position), self.port.spans
+        rows = torch.cat([state[k].reshape(chains, spans[k].length).double() for k in spans], dim=1)
+        records = {}
+        for name in job.fields:
+            stored = getattr(torch, spans[state._fields.index(name)].stored)
+            records[name] = rows.new_empty(
+                (chains, job.kept, *getattr(state, name).shape[1:]), dtype=stored
+            )
+
+        work = shares(chains, self.program.lanes, per_thread=4)
+        progress, halt = (
+            np.zeros((len(work), 16), np.int64),
+            np.zeros(1, np.int64),
+        )  # a cache line each
+        pending = {
+            pool().submit(self._advance, rows, records, share, job, done, halt)
+            for share, done in zip(work, progress, strict=True)
+        }
+        try:
+            while pending:
+                finished, pending = wait(pending, _REPORT_EVERY, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                job.report(progress.sum() / chains)
+        finally:
+            halt[0] = 1  # on Ctrl-C each thread stops after its current step
+            wait(pending)
+
+        parts = dict(
+            zip(spans, rows.split([span.length for span in spans.values()], dim=1), strict=True)
+        )
+        moved = type(state)(
+            *(parts[k].reshape(old.shape).to(old.dtype) for k, old in enumerate(state))
+        )
+        return moved, {name: x.to(getattr(state, name).dtype) for name, x in records.items()}
+
+    def _advance(
+        self,
+        rows: Tensor,
+        records: dict[str, Tensor],
+        chains: range,
+        job: Job,
+        progress: np.ndarray,
+        halt: np.ndarray,
+    ) -> None:
+        program, total = self.program, job.kept * job.thin
+        workspace = program.workspace + self.density.program.workspace
+        scratch = _scratch(workspace + self._ports)
+        targets = np.array(
+            [records[n].data_ptr() if n in records else 0 for n in self.recordable], np.int64
+        )
+        chunk = draws_per_chunk(len(chains), self.noise_sizes)
+        for before in range(0, total, chunk):
+            if halt[0]:
+                return
+            draws = min(chunk, total - before)
+            noise = job.streams.draw(chains, draws, self.noise_sizes)
+            program.entry(
+                rows.data_ptr(),
+                *(x.ctypes.data for x in (*noise, targets, progress, halt)),
+                *(scratch.data_ptr() + workspace, scratch.data_ptr(), program.table),
+                *(chains.start, chains.stop, draws, before, job.thin, job.kept),
+            )
