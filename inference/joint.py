@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +104,10 @@ class SetLatents(Messenger):
             if msg["name"].endswith("_unobserved"):
                 msg["mask"] = None  # obs_mask's unused elements keep a prior, and so do not drift
             msg["value"] = self.choose(msg)
+
+
+class _AllSet(Exception):
+    pass
 
 
 class LogJoint:
@@ -266,6 +270,21 @@ class LogJoint:
             if name in self.latents
             or (is_deterministic(site) and site["value"].shape == self.sites[name]["value"].shape)
         }
+
+    def latent_values(self, z: Tensor) -> dict[str, Tensor]:
+        """The latent sites at z. The model is stopped at the last, before it touches its data."""
+        values = {}
+
+        def constrain(site: Site) -> Tensor:
+            latent = self.latents[site["name"]]
+            values[site["name"]] = self.bijection(site)(z[latent.span].view(latent.shape))
+            if len(values) == len(self.latents):
+                raise _AllSet
+            return values[site["name"]]
+
+        with self.context(z), suppress(_AllSet):
+            self.run(constrain)
+        return values
 
     def unconstrain(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
         """The z at which each latent site has the value `choose(site)`."""

@@ -3,7 +3,6 @@
 The joint mode over weights and their scales is degenerate, so the scales are never climbed.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,7 @@ from tqdm import tqdm
 
 from .backends import build_density
 from .evidence import Scales, hyperparameters
-from .joint import LogJoint
+from .problem import Problem, latent_values
 from .samplers.driver import Chains
 from .samplers.lbfgs import Lbfgs
 from .starts import finite_points, prior_points, starting_points
@@ -25,7 +24,7 @@ MOST_STEPS = _STEPS_PER_ROUND * 2 * (_EVIDENCE_ROUNDS + _CLIMBING_ROUNDS)
 
 @dataclass(frozen=True)
 class Modes:
-    z: Tensor  # (starts, size), the best first
+    samples: dict[str, Tensor]  # (starts, 1, ...), the best first
     log_density: Tensor
     backend: str
     last_gain: float  # in the best log density, over the last round
@@ -34,19 +33,9 @@ class Modes:
 
 
 class ModeSearch:
-    """The arguments of `joint`'s model must be its data, with rows on the first axis."""
-
-    def __init__(
-        self,
-        joint: LogJoint,
-        scales: Mapping[str, Sequence[str]],
-        starts: int,
-        like: Tensor,
-        backend: str,
-        seed: int,
-        bar: tqdm,
-    ) -> None:
-        self.joint, self.scales, self.seed = joint, Scales(joint, scales), seed
+    def __init__(self, problem: Problem, starts: int, bar: tqdm) -> None:
+        joint, scales, seed, like = problem.joint(), problem.scales, problem.seed, problem.like
+        self.problem, self.joint, self.scales = problem, joint, Scales(joint, scales)
         points = finite_points(joint, seed)
         self.held = sorted(hyperparameters(joint, points[0]) - set(scales))
         self.is_fixed = self.scales.is_scale.clone()
@@ -56,8 +45,8 @@ class ModeSearch:
         def log_posterior(z: Tensor) -> Tensor:
             return joint.total(joint.scored(z), jacobian=lambda site: False)
 
-        density = build_density(log_posterior, points.to(like), backend)
-        z = prior_points(joint, starts, seed, [*scales, *self.held])
+        density = build_density(log_posterior, points.to(like), problem.backend)
+        z = prior_points(joint, starts, seed, [*scales, *self.held], problem.start)
         z = starting_points(density, z.to(like), points[0].to(like), seed)
         self.chains = Chains(density, Lbfgs(), z, bar=bar)
         self._fixed = z[0].cpu().double()[self.is_fixed]
@@ -87,7 +76,8 @@ class ModeSearch:
 
     def _fresh(self) -> Tensor:
         count = len(self.chains.state.position)
-        return prior_points(self.joint, count, self.seed + 1, [*self.scales.names, *self.held])
+        held = [*self.scales.names, *self.held]
+        return prior_points(self.joint, count, self.problem.seed + 1, held, self.problem.start)
 
     def _move_to(self, z: Tensor) -> None:
         z[:, self.is_fixed] = self._fixed
@@ -115,4 +105,11 @@ class ModeSearch:
                 break
         values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
         backend, gain = self.chains.density.backend, float(gains[order[0]])
-        return Modes(self._positions()[order], values, backend, gain, self.scales.names, self.held)
+        return Modes(
+            latent_values(self.joint, self._positions()[order, None]),
+            values,
+            backend,
+            gain,
+            self.scales.names,
+            self.held,
+        )

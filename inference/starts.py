@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from .isolation import isolated
 from .joint import LogJoint, Site, is_data, sample_sites
+
+Start = Callable[[int], Mapping[str, Tensor]]  # from a seed to values for some of the sites
 
 _RADII = (2.0, 0.5, 2.0, 5.0, 2.0, 0.1, 12.0)
 
@@ -34,12 +37,16 @@ def _given(joint: LogJoint, site: Site, value: Any) -> Tensor:
     return value
 
 
-def candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterator[Tensor]:
-    """Endless points to try: uniform boxes of several sizes, and draws from the prior."""
+def _check_names(joint: LogJoint, values: Mapping[str, Any]) -> None:
     if unknown := sorted(set(values) - set(joint.latents)):
         raise ValueError(
             f"The model has no latent site {unknown[0]!r}; it has {list(joint.latents)}."
         )
+
+
+def candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterator[Tensor]:
+    """Endless points to try: uniform boxes of several sizes, and draws from the prior."""
+    _check_names(joint, values)
     generator = torch.Generator().manual_seed(seed)
     while True:
         for radius in (*_RADII, None):
@@ -61,18 +68,25 @@ def candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterato
             yield z
 
 
-def prior_points(joint: LogJoint, count: int, seed: int, held: Collection[str] = ()) -> Tensor:
-    """Draws of z from the prior, with the `held` sites at their medians."""
+def prior_points(
+    joint: LogJoint, count: int, seed: int, held: Collection[str] = (), start: Start | None = None
+) -> Tensor:
+    """Draws of z from the prior, but for what `start` proposes; `held` sites take their medians."""
 
-    def choose(site: Site) -> Tensor:
-        fn = site["fn"]
+    def choose(proposed: Mapping[str, Tensor], site: Site) -> Tensor:
+        if site["name"] in proposed:
+            return _given(joint, site, proposed[site["name"]])
         if site["name"] not in held:
-            return fn.sample()
+            return site["fn"].sample()
         with isolated(seed=0):  # the same in every row
-            return fn.sample((1001,)).median(0).values
+            return site["fn"].sample((1001,)).median(0).values
 
-    seeds = np.random.default_rng(seed).integers(2**31, size=count).tolist()
-    return torch.stack([joint.unconstrain(choose, seed) for seed in seeds])
+    points = []
+    for own in np.random.default_rng(seed).integers(2**31, size=count).tolist():
+        proposed = start(own) if start else {}
+        _check_names(joint, proposed)
+        points.append(joint.unconstrain(partial(choose, proposed), own))
+    return torch.stack(points)
 
 
 def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None = None) -> Tensor:

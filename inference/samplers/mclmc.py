@@ -31,7 +31,7 @@ class MclmcState(NamedTuple):
     adapting: Tensor
     adapted_steps: Tensor
     steps: Tensor  # in this draw
-    bad_steps: Tensor  # in this draw
+    bad_steps: Tensor  # undone so far
     energy_error: Tensor
     finished: Tensor
 
@@ -112,7 +112,7 @@ class Mclmc(Sampler):
             state.adapting,
             state.adapted_steps + 1,
             steps,
-            torch.where(state.finished, 0, state.bad_steps) + ~is_good,
+            state.bad_steps + ~is_good,
             torch.where(is_good, error, 0),
             steps >= self.steps_per_draw,
         )
@@ -128,4 +128,4 @@ class Mclmc(Sampler):
                 chains.set(step_size=chains.state.step_size * shrinkage)
             else:
                 chains.run(length)
-        chains.set(adapting=False)
+        chains.set(adapting=False, bad_steps=0)

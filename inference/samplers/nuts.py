@@ -41,6 +41,7 @@ class NutsState(NamedTuple):
     n_steps: Tensor
     acceptance_rate: Tensor
     diverging: Tensor
+    bad_steps: Tensor  # divergences so far, whether or not their draws were kept
     finished: Tensor
     scale: Tensor
     step_size: Tensor
@@ -170,6 +171,7 @@ class Nuts(Sampler):
             n_steps=s.n_steps + 1,
             acceptance_rate=(s.acceptance_rate * s.n_steps + acceptance) / (s.n_steps + 1),
             diverging=diverging,
+            bad_steps=s.bad_steps + diverging,
         ), diverging | turns
 
     def _end_half(self, s: NutsState, is_broken: Tensor, uniform: Tensor) -> NutsState:
@@ -217,4 +219,4 @@ class Nuts(Sampler):
                 restart_averaging(averaged().clamp(min=0.1))
             else:
                 chains.run(length)
-        chains.set(adapting=False, next_step_size=averaged())
+        chains.set(adapting=False, bad_steps=0, next_step_size=averaged())
