@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .compiler.contract import Density
-from .compiler.graph import Array, ordered
+from .compiler.graph import Array
 from .compiler.native import NativeDensity
 from .compiler.torch_backend import EagerDensity, TorchDensity
 from .compiler.trace import tracing
@@ -74,7 +74,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
                 raise ValueError(f"The model {reason}. Use backend='auto' or 'torch'.")
         try:
             density = verified(lambda: TorchDensity(function, example))
-        except (NotLowerable, RuntimeError) as error:
+        except (NotLowerable, NotTraceable, RuntimeError) as error:
             reason = f"cannot be vectorised over chains, because of {error}"
         else:
             if reason:

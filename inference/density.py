@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .backends import build_density, check_backend
-from .compiler.contract import Density
 from .batching import map_rows
+from .compiler.contract import Density
 from .joint import LogJoint
 from .starts import finite_points
 

@@ -1,6 +1,7 @@
 """A Pyro model as a function of one flat vector of unconstrained latent values, run eagerly."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
-from torch.distributions import AffineTransform, Transform, biject_to
+from torch.distributions import AffineTransform, Transform
 
+from .bijections import onto
 from .bounds import bounded_log_prob
 from .isolation import isolated
 from .promotion import Promotion
@@ -56,12 +58,27 @@ def _bijection(site: Site) -> Transform:
             "or have it summed out by marking it with infer={'enumerate': 'parallel'}."
         )
     try:
-        return biject_to(fn.support)
+        return onto(fn.support)
     except NotImplementedError:
         raise ValueError(
             f"The latent site {name!r} has the support {fn.support}, onto which torch knows no "
             "bijection from real space. Write it in terms of other latents."
         ) from None
+
+
+def _without_masked_nan(site: Site) -> Tensor:
+    """The site's value. A masked NaN gives way to a real observation, since 0 · NaN is NaN."""
+    value, mask, event = site["value"], site["mask"], site["fn"].event_shape
+    mask = getattr(site["fn"], "_mask", None) if mask is None else mask
+    if not (is_data(site) and isinstance(mask, Tensor) and value.is_floating_point()):
+        return value
+    if not value.numel() or value.shape[value.ndim - len(event) :] != event:
+        return value
+    rows = value.reshape(-1, math.prod(event))
+    is_missing = rows.isnan().any(-1)
+    seen = rows.index_select(0, is_missing.long().argmin(0, keepdim=True)).view(event)
+    is_missing = is_missing.view(value.shape[: value.ndim - len(event)]) & ~mask
+    return torch.where(is_missing[(..., *[None] * len(event))], seen, value)
 
 
 @dataclass(frozen=True)
@@ -101,8 +118,9 @@ class SetLatents(Messenger):
             msg["value"], msg["is_observed"] = msg["fn"](), True
             msg["infer"]["_deterministic"] = True
         else:
-            if msg["name"].endswith("_unobserved"):
-                msg["mask"] = None  # obs_mask's unused elements keep a prior, and so do not drift
+            if msg["name"].endswith("_unobserved") and isinstance(msg["mask"], Tensor):
+                # obs_mask's unused elements keep a prior, unscaled, and so do not drift.
+                msg["scale"], msg["mask"] = torch.where(msg["mask"], msg["scale"], 1.0), None
             msg["value"] = self.choose(msg)
 
 
@@ -170,7 +188,7 @@ class LogJoint:
     def context(
         self, like: Tensor | None = None, *, validate: bool = False, seed: int | None = None
     ) -> Iterator[None]:
-        """Where the model runs: promoted to the kind of `like`, with a parameter store of its own."""
+        """Where the model runs: promoted to the kind of `like`, with its own parameter store."""
         dtype, device = (
             (torch.float64, torch.device("cpu")) if like is None else (like.dtype, like.device)
         )
@@ -223,7 +241,7 @@ class LogJoint:
                     continue
                 try:
                     log_prob = bounded_log_prob(
-                        site["fn"], site["value"], check_value=site["is_observed"]
+                        site["fn"], _without_masked_nan(site), check_value=site["is_observed"]
                     )
                 except ValueError as error:
                     raise ValueError(f"At the site {name!r}: {error}") from None

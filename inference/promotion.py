@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_FACTORIES = {torch.tensor, torch.as_tensor, torch.full, torch.linspace, torch.arange}
+_FACTORIES = {
+    torch.tensor,
+    torch.as_tensor,
+    torch.full,
+    torch.linspace,
+    torch.logspace,
+    torch.arange,
+}
+_ARITHMETIC = {torch.div, Tensor.div, Tensor.__truediv__}
 _LOOKS_ONLY = {Tensor.shape.__get__, Tensor.size, Tensor.dim, Tensor.ndim.__get__}  # type: ignore[attr-defined]
 
 
@@ -20,13 +28,11 @@ class Promotion(TorchFunctionMode):
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def promote(self, x: Any) -> Any:
-        if type(x) in (list, tuple):
-            return type(x)(self.promote(item) for item in x)
-        if isinstance(x, torch.dtype):
-            return self.dtype if x.is_floating_point else x
         if not isinstance(x, Tensor):
-            return x
-        dtype = self.promote(x.dtype)
+            if type(x) in (list, tuple):
+                return type(x)([self.promote(item) for item in x])
+            return self.dtype if isinstance(x, torch.dtype) and x.is_floating_point else x
+        dtype = self.dtype if x.is_floating_point() else x.dtype
         if x.dtype == dtype and x.device == self.device:
             return x
         if id(x) not in self._copies:  # one copy, so that writes to it are seen later
@@ -36,22 +42,33 @@ class Promotion(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in _LOOKS_ONLY:
+        if func in _LOOKS_ONLY or getattr(func, "__name__", "") in ("__set__", "__hash__"):
             return func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in ("__set__", "__hash__"):
-            return func(*args, **(kwargs or {}))
-        args = self.promote(tuple(args))
-        kwargs = {key: self.promote(value) for key, value in (kwargs or {}).items()}
+        args = [self.promote(x) for x in args]
+        kwargs = {key: self.promote(x) for key, x in kwargs.items()} if kwargs else {}
         if func in (Tensor.float, Tensor.double):
             return args[0].to(self.dtype)
         if func is torch.linalg.cholesky:  # a failure must cost one chain's step, not the run
             factor, failed = torch.linalg.cholesky_ex(*args, **kwargs)
             return torch.where(failed[..., None, None] == 0, factor, torch.nan)
+        if func is torch.cdist:  # by a matrix product, small distances lose their digits
+            args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
-        if func in _FACTORIES and result.dtype != self.promote(result.dtype):
-            result = func(
-                *args, **kwargs | {"dtype": self.dtype}
-            )  # 0.1 must not pass through float32
-        return result.to(self.device, self.promote(result.dtype))
+        if result.dtype != self.dtype and result.is_floating_point():
+            result = self._without_rounding(func, args, kwargs, result).to(self.dtype)
+        return result if result.device == self.device else result.to(self.device)
+
+    def _without_rounding(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor
+    ) -> Tensor:
+        """Compute again what torch made in its default dtype: 0.1 must not pass through float32."""
+        if func in _FACTORIES:
+            return func(*args, **kwargs | {"dtype": self.dtype})
+        if func is torch.where and not kwargs:
+            return func(args[0], *(torch.as_tensor(x, dtype=self.dtype) for x in args[1:]))
+        shapes = [x.shape for x in args if isinstance(x, Tensor)]
+        if result.shape in shapes or (len(shapes) == 2 and func in _ARITHMETIC):
+            return func(*(x.to(self.dtype) if isinstance(x, Tensor) else x for x in args), **kwargs)
+        return result

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import NotLowerable
+from . import special
 from .graph import LIBM, Array, Operand, apply, broadcast, literal, where, with_slopes
 
 exp, log, log1p, sqrt, floor = (partial(apply, f) for f in ("exp", "log", "log1p", "sqrt", "floor"))
@@ -17,6 +18,15 @@ eq, maximum, minimum = (partial(apply, f) for f in ("eq", "maximum", "minimum"))
 
 def trunc(x: Array) -> Array:
     return where(x < 0, -floor(-x), floor(x))
+
+
+def sign(x: Array) -> Array:
+    return where(x > 0, literal(1, x.dtype), where(x < 0, literal(-1, x.dtype), 0))
+
+
+def _copysign(x: Array, other: Operand) -> Array:
+    is_negative = apply("lt", other, 0) | (apply("div", 1, other) < 0)  # −0 counts
+    return where(is_negative, -abs(x), abs(x))
 
 
 def _round(x: Array) -> Array:
@@ -72,19 +82,11 @@ def _torch_softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     return where(x * beta > threshold, x, _softplus(x * beta) / beta)
 
 
-def _logaddexp(a: Array, b: Array) -> Array:
+def logaddexp(a: Array, b: Array) -> Array:
     a, b = broadcast(a, b)
     gap = where(eq(a, b), 0, a - b)  # two equal infinities would give NaN
     share, _, excess = _logistic(gap)
     return with_slopes(maximum(a, b) + excess, (a, share), (b, 1 - share))
-
-
-def _cross_entropy_with_logits(
-    x: Array, target: Array, weight: None = None, pos_weight: None = None, reduction: int = 1
-) -> Array:
-    if weight is not None or pos_weight is not None or reduction != 0:
-        raise NotLowerable("weights or a reduction")
-    return (1 - target) * x + _softplus(-x)
 
 
 def _clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
@@ -113,8 +115,7 @@ def _copy(
     non_blocking: bool = False,
     memory_format: Any = None,
 ) -> Array:
-    is_integer = dtype is not None and not dtype.is_floating_point and "bool" not in str(dtype)
-    return trunc(x) if is_integer and x.dtype != "bool" else x
+    return x
 
 
 def _on_booleans(op: str) -> Callable[..., Array]:
@@ -148,8 +149,8 @@ POINTWISE_RULES: dict[str, Callable[..., Any]] = {
     "ge": lambda a, b: a >= b,
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: eq(abs(x), math.inf),
-    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
-    "sgn": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
+    "sign": sign,
+    "sgn": sign,
     "ceil": lambda x: -floor(-x),
     "trunc": trunc,
     "round": _round,
@@ -159,11 +160,17 @@ POINTWISE_RULES: dict[str, Callable[..., Any]] = {
     "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
     "sinh": lambda x: 0.5 * (apply("expm1", x) - apply("expm1", -x)),
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
+    "asinh": special.asinh,
+    "acosh": special.acosh,
+    "hypot": special.hypot,
+    "erfinv": special.erfinv,
+    "special_ndtri": special.ndtri,
+    "special_log_ndtr": special.log_ndtr,
+    "copysign": _copysign,
     "sigmoid": sigmoid,
     "softplus": _torch_softplus,
     "log_sigmoid_forward": lambda x: (-_softplus(-x), None),
-    "logaddexp": _logaddexp,
-    "binary_cross_entropy_with_logits": _cross_entropy_with_logits,
+    "logaddexp": logaddexp,
     "xlogy": lambda x, y: _times_log(log(y), x, y),
     "special_xlog1py": lambda x, y: _times_log(log1p(y), x, y),
     "relu": lambda x: where(x <= 0, 0, x),

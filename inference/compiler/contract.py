@@ -3,11 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _functorch as functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._pytree import tree_leaves
+
+from .tape import as_one_call
 
 State = Any  # a named tuple of tensors
 ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -78,24 +84,22 @@ class Density(ABC):
 
     def over_chains(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(density, *args)`, written for one chain, run on all of them."""
-        return torch.vmap(lambda *args: function(lambda z: _AllChains.apply(z, self), *args))
 
+        def on_all(*args: Any) -> Any:
+            density = partial(self._under_vmap, len(tree_leaves(args)[0]))
+            return torch.vmap(partial(function, density))(*args)
 
-class _AllChains(torch.autograd.Function):
-    """Lets code under `vmap` call a density that takes all the chains at once."""
+        return on_all
 
-    @staticmethod
-    def forward(z: Tensor, density: Density) -> tuple[Tensor, Tensor]:
-        values, gradients = density(z[None])
-        return values[0], gradients[0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, z: Tensor, density: Density) -> Any:
-        return density(z.movedim(in_dims[0], 0)), (0, 0)
+    def _under_vmap(self, chains: int, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Step outside `vmap`, to take all the chains at once."""
+        level = functorch.current_level()
+        rows = functorch._remove_batch_dim(z, level, chains, 0)
+        with temporarily_clear_interpreter_stack():
+            value, gradient = as_one_call(self, rows.to(self.dtype))
+        return functorch._add_batch_dim(value, 0, level), functorch._add_batch_dim(
+            gradient, 0, level
+        )
 
 
 def draws_per_chunk(chains: int, noise_sizes: tuple[int, int]) -> int:

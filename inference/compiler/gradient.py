@@ -15,6 +15,7 @@ import numpy as np
 from ..errors import NotLowerable
 from .graph import Array, Node, apply, data, literal, ordered, placeholder, where, whole
 from .indexing import Indexing
+from .special import trigamma
 from .structure import (
     Loop,
     embed,
@@ -62,6 +63,7 @@ _POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
     "log1p": lambda g, y, x: (_unless_zero(g, g / (1 + x)),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "lgamma": lambda g, y, x: (g * apply("digamma", x),),
+    "digamma": lambda g, y, x: (g * trigamma(x),),
     "where": lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
     "cast": lambda g, y, x: (None if x.dtype == "bool" else g.to(x.dtype),),
     "sin": lambda g, y, x: (g * apply("cos", x),),

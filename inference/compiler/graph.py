@@ -133,7 +133,7 @@ class Array:
         return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
 
     @property
-    def T(self) -> Array:  # noqa: N802
+    def T(self) -> Array:
         return self.move(-1, -2)
 
     def operands(self) -> list[Array]:

@@ -1,7 +1,7 @@
 """Graph operations that combine or move elements: reductions, indexing, loops and calls."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -245,12 +245,12 @@ def _long_axes(x: Array, first: int) -> list[int]:
     return [k for k in range(first, x.ndim) if x.shape[k] != 1]
 
 
-def accumulate(op: str, x: Array, axis: int) -> Array:
-    """The running sum ("add") or product ("mul") along an axis."""
+def accumulate(op: Callable[[Array, Array], Array], neutral: float, x: Array, axis: int) -> Array:
+    """The running sum, product or the like along an axis."""
     steps = x.move(axis, 0)
     carry, step = (placeholder(steps.shape[1:], x.dtype) for _ in range(2))
-    update = apply(op, carry, step)
-    start = literal(op == "mul", x.dtype)
+    update = op(carry, step)
+    start = literal(neutral, x.dtype)
     _, (running,) = scan(steps.shape[0], [(carry, start, update)], [(step, steps)], [update])
     return running.move(0, axis)
 

@@ -1,16 +1,20 @@
 """The torch back ends: `vmap` of a traced graph, and a loop over chains for what has no graph."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..isolation import isolated
 from .contract import Density, Job, Noise, Runner, State, Step, draws_per_chunk, without_nan
+from .tape import Replay, record
 
 Function = Callable[[Tensor], Tensor]
+
+_CALLS_BEFORE_RECORDING = 3  # with this many chains; a recording costs as much as dozens of calls
+_STEPS_PER_BATCH = 16
 
 
 def _value_and_gradient(function: Function, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,7 +31,7 @@ class _InTorch(Density):
     def runner(
         self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
     ) -> Runner:
-        return partial(_run, self.over_chains(step), noise_sizes)
+        return _TorchRunner(self.over_chains(step), noise_sizes)
 
 
 class EagerDensity(_InTorch):
@@ -48,75 +52,75 @@ class TorchDensity(_InTorch):
     backend = "torch"
 
     def __init__(self, function: Function, example: Tensor) -> None:
-        from torch.fx.experimental.proxy_tensor import make_fx  # slow, and often not needed
-
         super().__init__(example)
-        # Our own tracer has shown that Python reads only values that all chains share.
-        record = partial(make_fx, _error_on_data_dependent_ops=False)
-        with isolated():  # make_fx patches torch while it runs
-            graph = record(lambda z: _value_and_gradient(function, z))(example)
-            graph = record(torch.func.functionalize(graph))(example)
-        self._batched = torch.vmap(_with_constants_folded(graph, example))
+        with isolated():
+            self._one_chain = record(partial(_value_and_gradient, function), example)
+        self._by_count: dict[int, Replay] = {}
+        self._calls: Counter[int] = Counter()
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        batched, chains = torch.vmap(self._one_chain), len(z)
         with torch.no_grad():
-            return self._batched(z)
+            self._calls[chains] += 1
+            if self._calls[chains] == _CALLS_BEFORE_RECORDING:
+                self._by_count[chains] = record(batched, z)
+            values, gradients = self._by_count.get(chains, batched)(z.contiguous())
+        return values, gradients
 
 
-def _with_constants_folded(module: Any, example: Tensor) -> Any:
-    """Compute once what does not depend on z, copies from the host to a GPU included."""
-    graph = module.graph
-    graph.eliminate_dead_code()
-    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
-    with torch.no_grad():
-        interpreter.run(example)
-    varying = set()
-    for node in list(graph.nodes):
-        value = interpreter.env[node]
-        if node.op in ("placeholder", "output") or varying.intersection(node.all_input_nodes):
-            varying.add(node)
-        elif isinstance(value, Tensor):
-            module.register_buffer(f"folded_{node.name}", value.detach())
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.get_attr(f"folded_{node.name}"))
-    graph.eliminate_dead_code()
-    module.recompile()
-    return module
+class _TorchRunner:
+    """Nothing in a step asks the host, so a GPU waits for it only between batches of steps."""
 
+    def __init__(self, step: Callable[[State, Noise], State], noise_sizes: tuple[int, int]) -> None:
+        self._step, self._noise_sizes = step, noise_sizes
+        self._by_count: dict[int, Replay] = {}
 
-def _run(
-    step: Callable[[State, Noise], State], noise_sizes: tuple[int, int], state: State, job: Job
-) -> tuple[State, dict[str, Tensor]]:
-    chains, device, dtype = len(state.position), state.position.device, state.position.dtype
-    everyone = torch.arange(chains, device=device)
-    # A step that records nothing writes to one spare slot, so that no step has to ask the host.
-    records = {
-        name: getattr(state, name).new_empty(
-            (chains, job.kept + 1, *getattr(state, name).shape[1:])
-        )
-        for name in job.fields
-    }
-    total, chunk = job.kept * job.thin, draws_per_chunk(chains, noise_sizes)
-    for first in range(0, total, chunk):
-        count = min(chunk, total - first)
-        normal, uniform = map(torch.from_numpy, job.streams.draw(range(chains), count, noise_sizes))
-        normal, uniform = normal.to(device, dtype), uniform.to(device)
-        done, least = torch.zeros_like(everyone), 0
-        while least < count:
-            for _ in range(min(count - least, 16)):
-                is_active, row = done < count, done.clamp(max=count - 1)
-                moved = step(state, Noise(normal[everyone, row], uniform[everyone, row]))
-                state = type(state)(*map(partial(_where, is_active), moved, state))
-                is_finished = is_active & getattr(moved, "finished", True)
-                done = done + is_finished
-                is_kept = is_finished & ((first + done) % job.thin == 0)
-                slot = torch.where(is_kept, (first + done) // job.thin - 1, job.kept)
-                for name, record in records.items():
-                    record[everyone, slot] = getattr(state, name)
-            least = int(done.min())
-            job.report(first + float(done.sum()) / chains)
-    return state, {name: record[:, :-1] for name, record in records.items()}
+    def _recorded(self, state: State, noise: Noise) -> Replay:
+        """From (is_active, *noise, *state) to (is_finished, *state)."""
+
+        def masked(is_active: Tensor, normal: Tensor, uniform: Tensor, *old: Tensor) -> State:
+            moved = self._step(type(state)(*old), Noise(normal, uniform))
+            is_finished = is_active & getattr(moved, "finished", True)
+            return is_finished, *map(partial(_where, is_active), moved, old)
+
+        chains = len(state.position)
+        if chains not in self._by_count:
+            is_active = state.position.new_ones(chains, dtype=torch.bool)
+            self._by_count[chains] = record(masked, is_active, *noise, *state)
+        return self._by_count[chains]
+
+    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+        chains, device, dtype = len(state.position), state.position.device, state.position.dtype
+        state = type(state)(*(x.contiguous() for x in state))
+        everyone = torch.arange(chains, device=device)
+        # A step that has nothing to record writes to one spare slot.
+        fields = {name: getattr(state, name) for name in job.fields}
+        records = {n: x.new_empty((chains, job.kept + 1, *x.shape[1:])) for n, x in fields.items()}
+        total, chunk = job.kept * job.thin, draws_per_chunk(chains, self._noise_sizes)
+        for first in range(0, total, chunk):
+            count = min(chunk, total - first)
+            drawn = job.streams.draw(range(chains), count, self._noise_sizes)
+            normal = torch.from_numpy(drawn[0]).to(device, dtype)
+            uniform = torch.from_numpy(drawn[1]).to(device)
+            step = self._recorded(state, Noise(normal[:, 0], uniform[:, 0]))
+            done, least = torch.zeros_like(everyone), 0
+            while least < count:
+                for _ in range(min(count - least, _STEPS_PER_BATCH)):
+                    row = everyone, done.clamp(max=count - 1)
+                    is_finished, *moved = step(done < count, normal[row], uniform[row], *state)
+                    state, done = type(state)(*moved), done + is_finished
+                    if records:
+                        is_kept = is_finished & ((first + done) % job.thin == 0)
+                        slot = torch.where(is_kept, (first + done) // job.thin - 1, job.kept)
+                        for name, kept in records.items():
+                            kept[everyone, slot] = getattr(state, name)
+                finished = done.tolist()
+                least = min(finished)
+                job.report(first + sum(finished) / chains)
+        return state, {name: kept[:, :-1] for name, kept in records.items()}
 
 
 def _where(is_active: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    if new is old:
+        return old
     return torch.where(is_active.view(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +16,18 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from ..errors import NotLowerable, NotTraceable
+from .aten_indexing import INDEXING_RULES
+from .aten_matrices import MATRIX_RULES
 from .aten_pointwise import POINTWISE_RULES, trunc
 from .aten_structure import STRUCTURE_RULES
 from .graph import Array, literal, placeholder
 from .memory import Memory, graph_dtype
+from .rewrites import REWRITES
 from .structure import opaque
 
 MAX_OPERATIONS = 20_000
 
-_RULES = POINTWISE_RULES | STRUCTURE_RULES
-_INDEXING = {"gather", "scatter", "scatter_add", "index", "index_put", "_index_put_impl"}
-_INDEXING |= {"index_select", "index_add"}
+_RULES = POINTWISE_RULES | STRUCTURE_RULES | INDEXING_RULES | MATRIX_RULES
 _READS_SHAPE_ONLY = {"empty", "zeros", "ones", "full", "empty_strided"}
 _LEAVES_TORCH = {"tolist", "numpy", "item", "__array__", "__dlpack__", "data_ptr", "__deepcopy__"}
 _LEAVES_TORCH |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
@@ -40,6 +41,28 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import core_aten_decompositions  # slow, and most models never need it
 
     return dict(core_aten_decompositions())
+
+
+class _Facts(NamedTuple):
+    name: str  # without the underscore of an in-place form
+    is_composite: bool
+    is_view: bool
+    is_in_place: bool
+    is_random: bool
+    reads_shape_only: bool
+
+
+@cache
+def _facts(func: Any) -> _Facts:
+    name, is_in_place = func.overloadpacket.__name__, func._schema.is_mutable
+    return _Facts(
+        name.removesuffix("_") if is_in_place else name,
+        func._can_decompose() and name not in _RULES,
+        func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags,
+        is_in_place,
+        torch.Tag.nondeterministic_seeded in func.tags,
+        name.removeprefix("new_").removesuffix("_like") in _READS_SHAPE_ONLY,
+    )
 
 
 class Tracer(TorchDispatchMode):
@@ -81,37 +104,35 @@ class Tracer(TorchDispatchMode):
             return self._record(func, args, kwargs or {})
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = func.overloadpacket.__name__
-        if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+        name, is_composite, is_view, is_in_place, is_random, reads_shape_only = _facts(func)
+        if is_composite:  # seen only inside a rewrite; `reshape` may or may not be a view
+            with self:
+                return func.decompose(*args, **kwargs)
+        if is_view:
             return func(*args, **kwargs)
         if name == "_linalg_check_errors" and args[0] in self.memory:
             return None  # a failed factorisation gives NaN instead
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
         flat = [x for arg in (*args, *kwargs.values()) for x in _items(arg)]
-        if not is_random and (
-            not any(x in self.memory for x in flat)
-            or name.removeprefix("new_").removesuffix("_like") in _READS_SHAPE_ONLY
-        ):
+        if not is_random and (reads_shape_only or not any(x in self.memory for x in flat)):
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
             raise NotTraceable("Python reads a value that depends on a latent, or branches on it")
-        if torch.Tag.dynamic_output_shape in func.tags and name != "index":
+        if torch.Tag.dynamic_output_shape in func.tags and name not in INDEXING_RULES:
             raise NotTraceable(f"the shape of {name}'s result depends on a latent value")
 
-        name = name.removesuffix("_") if func._schema.is_mutable else name
+        reason = f"the random operation {func}" if is_random else f"the operation {func}"
         if name not in _RULES and name not in _WRITES and not is_random:
-            if func in _decompositions():
-                with self:
-                    result = _decompositions()[func](*args, **kwargs)
-                if result is not NotImplemented:
+            try:
+                if (result := self._rewritten(func, args, kwargs)) is not NotImplemented:
                     return result
+            except (NotLowerable, TypeError) as error:
+                reason += f" with these arguments ({error})"
         # Read first: the operation may overwrite its own operands.
         arrays = {id(x): self.memory.read(x) for x in flat if isinstance(x, Tensor)}
         result = func(*args, **kwargs)
-        written = args[0] if result is None and func._schema.is_mutable else result
+        written = args[0] if result is None and is_in_place else result
         outputs = [x for x in _items(written) if isinstance(x, Tensor)]
         values: Sequence[Array | None] = [None] * len(outputs)
-        reason = f"the random operation {func}" if is_random else f"the operation {func}"
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
             reason = f"a graph of over {MAX_OPERATIONS:,} operations (see `scan` for long loops)"
@@ -124,6 +145,17 @@ class Tracer(TorchDispatchMode):
             shape, dtype = tuple(output.shape), graph_dtype(output.dtype)
             self.memory.write(output, value or opaque(reason, shape, dtype))
         return result
+
+    def _rewritten(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        facts = _facts(func)
+        if facts.name in REWRITES:
+            with self:
+                result = REWRITES[facts.name](*args, **kwargs)
+                return args[0].copy_(result) if facts.is_in_place else result
+        if func in _decompositions():
+            with self:
+                return _decompositions()[func](*args, **kwargs)
+        return NotImplemented
 
 
 def _items(x: Any) -> Sequence[Any]:
@@ -147,15 +179,21 @@ def _lower(
             return [convert(item) for item in x]
         if not isinstance(x, Tensor):
             return x
-        is_number = x.is_floating_point() or (x.dtype != torch.bool and name not in _INDEXING)
+        is_number = x.is_floating_point() or (x.dtype != torch.bool and name not in INDEXING_RULES)
         is_promoted = is_number and output.is_floating_point()
         return arrays[id(x)].to(graph_dtype(output.dtype)) if is_promoted else arrays[id(x)]
 
-    options = {key: convert(value) for key, value in kwargs.items()}
-    if name in _RULES:
-        return _RULES[name](*convert(args), **options)
-    value = _WRITES[name](*convert(args), **options)
-    return value if output.is_floating_point() or output.dtype == torch.bool else trunc(value)
+    def cast(x: Array) -> Array:
+        if output.dtype == torch.bool:
+            return x.to("bool")
+        return x if output.is_floating_point() or x.dtype == "bool" else trunc(x)
+
+    operands, options = convert(args), {key: convert(value) for key, value in kwargs.items()}
+    if name in _WRITES:
+        return cast(_WRITES[name](*operands, **options))
+    if options.get("dtype") is not None:
+        operands[0] = cast(operands[0])
+    return _RULES[name](*operands, **options)
 
 
 class _Escapes(TorchFunctionMode):
@@ -177,20 +215,32 @@ class _Escapes(TorchFunctionMode):
             lists = [arg for arg in given if isinstance(arg, list | tuple)]
             if any(x in self.memory for x in tree_leaves(lists)):
                 raise NotTraceable("it builds a tensor from a list of latents; use torch.stack")
-        if name == "__getitem__":
-            return self._get_item(args[0], args[1])
+        if name in ("__getitem__", "__setitem__") and self._has_lone_index(args[1]):
+            return _index_by_tensors(*args)
+        if name == "one_hot" and args[0] in self.memory:  # torch would read it to check its range
+            classes = [*args[1:], *(kwargs or {}).values(), -1][0]
+            if classes > 0:
+                return (args[0][..., None] == torch.arange(classes)).long()
         return func(*args, **(kwargs or {}))
 
-    def _get_item(self, tensor: Tensor, index: Any) -> Tensor:
-        """Keep a lone integer tensor an index: torch would turn it into a Python number."""
+    def _has_lone_index(self, index: Any) -> bool:
+        """Whether torch would turn an integer tensor that depends on the chain into a number."""
         parts = index if isinstance(index, tuple) else (index,)
         arrays = [part for part in parts if isinstance(part, Tensor | list)]
-        if not any(part in self.memory for part in arrays) or any(
+        return any(part in self.memory for part in arrays) and not any(
             isinstance(part, list) or part.ndim or part.dtype == torch.bool for part in arrays
-        ):
-            return tensor[index]
-        shape = tensor[tuple(0 if isinstance(part, Tensor) else part for part in parts)].shape
-        return tensor[tuple(p[None] if isinstance(p, Tensor) else p for p in parts)].reshape(shape)
+        )
+
+
+def _index_by_tensors(tensor: Tensor, index: Any, *value: Any) -> Tensor | None:
+    parts = index if isinstance(index, tuple) else (index,)
+    shape = tensor[tuple(0 if isinstance(part, Tensor) else part for part in parts)].shape
+    index = tuple(part[None] if isinstance(part, Tensor) else part for part in parts)
+    if not value:
+        return tensor[index].reshape(shape)
+    new = torch.as_tensor(value[0], dtype=tensor.dtype)
+    tensor[index] = new.expand(shape).reshape(tensor[index].shape)
+    return None
 
 
 @contextmanager

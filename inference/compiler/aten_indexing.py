@@ -1,0 +1,151 @@
+"""ATen's reads and writes at tensors of indices, in terms of the graph's."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import NotLowerable, NotTraceable
+from .graph import Array, Operand, broadcast, data, literal, where
+from .indexing import Shape, identity, row_major
+from .structure import (
+    embed,
+    merge_leading,
+    scatter,
+    split_leading,
+    take,
+)
+
+
+def _aligned(x: Array, dim: int, index: Array) -> Array:
+    """x as `take` wants it for `gather`: the indexed axis first, then the index's shape."""
+    axes = [None if k == dim else k for k in range(x.ndim)]
+    return x.arrange([dim, *axes], (x.shape[dim], *index.shape))
+
+
+def _gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
+    return take(_aligned(x, dim % x.ndim, index), index) if x.ndim else x
+
+
+def _scatter_sums(shape: Shape, dim: int, index: Array, values: Operand, like: Array) -> Array:
+    if isinstance(values, Array):
+        values = values.arrange(range(values.ndim), index.shape)
+    else:
+        values = literal(values, like.dtype)
+    sums = scatter(values, index, shape[dim], [dim]).select(dim + 1, 0).move(0, dim)
+    return sums if sums.shape == shape else embed(shape, [(identity(sums.shape), sums)], sums.dtype)
+
+
+def _scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
+    return x + _scatter_sums(x.shape, dim % x.ndim, index, src, x)
+
+
+def _scatter(x: Array, dim: int, index: Array, src: Operand) -> Array:
+    hits = _scatter_sums(x.shape, dim % x.ndim, index, 1, index)
+    if not isinstance(src, Array):
+        return where(hits > 0, src, x)
+    _refuse_repeats(index, dim)
+    return where(hits > 0, _scatter_sums(x.shape, dim % x.ndim, index, src, x), x)
+
+
+def _refuse_repeats(index: Array, axis: int) -> None:
+    if index.shape[axis] > 1 and not (
+        index.is_constant and np.diff(np.sort(index.numpy(), axis), axis=axis).all()
+    ):
+        raise NotLowerable("indices that may repeat")
+
+
+class _Advanced:
+    """NumPy's advanced indexing, as one index into the indexed axes merged."""
+
+    def __init__(self, x: Array, indices: Sequence[Array | None]) -> None:
+        chosen: list[Array | None] = []
+        for index in indices:
+            if index is None or index.dtype != "bool":
+                chosen.append(index)
+            elif index.is_constant:
+                chosen.extend(data(found, "float64") for found in np.nonzero(index.numpy()))
+            else:
+                raise NotTraceable("it selects elements by a mask that depends on a latent value")
+        self.axes = [k for k, index in enumerate(chosen) if index is not None]
+        self.others = [k for k in range(x.ndim) if k not in self.axes]
+        self.extents = tuple(x.shape[k] for k in self.axes)
+        self.index = literal(0, "float64")
+        parts = broadcast(*(index for index in chosen if index is not None))
+        for part, extent, stride in zip(parts, self.extents, row_major(self.extents), strict=True):
+            self.index = where(part < 0, part + extent, part) * stride + self.index
+        rank = self.rank = self.index.ndim
+        rest = tuple(x.shape[k] for k in self.others)
+        self.shape = (*self.index.shape, *rest)
+        self.spread = self.index.arrange([*range(rank), *[None] * len(rest)], self.shape)
+        first = self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
+        self.order = [
+            *range(rank, rank + first),
+            *range(rank),
+            *range(rank + first, len(self.shape)),
+        ]
+
+    def read(self, x: Array) -> Array:
+        source = merge_leading(x.arrange(self.axes + self.others), len(self.axes))
+        axes = [0, *[None] * self.rank, *range(1, source.ndim)]
+        taken = take(source.arrange(axes, (source.shape[0], *self.shape)), self.spread)
+        return taken.arrange(self.order)
+
+    def sums(self, values: Array) -> Array:
+        values = values.expand(tuple(self.shape[k] for k in self.order))
+        values = values.arrange(np.argsort(self.order).tolist())
+        sums = scatter(values, self.spread, math.prod(self.extents), range(self.rank))
+        sums = sums.arrange([0, *range(1 + self.rank, sums.ndim)])
+        sums = sums.view(split_leading(sums.shape, self.extents))
+        return sums.arrange(np.argsort(self.axes + self.others).tolist())
+
+
+def _index(x: Array, indices: Sequence[Array | None]) -> Array:
+    return _Advanced(x, indices).read(x)
+
+
+def _index_put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool = False) -> Array:
+    (first, mask), *others = [(k, index) for k, index in enumerate(indices) if index is not None]
+    is_one_value = math.prod(values.shape) == 1
+    if not others and mask.dtype == "bool" and is_one_value:
+        mask = mask.arrange([*range(mask.ndim), *[None] * (x.ndim - first - mask.ndim)])
+        return where(mask, x + values.squeeze() if accumulate else values.squeeze(), x)
+    places = _Advanced(x, indices)
+    if accumulate:
+        return x + places.sums(values)
+    is_hit = places.sums(literal(1, "float64")) > 0
+    if is_one_value:
+        return where(is_hit, values.squeeze(), x)
+    if places.index.is_constant:
+        _refuse_repeats(data(places.index.numpy().reshape(-1), "float64"), 0)
+    elif math.prod(places.index.shape) > 1:
+        raise NotLowerable("indices that may repeat")
+    return where(is_hit, places.sums(values), x)
+
+
+def _along(x: Array, dim: int, index: Array) -> list[Array | None]:
+    return [*[None] * (dim % x.ndim), index if index.ndim else index.unsqueeze(0)]
+
+
+def _index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: float = 1) -> Array:
+    return _index_put(x, _along(x, dim, index), source * alpha, accumulate=True)
+
+
+def _index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
+    value = value if isinstance(value, Array) else literal(value, x.dtype)
+    return _index_put(x, _along(x, dim, index), value)
+
+
+INDEXING_RULES: dict[str, Callable[..., Any]] = {
+    "gather": _gather,
+    "scatter": _scatter,
+    "scatter_add": _scatter_add,
+    "index": _index,
+    "index_put": _index_put,
+    "index_select": lambda x, dim, index: _index(x, _along(x, dim, index)),
+    "index_add": _index_add,
+    "index_fill": _index_fill,
+    "index_copy": lambda x, dim, index, source: _index_put(x, _along(x, dim, index), source),
+    "masked_select": lambda x, mask: _index(broadcast(x, mask)[0], broadcast(x, mask)[1:]),
+}

@@ -1,0 +1,181 @@
+"""Record the ATen calls that a function makes, to replay them without its Python, or `vmap`'s.
+
+Whatever does not depend on the arguments is computed once, copies from the host to a GPU included.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import NotTraceable
+
+Replay = Callable[..., Sequence[Tensor]]
+
+aten = torch.ops.aten
+_active: ContextVar["_Tape | None"] = ContextVar("active_tape", default=None)
+
+
+class _Call(NamedTuple):
+    function: Any
+    args: Any  # (args, kwargs), with a _Use for each tensor
+    result: Any
+    written: Tensor | None
+
+
+class _Use:
+    """A tensor as one call saw it: a later call may change its shape in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.as_seen = tensor, tensor.detach()
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+class _Tape(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import torch's compiler, which takes seconds
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            if func._can_decompose():
+                with self:
+                    return func.decompose(*args, **(kwargs or {}))
+            is_write = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+            written = (kwargs or {}).get("out", args[0]) if is_write else None
+            return self.call(func, args, kwargs or {}, written)
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Tensor | None
+    ) -> Any:
+        uses = tree_map_only(Tensor, _Use, (tuple(args), kwargs))
+        result = function(*args, **kwargs)
+        self.calls.append(_Call(function, uses, result, written))
+        return result
+
+
+def as_one_call(function: Callable[..., Any], *args: Tensor) -> Any:
+    """`function(*args)`. A tape that is recording notes the call, and not what is inside it."""
+    tape = _active.get()
+    if tape is None:
+        return function(*args)
+    with _disable_current_modes():
+        return tape.call(lambda *args: function(*args), args, {}, None)
+
+
+def _buffer(values: Tensor, like: Tensor) -> Tensor:
+    """A copy to write into; under `vmap`, one for each chain."""
+    return like.new_empty_strided(values.shape, values.stride(), dtype=values.dtype).copy_(values)
+
+
+def _pure_form(function: Any) -> Any:
+    packet = getattr(aten, function.overloadpacket.__name__.removesuffix("_"))
+    return getattr(packet, function._overloadname)
+
+
+class _Writer:
+    """Turns the calls that depend on the arguments into a graph."""
+
+    def __init__(self, calls: Sequence[_Call], inputs: Sequence[Tensor]) -> None:
+        self.graph = fx.Graph()
+        self.constants: list[Tensor] = []
+        self.nodes = {id(x): self.graph.placeholder(f"x{k}") for k, x in enumerate(inputs)}
+        self.first, self.table = self.nodes[id(inputs[0])], self.graph.placeholder("constants")
+        self.written = {_storage(c.written) for c in calls if c.written is not None}
+        self.effects: set[fx.Node] = set()
+        self.shared: dict[Any, fx.Node] = {}
+
+    def node(self, use: _Use) -> fx.Node:
+        return self.nodes.get(id(use.tensor)) or self.constant(use.as_seen)
+
+    def constant(self, tensor: Tensor) -> fx.Node:
+        self.constants.append(tensor)
+        return self.graph.call_function(operator.getitem, (self.table, len(self.constants) - 1))
+
+    def add(self, call: _Call) -> None:
+        function, outputs = call.function, _tensors(call.result)
+        inputs = [x.tensor for x in tree_leaves(call.args) if isinstance(x, _Use)]
+        varies = any(id(x) in self.nodes for x in inputs)
+        is_buffer = any(_storage(x) in self.written for x in outputs)
+        if not varies and not is_buffer:
+            return
+        if call.written is not None and id(call.written) not in self.nodes:
+            raise NotTraceable("a write into a tensor that outlives the call")
+        args, kwargs = tree_map_only(_Use, self.node, call.args)
+        tags = getattr(function, "tags", ())
+        if function is aten.index.Tensor or function is aten.index_put_.default:
+            args = (args[0], self._without_masks(call), *args[2:])
+        elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
+            raise NotTraceable(f"{function}, whose result Python reads")
+        if torch.Tag.inplace_view in tags or "scatter" in str(function) and call.written is not None:
+            function = _pure_form(function)  # vmap has no rule for these in place
+        if function in (aten.view.default, aten._unsafe_view.default) and not is_buffer:
+            function = aten.reshape.default  # vmap may lay the operand out differently
+
+        is_pure = not is_buffer and not any(_storage(x) in self.written for x in inputs)
+        key = function, str(args), str(kwargs)
+        node = self.shared.get(key) if is_pure else None
+        node = self.shared[key] = node or self.graph.call_function(function, args, kwargs)
+        if call.written is not None:
+            if function is not call.function:
+                node = self.graph.call_function(aten.copy_.default, (args[0], node))
+            self.effects.add(node)
+        elif not varies:
+            node = self.graph.call_function(_buffer, (node, self.first))
+        if isinstance(call.result, Tensor):
+            self.nodes[id(call.result)] = node
+        elif outputs:
+            for k, x in enumerate(call.result):
+                self.nodes[id(x)] = self.graph.call_function(operator.getitem, (node, k))
+
+    def _without_masks(self, call: _Call) -> list[fx.Node | None]:
+        """Positions in place of fixed masks, which a GPU would have to count at every call."""
+        indices: list[fx.Node | None] = []
+        for use in call.args[0][1]:
+            if use is None or use.tensor.dtype != torch.bool or id(use.tensor) in self.nodes:
+                indices.append(use and self.node(use))
+            else:
+                indices.extend(map(self.constant, use.as_seen.nonzero(as_tuple=True)))
+        return indices
+
+    def finish(self, outputs: Sequence[Tensor]) -> Replay:
+        last = self.graph.output(tuple(self.node(_Use(x)) for x in outputs))
+        for node in reversed(list(self.graph.nodes)):
+            if not (node.users or node is last or node.op == "placeholder" or node in self.effects):
+                self.graph.erase_node(node)
+        forward, constants = fx.GraphModule(torch.nn.Module(), self.graph).forward, self.constants
+        return lambda *inputs: forward(*inputs, constants)
+
+
+def record(function: Replay, *examples: Tensor) -> Replay:
+    """`function`, which must not branch on its arguments, for any tensors like the examples."""
+    inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in examples]
+    tape = _Tape()
+    token = _active.set(tape)
+    try:
+        with tape:
+            outputs = function(*inputs)
+    finally:
+        _active.reset(token)
+    writer = _Writer(tape.calls, inputs)
+    for call in tape.calls:
+        writer.add(call)
+    return writer.finish(outputs)

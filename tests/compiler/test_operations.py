@@ -1,0 +1,296 @@
+"""Each lowered operation against torch: every element of its result, and its gradient."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import assert_like_torch, native, normal
+from torch import linalg
+
+from ppmodels.inference.compiler import trace
+from ppmodels.inference.errors import NotLowerable
+
+INDEX = torch.tensor([2, 0, 2, 1, 0])
+GRID = torch.tensor([[2, 0, 1, 1], [0, 0, 2, 1]])
+ORDER = torch.tensor([[2, 0, 1, 1], [0, 1, 2, 0]])
+MASK = torch.tensor([True, False, True])
+ROWS = torch.randint(3, (130,), generator=torch.Generator().manual_seed(0))
+
+
+def positive(x):
+    return x.abs() + 0.1
+
+
+def unit(x):
+    return x.tanh() * 0.9
+
+
+def definite(a):
+    return a @ a.mT + torch.eye(a.shape[-1])
+
+
+def lower(a):
+    return a.tril() + 4 * torch.eye(a.shape[-1])
+
+
+def written(x, where, value):
+    x = x.clone()
+    x[where] = value
+    return x
+
+
+def in_place(x, y):
+    z = x * 2
+    row = z[1]
+    z[:, 1:3] += y[:, :2]
+    z.T[0].mul_(3)
+    z[2].zero_()
+    z[0, ::2].fill_(1.5)
+    buffer = torch.ones(5, 4, dtype=x.dtype)
+    buffer[1:4] = z
+    buffer.diagonal().copy_(y[0])
+    buffer[0].fill_(x[0, 0])
+    return z, row, buffer, buffer.view(-1)[3:11]
+
+
+MATRIX, PAIR, SQUARES = [(3, 4)], [(3, 4), (3, 4)], [(2, 3, 3), (2, 3, 3)]
+CASES = {
+    "arithmetic": (
+        lambda x, y: [
+            *(x + y, x - y[0], x * y[:, :1], x / y, -x, 2 - x, 2 / x, x / y[0, 0], x.abs()),
+            *(x.add(y, alpha=2), x.sub(y, alpha=-3), torch.rsub(x, y, alpha=2), x.reciprocal()),
+            *(x.addcmul(x, y, value=2), x.addcdiv(x, y), x.lerp(y, 0.3), x.lerp(y, y), x.square()),
+        ],
+        PAIR,
+    ),
+    "powers": (
+        lambda x, y: [
+            *(x**k for k in (0, 1, 2, 3, -1, -2, 9)),
+            *(positive(x) ** k for k in (0.5, -0.5, 1.7, y)),
+            *(2**x, positive(x).sqrt(), positive(x).rsqrt(), x.exp2(), x.hypot(y)),
+        ],
+        PAIR,
+    ),
+    "logarithms": (
+        lambda x, y: [
+            *(f(positive(x)) for f in (torch.log, torch.log1p, torch.log2, torch.log10)),
+            *(x.exp(), x.expm1(), x.logaddexp(y), x.xlogy(positive(y)), x.sigmoid().logit()),
+            *(torch.special.xlog1py(x, positive(y)), torch.special.entr(positive(x))),
+        ],
+        PAIR,
+    ),
+    "angles": (
+        lambda x, y: [
+            *(x.sin(), x.cos(), x.tan(), unit(x).asin(), unit(x).acos(), x.atan(), x.atan2(y)),
+            *(x.sinh(), x.cosh(), x.tanh(), unit(x).atanh(), x.asinh(), (1 + positive(x)).acosh()),
+        ],
+        PAIR,
+    ),
+    "special": (
+        lambda x: [
+            *(x.erf(), x.erfc(), x.lgamma(), torch.special.ndtr(x), (2 + x.abs()).mvlgamma(3)),
+            *(torch.special.log_ndtr(20 * x), unit(x).erfinv(), torch.special.ndtri(x.sigmoid())),
+            positive(x).digamma(),
+        ],
+        MATRIX,
+    ),
+    "activations": (
+        lambda x: [
+            *(f(3 * x) for f in (F.relu, F.gelu, F.elu, F.selu, F.celu, F.silu, F.leaky_relu)),
+            *(f(3 * x) for f in (F.softplus, F.logsigmoid, F.softsign, F.hardtanh, F.mish)),
+            *(x.sigmoid(), F.gelu(x, approximate="tanh"), F.softplus(x, 2, 1), F.glu(x)),
+            *(F.layer_norm(x, (4,)), F.normalize(x), F.prelu(x, x[0, :1])),
+        ],
+        MATRIX,
+    ),
+    "losses": (
+        lambda x, y: [
+            F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none"),
+            F.binary_cross_entropy_with_logits(x, y.sigmoid(), normal(4), pos_weight=normal(4)),
+            F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="sum"),
+            *(F.mse_loss(x, y), F.huber_loss(x, y), F.cross_entropy(x, INDEX[:3])),
+        ],
+        PAIR,
+    ),
+    "rounding": (
+        lambda x, y: [
+            *(f(3 * x) for f in (torch.floor, torch.ceil, torch.trunc, torch.round, torch.frac)),
+            *(x.sign(), x.sgn(), x % y, x.fmod(y), x.detach() // y.detach(), (3 * x).long()),
+            *(x.div(y, rounding_mode="trunc"), x.div(y, rounding_mode="floor"), x.copysign(y)),
+            *(
+                (3 * x).long() % 2,
+                (3 * x).long() / 2,
+                (3 * x).long().sum(),
+                x.detach().sum(dtype=int),
+            ),
+        ],
+        PAIR,
+    ),
+    "logic": (
+        lambda x, y: [
+            *(x < y, x <= y, x > 0, x >= y, x.round() == 0, x.round() != 0, x.isnan(), x.isinf()),
+            *((x > 0) & (y > 0), (x > 0) | (y > 0), (x > 0) ^ (y > 0), ~(x > 0), x.isfinite()),
+            *(
+                f(x.round(), y > 0)
+                for f in (torch.logical_and, torch.logical_or, torch.logical_xor)
+            ),
+            *(x.round().logical_not(), (x > 0) + (y > 0), (x > 0) * (y > 0), x.round().bool()),
+            *((x > 0).any(0), (x > -1).all(1), (x > 2).any(), (x > 0).sum(), (x > 0).cumsum(1)),
+        ],
+        PAIR,
+    ),
+    "choices": (
+        lambda x, y: [
+            *(x.maximum(y), x.minimum(y), torch.max(x, y), torch.min(x, y), x.clamp(-0.5, 0.5)),
+            *(x.clamp(min=y), x.clamp_min(0.1), x.clamp_max(y), torch.where(x > 0, x, y)),
+            *(x.masked_fill(y > 0, 2.0), x.masked_fill(MASK[:, None], y[0, 0]), x.nan_to_num()),
+        ],
+        PAIR,
+    ),
+    "reductions": (
+        lambda x: [
+            *(x.sum(), x.sum(1), x.sum((0, 2), True), x.mean(), x.mean(-1), x.prod(), x.prod(1)),
+            *(x.amax((0, 1)), x.amin(2), x.max(), x.min(), *x.max(1), *x.min(0, True)),
+            *(x.argmax(), x.argmin(1), x.var(), x.std(1), x.var((0, 2), correction=0)),
+            *(x.logsumexp(1), x.softmax(0), x.log_softmax(-1), x.norm(), x.norm(1, 2)),
+            *(x.norm(3, 1), x.norm(torch.inf), *torch.var_mean(x, 1), x[:, :0].sum(1)),
+        ],
+        [(2, 3, 4)],
+    ),
+    "running": (
+        lambda x: [x.cumsum(0), x.cumprod(1), x.logcumsumexp(1), x[:1].cumsum(0), x.diff()],
+        MATRIX,
+    ),
+    "scalars": (
+        lambda x: [x.sum(0), x.softmax(0), x.cumsum(0), *x.max(0), x.prod(), x.flip(0), x.argmax()],
+        [()],
+    ),
+    "movement": (
+        lambda x, y: [
+            *(torch.cat([x, y, x[:0]]), torch.cat([x, y > 0], -1), torch.stack([x, y], 1)),
+            *(x.flip(0, 1), F.pad(x, (1, 2, -1, 1), value=3.0), x.tril(), x.triu(1), x.roll(1, 1)),
+            *(x.diag_embed(), x[0].diag(1), x.diag_embed(-1, 0, 2), x.diagonal(1), x.trace()),
+            *(x.T.reshape(2, 6), x.repeat(2, 2), x.repeat_interleave(2, 0), x.unfold(1, 2, 1)),
+            *(x.view(-1)[2:9], x[1:, ::2].flatten(), torch.block_diag(x, y), x.kron(y)),
+        ],
+        PAIR,
+    ),
+    "in place": (in_place, PAIR),
+    "reads by data": (
+        lambda x: [
+            *(x[INDEX], x[:, INDEX], x[INDEX, INDEX], x[GRID, :, GRID], x[:, GRID, GRID - 3]),
+            *(x[MASK], x[..., INDEX[0]], x.index_select(1, INDEX), x[0].gather(0, GRID)),
+            *(x[0].gather(1, GRID[:, :3]), x[ROWS].sum(0), x[ROWS, ROWS.flip(0), 0].exp()),
+            *(x[INDEX[:1]], x[[0, 2]], x.take(INDEX), F.embedding(GRID, x[0]), x[INDEX[:0]]),
+            *(x[0, 0].expand(130, 4).gather(1, ROWS[:, None]), x.masked_select(MASK[:, None])),
+            *(x[:1][INDEX * 0], x[0, :, :1].expand(3, 4)[INDEX], x[0, 0][INDEX[:1].expand(4)]),
+        ],
+        [(3, 3, 4)],
+    ),
+    "reads by latents": (
+        lambda x, y: [
+            *(x[y.argmax(0)], x[y[:, 0].argmax()], x.gather(1, y.argmax(1, True))),
+            *(normal(4)[y.argmax(1)], x[:, y[0].argmin()], F.one_hot(y.argmax(1), 4)),
+        ],
+        PAIR,
+    ),
+    "writes": (
+        lambda x, y: [
+            *(x.scatter(0, ORDER, y[:2]), x.scatter(0, ORDER, 2.0), x.scatter_add(0, GRID, y[:2])),
+            *(x.scatter_add(1, GRID[:, :3], y[:2, :3]), x.index_add(1, INDEX[:4], y, alpha=2)),
+            *(x.index_put((INDEX, INDEX), y.view(-1)[:5], True), written(x, MASK, y[:2])),
+            *(written(x, y > 0, 0.0), written(x, (slice(None), INDEX[:2]), y[:, :2])),
+            *(written(x, y[:, 0].argmax(), y[0]), x.scatter(1, y.argmax(1, True), y[:, :1])),
+            *(x.index_fill(0, INDEX, 1.0), x.index_copy(0, INDEX[:2], y[:2])),
+            *(written(x, (slice(None), y[0] > 0), 0.0), written(x, INDEX, 1.0)),
+            x[:, 0].index_add(0, ROWS, y[0][ROWS].exp()),
+        ],
+        PAIR,
+    ),
+    "sorting": (
+        lambda x: [
+            *x.sort(),
+            *x.sort(0, True),
+            x.argsort(),
+            *x.topk(2),
+            *x.round().sort(stable=True),
+        ],
+        MATRIX,
+    ),
+    "products": (
+        lambda a, b: [
+            *(a @ b, a[0] @ b[0], a[0] @ b[0, 0], a[0, 0] @ b[0, 0], a[0, 0].outer(b[0, 1])),
+            *(a.baddbmm(a, b, beta=2, alpha=3), F.linear(a[0], b[0], b[1, 0]), a[0, 0] @ b),
+            *(a[0, 0].addmv(a[0], b[0, 0], beta=0), torch.einsum("bij,bkj->ik", a, b)),
+            *(torch.cdist(a, b), torch.cdist(a, b, 1), torch.cdist(normal(30, 3), a[0])),
+            *(a.matrix_power(3), linalg.cross(a, b), torch.cdist(a, a)),
+        ],
+        SQUARES,
+    ),
+    "convolutions": (
+        lambda x, w: [
+            F.conv2d(x, w, w[:, 0, 0, 0], padding=1),
+            F.conv1d(x[:, :, 0], w[:, :, 0], stride=2, dilation=2),
+        ],
+        [(2, 2, 3, 5), (3, 2, 2, 2)],
+    ),
+    "Cholesky": (
+        lambda a, b: [
+            *(linalg.cholesky(definite(a)), linalg.cholesky(definite(a[0]), upper=True)),
+            *(linalg.cholesky(definite(a[:, :1])), b.cholesky_solve(lower(a))),
+            *(lower(a).cholesky_inverse(), b.cholesky_solve(lower(a).mT, upper=True)),
+            linalg.cholesky(definite(a[0]).expand(2, 3, 3)),
+        ],
+        SQUARES,
+    ),
+    "triangular solves": (
+        lambda a, b: [
+            linalg.solve_triangular(lower(a), b, upper=False),
+            linalg.solve_triangular(lower(a[0]).T + a[1].tril(-1), b, upper=True, left=False),
+            linalg.solve_triangular(a, b[0, :, :1], upper=False, unitriangular=True),
+            linalg.solve_triangular(lower(normal(3, 3)), b, upper=False),
+        ],
+        SQUARES,
+    ),
+    "general solves": (
+        lambda a, b: [
+            *(a.inverse(), linalg.solve(a, b), linalg.solve(a[0], b[0, 0]), a.det()),
+            *(definite(a).logdet(), *a.slogdet(), linalg.solve(a, b, left=False)),
+            *((a * (1 - torch.eye(3))).inverse(), a[:, :1, :1].det()),
+        ],
+        SQUARES,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operations_match_torch(name):
+    function, shapes = CASES[name]
+    assert_like_torch(function, *shapes, tolerance=1e-8)
+
+
+def test_every_rule_has_a_case(monkeypatch):
+    used, lower_one = set(), trace._lower
+    monkeypatch.setattr(trace, "_lower", lambda name, *a: used.add(name) or lower_one(name, *a))
+    for function, shapes in CASES.values():
+        with trace.tracing() as tracer:
+            function(*(tracer.variable(normal(*shape))[0] for shape in shapes))
+    assert set(trace._RULES) - used == set()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.round(decimals=1),
+        lambda x: x.scatter(0, INDEX, x, reduce="multiply"),
+        lambda x: x.scatter(0, INDEX, x),
+        lambda x: x.long() & 3,
+        lambda x: x.half(),
+        lambda x: x.view(torch.int64),
+        lambda x: torch.fft.fft(x).real,
+        lambda x: x + torch.randn(5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The reduce argument")
+def test_what_a_rule_does_not_handle_is_refused(function):
+    with pytest.raises(NotLowerable):
+        native(lambda z: function(z).sum(), normal(5))
