@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .inference.posterior import Posterior as Posterior
     from .inference.sampling import sample as sample
     from .process import Process as Process
-    from .process import Sizes as Sizes
     from .processes.network import Network as Network
+    from .sizes import Sizes as Sizes
 
 # Names load on first use, so that `ppmodels --help` does not wait for torch.
 _MODULE_OF = {
@@ -26,7 +26,7 @@ _MODULE_OF = {
     "Posterior": ".inference.posterior",
     "Process": ".process",
     "Regressor": ".estimators.regressor",
-    "Sizes": ".process",
+    "Sizes": ".sizes",
     "compare": ".comparison.compare",
     "log_density": ".inference.density",
     "sample": ".inference.sampling",

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,25 +17,13 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.fitted import Fitted
 from ppmodels.inference.isolation import isolated
+from ppmodels.inference.posterior import Posterior
+from ppmodels.settings import Settings
+from ppmodels.sizes import Sizes
 
 Theta = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """What a prior needs to know of the data. `classes=None` means a continuous scalar c."""
-
-    inputs: int
-    classes: int | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.inputs, Integral) or self.inputs < 1:
-            raise ValueError(f"inputs must be a positive integer, not {self.inputs!r}.")
-        if self.classes is not None and (
-            not isinstance(self.classes, Integral) or self.classes < 2
-        ):
-            raise ValueError(f"classes must be None or at least 2, not {self.classes!r}.")
 
 
 class Process(BaseEstimator):
@@ -49,6 +36,10 @@ class Process(BaseEstimator):
 
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
     methods: ClassVar[tuple[str, ...]] = ("committee", "map", "ensemble")
+    objectives: ClassVar[tuple[str, ...]] = ("conditional", "joint")
+    """The joint objective needs a `cause` and an `effect` with normalised, differentiable densities."""
+    vector_targets: ClassVar[bool] = False
+    """Whether a continuous c may be a vector, of length `sizes.targets`."""
     standardise_inputs: ClassVar[bool] = True
     """Whether the estimators shift and scale the inputs. False suits counts and symbols."""
 
@@ -78,6 +69,10 @@ class Process(BaseEstimator):
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         """Each site that is a prior scale, with the Normal sites it scales; ("c",) for noise."""
+        return {}
+
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Where one chain starts, for some of the sites. The rest are drawn from the prior."""
         return {}
 
     def prepare(self, X: Any) -> Tensor:
@@ -137,6 +132,21 @@ class Process(BaseEstimator):
         with pyro.plate("rows", rows, dim=-1):
             return pyro.sample("c", head, obs=c)  # type: ignore[arg-type]
 
+    def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Sites that a fit holds at values taken from the data, and stores with its draws."""
+        return {}
+
+    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior | None:
+        """A closed form, or a fit without gradients. None leaves it to the usual methods."""
+        return None
+
+    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+        """Refuse an x that the head cannot take. Unlike the head, this may branch on values."""
+
+    def _view(self, fitted: Fitted) -> Any:
+        """What an estimator offers as `model_`: the family's own results, in the user's terms."""
+        return None
+
     def _parameters(
         self,
         x: Tensor | None,
@@ -169,14 +179,30 @@ class Process(BaseEstimator):
                     f"The sizes cannot be inferred without {'x' if x is None else 'c'}: pass "
                     "sizes=Sizes(inputs, classes), with classes=None for a continuous c."
                 )
-            classes = None if c is None or c.is_floating_point() else max(int(c.max()) + 1, 2)
-            sizes = Sizes(x.shape[-1], classes)
-        if x is not None and x.shape[-1] != sizes.inputs:
-            raise ValueError(f"x has {x.shape[-1]} inputs, but sizes says {sizes.inputs}.")
+            sizes = self._inferred_sizes(x, c)
+        if x is not None and (inputs := self._input_sizes(x).inputs) != sizes.inputs:
+            raise ValueError(f"x has {inputs} inputs, but sizes says {sizes.inputs}.")
+        if sizes.targets is not None and not self.vector_targets:
+            raise ValueError(f"{type(self).__name__} takes no vector c: c must have shape (rows,).")
+        if c is not None and c.shape[1:] != (() if sizes.targets is None else (sizes.targets,)):
+            raise ValueError(
+                f"c must have shape (rows,{sizes.targets or ''}), not {tuple(c.shape)}."
+            )
         if c is not None and sizes.classes is not None and c.dtype != torch.int64:
             raise ValueError(f"c must hold class indices as torch.int64, not {c.dtype}.")
         self._check_task("regress" if sizes.classes is None else "classify")
         return sizes
+
+    def _input_sizes(self, x: Tensor) -> Sizes:
+        return Sizes(x.shape[-1])
+
+    def _inferred_sizes(self, x: Tensor, c: Tensor | None) -> Sizes:
+        sizes = self._input_sizes(x)
+        if c is None:
+            return sizes
+        if c.is_floating_point():
+            return replace(sizes, targets=c.shape[1] if c.ndim == 2 else None)
+        return replace(sizes, classes=max(int(c.max()) + 1, 2))
 
     def _check_task(self, task: str) -> None:
         if task not in self.tasks:
@@ -222,8 +248,8 @@ def _count_rows(x: Tensor | None, c: Tensor | None, rows: int | None = None) -> 
             raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
     if x is not None and x.ndim < 2:
         raise ValueError(f"x must have shape (rows, inputs), not {tuple(x.shape)}.")
-    if c is not None and c.ndim != 1:
-        raise ValueError(f"c must have shape (rows,), not {tuple(c.shape)}.")
+    if c is not None and c.ndim not in (1, 2):
+        raise ValueError(f"c must have shape (rows,) or (rows, targets), not {tuple(c.shape)}.")
     counts = {name: value.shape[0] for name, value in (("x", x), ("c", c)) if value is not None}
     if rows is not None:
         counts["rows"] = rows

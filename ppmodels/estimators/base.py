@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -15,23 +16,31 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from ppmodels.estimators.members import member_output_chunks
-from ppmodels.estimators.methods import Settings, fit_posterior
+from ppmodels.estimators.encoding import learn_encoding
+from ppmodels.estimators.members import member_chunks, member_output_chunks, member_thetas
+from ppmodels.estimators.methods import fit_posterior
 from ppmodels.estimators.scaling import Scaling
-from ppmodels.process import Process, Sizes
+from ppmodels.fitted import Fitted
+from ppmodels.process import Process
 from ppmodels.processes.network import Network
+from ppmodels.sequences import SequenceProcess
+from ppmodels.settings import Settings
+from ppmodels.sizes import Sizes
 
 
 class Estimator(BaseEstimator):
     """Fits a process to standardised data, and predicts from the stored draws."""
 
     _task: ClassVar[str]
+    _target_scaling: Scaling | None = None
+    _log_class_weights: Tensor | None = None
 
     def __init__(
         self,
         process: Process | None = None,
         method: str = "committee",
         *,
+        objective: str = "conditional",
         sampler: str = "mclmc",
         num_chains: int | None = None,
         num_warmup: int | None = None,
@@ -43,6 +52,7 @@ class Estimator(BaseEstimator):
     ) -> None:
         self.process = process
         self.method = method
+        self.objective = objective
         self.sampler = sampler
         self.num_chains = num_chains
         self.num_warmup = num_warmup
@@ -66,14 +76,29 @@ class Estimator(BaseEstimator):
         self.__dict__ = fitted.__dict__
         return self
 
+    @property
+    def model_(self) -> Any:
+        """The family's own results, in the units and labels of the data, if it has any."""
+        check_is_fitted(self)
+        view = self.process_._view(self._fitted())
+        if view is None:
+            raise AttributeError(f"{type(self.process_).__name__} has no model_; see posterior_.")
+        return view
+
     def _fit(self, X: Any, y: Any) -> None:
         self.process_ = self._checked_process()
-        x = self._prepared(X, reset=True)
-        c, classes = self._fit_target(self._checked_target(y, len(x)))
-        self.sizes_ = Sizes(x.shape[-1], classes)
-        self._input_scaling = Scaling.of(x) if self.process_.standardise_inputs else None
+        self._encoding = learn_encoding(self.process_, X)
+        x = self._encoded(X, reset=True)
+        c = self._fit_target(self._checked_target(y, len(x)))
+        self.sizes_: Sizes = replace(
+            self._encoding.sizes,
+            classes=None if c.is_floating_point() else int(c.max()) + 1,
+            targets=c.shape[1] if c.ndim == 2 else None,
+        )
+        self.process_._check_inputs(x, self.sizes_)
         settings = Settings(
             method=self.method,
+            objective=self.objective,
             sampler=self.sampler,
             num_chains=self.num_chains,
             num_warmup=self.num_warmup,
@@ -83,10 +108,10 @@ class Estimator(BaseEstimator):
             progress=self.progress,
             seed=_seed(self.random_state),
         )
-        self.posterior_ = fit_posterior(self.process_, self._scaled(x), c, self.sizes_, settings)
+        self.posterior_ = fit_posterior(self.process_, x, c, self.sizes_, settings)
 
-    def _fit_target(self, y: NDArray[Any]) -> tuple[Tensor, int | None]:
-        """Learn how y becomes c. Returns c and the number of classes."""
+    def _fit_target(self, y: NDArray[Any]) -> Tensor:
+        """Learn how y becomes c, and return c."""
         raise NotImplementedError
 
     def _checked_process(self) -> Process:
@@ -99,6 +124,11 @@ class Estimator(BaseEstimator):
                 f"{type(process).__name__} has no method {self.method!r}: "
                 f"choose from {process.methods}."
             )
+        if self.objective not in process.objectives:
+            raise ValueError(
+                f"{type(process).__name__} has no objective {self.objective!r}: "
+                f"choose from {process.objectives}."
+            )
         return process
 
     def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
@@ -109,31 +139,55 @@ class Estimator(BaseEstimator):
         # As objects, because NumPy turns a NaN among strings into the label "nan".
         if np.any(pd.isna(np.asarray(y, dtype=object))):
             raise ValueError("Input y contains NaN or a missing value.")
-        y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        y = check_array(y, dtype=None, ensure_2d=False, input_name="y")
+        takes_vectors = self._task == "regress" and self.process_.vector_targets
+        if y.ndim == 1 or y.shape[1] == 1:
+            y = column_or_1d(y, warn=not takes_vectors)
+        elif not takes_vectors:
+            raise ValueError(
+                f"y should be a 1d array, not of shape {y.shape}: {type(self).__name__} with "
+                f"{type(self.process_).__name__} takes one target."
+            )
         if len(y) != rows:
             raise ValueError(f"X has {rows} rows, but y has {len(y)}.")
         return y
 
-    def _prepared(self, X: Any, *, reset: bool) -> Tensor:
+    def _encoded(self, X: Any, *, reset: bool) -> Tensor:
         """X as the process's x, with its columns recorded or else checked against the record."""
-        if hasattr(X, "columns"):
-            # Wrong names explain a bad table better than the NaNs that they leave behind.
-            validate_data(self, X, reset=reset, skip_check_array=True)
-            return self.process_.prepare(X)
-        x = self.process_.prepare(X)
-        validate_data(self, np.empty((0, x.shape[-1])), reset=reset, skip_check_array=True)
-        return x
-
-    def _scaled(self, x: Tensor) -> Tensor:
-        scaling = self._input_scaling
-        if scaling is None:
-            return x.double() if x.is_floating_point() else x
-        # Nothing was learnt from a constant column, so its later values are ignored.
-        return torch.where(scaling.constant, 0.0, scaling.standardise(x))
+        if isinstance(self.process_, SequenceProcess):
+            return self._encoding(X)
+        # Wrong names explain a bad table better than the NaNs that they leave behind.
+        columns = X if hasattr(X, "columns") else np.empty((0, self.process_.prepare(X).shape[-1]))
+        validate_data(self, columns, reset=reset, skip_check_array=True)
+        return self._encoding(X)
 
     def _inputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        return self._scaled(self._prepared(X, reset=False))
+        x = self._encoded(X, reset=False)
+        self.process_._check_inputs(x, self.sizes_)
+        return x
+
+    def _fitted(self) -> Fitted:
+        thetas = member_thetas(self.process_, self.sizes_, self.posterior_.samples)
+
+        def over_members(function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+            return torch.cat(list(member_chunks(function, thetas, *rows)), dim=1)
+
+        inputs = self._encoding.scaling or Scaling.none(self.sizes_.inputs)
+        target = self._target_scaling or Scaling.none(1)
+        return Fitted(
+            sizes=self.sizes_,
+            thetas=thetas,
+            encode=copy.copy(self)._inputs,  # a later fit must not change this one's meaning
+            over_members=over_members,
+            classes=getattr(self, "classes_", None),
+            alphabet=self._encoding.alphabet,
+            input_mean=inputs.mean,
+            input_scale=inputs.scale.masked_fill(inputs.constant, math.inf),
+            target_mean=target.mean,
+            target_scale=target.scale,
+            log_class_weights=self._log_class_weights,
+        )
 
     def _summarise(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce the members' outputs chunk by chunk. `summary` puts rows on its first axis."""

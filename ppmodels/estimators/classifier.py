@@ -19,6 +19,7 @@ class Classifier(ClassifierMixin, Estimator):
         process: How the data arise. None means `Network()`.
         method: "committee" (posterior draws), "map" (one network) or "ensemble" (networks trained
             from independent starts).
+        objective: "conditional" fits q(c|x); "joint" fits Q(x, c), as a generative baseline.
         sampler: The committee's: "mclmc", or "nuts", which is slower and exact.
         num_chains, num_warmup, num_samples: None takes the method's default.
         backend: "auto", "native" or "torch".
@@ -35,7 +36,7 @@ class Classifier(ClassifierMixin, Estimator):
     _task = "classify"
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """The label with the greatest mean probability, for each row."""
+        """The label with the greatest mean probability, for each row; the smallest, in a tie."""
         best = self.predict_log_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -73,11 +74,11 @@ class Classifier(ClassifierMixin, Estimator):
         log_q = self._summarise(x, log_mean_exp).numpy()
         return log_q[np.arange(len(x)), [index[label] for label in labels]]
 
-    def _fit_target(self, y: NDArray[Any]) -> tuple[Tensor, int]:
+    def _fit_target(self, y: NDArray[Any]) -> Tensor:
         check_classification_targets(y)
         self.classes_, c = np.unique(y, return_inverse=True)
         if len(self.classes_) == 1:
             raise ValueError(
                 f"y has only one class, {self.classes_.tolist()[0]!r}; at least two are needed."
             )
-        return torch.tensor(c, dtype=torch.int64), len(self.classes_)
+        return torch.tensor(c, dtype=torch.int64)

@@ -26,7 +26,8 @@ def member_outputs(
     """Every member's head at every row, in float64. `samples` are (chain, draw, ...).
 
     The shape is (members, rows, classes), of log probabilities, or else (members, rows, 2), of
-    means and standard deviations. Members are in chain-major order.
+    means and standard deviations; a vector c has its axis before the last. Members are in
+    chain-major order.
     """
     return torch.cat(list(member_output_chunks(process, sizes, samples, x)), dim=1)
 
@@ -42,7 +43,7 @@ def member_output_chunks(
             return torch.stack([head.mean, head.stddev], dim=-1)
         return _log_probabilities(head, sizes.classes)
 
-    return _chunks(outputs, _thetas(process, sizes, samples), x)
+    return member_chunks(outputs, member_thetas(process, sizes, samples), x)
 
 
 def member_log_density_chunks(
@@ -53,7 +54,7 @@ def member_log_density_chunks(
     def log_density(theta: Theta, x: Tensor, c: Tensor) -> Tensor:
         return process.head(x, theta).log_prob(c)
 
-    return _chunks(log_density, _thetas(process, sizes, samples), x, c)
+    return member_chunks(log_density, member_thetas(process, sizes, samples), x, c)
 
 
 def _log_probabilities(head: Distribution, classes: int) -> Tensor:
@@ -62,7 +63,7 @@ def _log_probabilities(head: Distribution, classes: int) -> Tensor:
     return head.logits
 
 
-def _thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Theta:
+def member_thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Theta:
     """θ for each member, on a first axis: the prior, run again with its sites held at the draws."""
 
     def rebuild(draw: Theta) -> Theta:
@@ -77,14 +78,17 @@ def _thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Th
         return _over_members(rebuild, draws)
 
 
-def _chunks(function: Callable[..., Tensor], thetas: Theta, *data: Tensor) -> Iterator[Tensor]:
+def member_chunks(
+    function: Callable[..., Tensor], thetas: Theta, *data: Tensor
+) -> Iterator[Tensor]:
     """function(θ, *rows) for all members, in blocks that are small enough to stay in cache."""
     members = len(next(iter(thetas.values())))
     groups = [
         {name: value[start : start + MEMBERS_AT_ONCE] for name, value in thetas.items()}
         for start in range(0, members, MEMBERS_AT_ONCE)
     ]
-    step = PAIRS_AT_ONCE // min(members, MEMBERS_AT_ONCE)
+    steps = data[0].shape[1:-1].numel()  # of a sequence; 1 in a table
+    step = max(PAIRS_AT_ONCE // (min(members, MEMBERS_AT_ONCE) * steps), 1)
     for chunk in zip(*(column.split(step) for column in data), strict=True):
         rows = [_double(column) for column in chunk]
         with _in_float64():

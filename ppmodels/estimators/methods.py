@@ -1,74 +1,95 @@
-"""The ways to fit a process. All of them read its `conditional`."""
+"""The ways to fit a process: to its `conditional`, or under the joint objective to its `model`."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from ppmodels.estimators.members import member_outputs
-from ppmodels.inference.backends import check_backend
-from ppmodels.inference.committee import SAMPLERS, draw_committee
+from ppmodels.inference.committee import draw_committee
 from ppmodels.inference.errors import ConvergenceWarning
+from ppmodels.inference.isolation import isolated
 from ppmodels.inference.modes import MOST_STEPS, ModeSearch
-from ppmodels.inference.options import check_count
 from ppmodels.inference.posterior import Posterior
 from ppmodels.inference.problem import Problem
 from ppmodels.inference.progress import progress_bar
-from ppmodels.process import Process, Sizes
+from ppmodels.process import Process, Theta
+from ppmodels.settings import Settings
+from ppmodels.sizes import Sizes
 
+METHODS = ("committee", "map", "ensemble")
 CHAINS = 16  # two AVX2 cores' worth
 ROWS_JUDGED = 32
-
-
-@dataclass(frozen=True)
-class Settings:
-    method: str = "committee"
-    sampler: str = "mclmc"
-    num_chains: int | None = None
-    num_warmup: int | None = None
-    num_samples: int | None = None
-    backend: str = "auto"
-    device: str = "cpu"
-    progress: bool = True
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, known in (("method", METHODS), ("sampler", SAMPLERS)):
-            if getattr(self, name) not in known:
-                raise ValueError(
-                    f"{name} must be one of {list(known)}, not {getattr(self, name)!r}."
-                )
-        for name, least in (("num_chains", 1), ("num_warmup", 0), ("num_samples", 1)):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least)
-        check_backend(self.backend, self.device)
 
 
 def fit_posterior(
     process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings
 ) -> Posterior:
     """Fit to standardised data, and warn if the result is doubtful."""
-    return METHODS[settings.method](process, x, c, sizes, settings)
+    if (own := process._own_fit(x, c, sizes, settings)) is not None:
+        return own
+    if settings.method not in METHODS:
+        raise ValueError(f"method must be one of {list(METHODS)}, not {settings.method!r}.")
+    with isolated(seed=settings.seed):
+        fixed = process._fixed_sites(x, c, sizes, settings.seed)
+    problem = _problem(process, x, c, sizes, settings, fixed)
+    if settings.method == "committee":
+        posterior = _committee(problem, process, sizes, settings, fixed)
+    else:
+        posterior = _modes(problem, settings)
+    return replace(posterior, samples=_with_fixed(posterior.samples, fixed))
 
 
-def _problem(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Problem:
+def _problem(
+    process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings, fixed: Theta
+) -> Problem:
+    def start(seed: int) -> Theta:
+        with isolated(seed=seed):
+            proposed = process.start(x, c, sizes, seed)
+        return {name: value for name, value in proposed.items() if name not in fixed}
+
+    model: Any = process.model if settings.objective == "joint" else process.conditional
+    if fixed:
+        # Hidden as well, or the fixed sites would count as data.
+        model = poutine.block(poutine.condition(model, data=fixed), hide=list(fixed))
+    scales = _scales(process, sizes, settings, fixed)
     # Gradients are float32: twice the chains fit a vector, and sums are still float64.
     like = torch.empty(0, dtype=torch.float32, device=settings.device)
-    scales, options = process.scales(sizes), {"sizes": sizes}
-    return Problem(
-        process.conditional, (x, c), options, scales, None, like, settings.backend, settings.seed
-    )
+    options = {"sizes": sizes}
+    return Problem(model, (x, c), options, scales, start, like, settings.backend, settings.seed)
 
 
-def _modes(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior:
+def _scales(
+    process: Process, sizes: Sizes, settings: Settings, fixed: Theta
+) -> dict[str, tuple[str, ...]]:
+    left_out = set(fixed)
+    if settings.objective == "joint":
+        if settings.method != "committee":
+            return {}  # the evidence is found from the head's curvature, which is not this fit's
+        left_out.add("c")
+    scales = {
+        scale: tuple(name for name in scaled if name not in left_out)
+        for scale, scaled in process.scales(sizes).items()
+    }
+    return {scale: scaled for scale, scaled in scales.items() if scaled and scale not in fixed}
+
+
+def _with_fixed(samples: Theta, fixed: Theta) -> Theta:
+    draws = next(iter(samples.values())).shape[:2]
+    return samples | {name: value.expand(*draws, *value.shape) for name, value in fixed.items()}
+
+
+def _modes(problem: Problem, settings: Settings) -> Posterior:
     is_map = settings.method == "map"
     starts = settings.num_chains or (CHAINS if is_map else CHAINS - 1)  # odd, so votes cannot tie
     with progress_bar(settings.method, MOST_STEPS, settings.progress) as bar:
-        search = ModeSearch(_problem(process, x, c, sizes, settings), starts, bar)
+        search = ModeSearch(problem, starts, bar)
         modes = search.best_mode() if is_map else search.independent_modes()
     diagnostics = {
-        "converged": modes.last_gain < 0.5 + 1e-3 * len(x),
+        "converged": modes.last_gain < 0.5 + 1e-3 * len(problem.rows[0]),
         "log_density": float(modes.log_density[0]),
         "restarts": starts,
         "priors": "set by the evidence" if modes.scales_by_evidence else "fixed",
@@ -87,18 +108,19 @@ def _modes(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Setti
 
 
 def _committee(
-    process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings
+    problem: Problem, process: Process, sizes: Sizes, settings: Settings, fixed: Theta
 ) -> Posterior:
+    x, c = problem.rows
     rows = torch.linspace(0, len(x) - 1, min(len(x), ROWS_JUDGED)).long()
 
     def predictions(samples: dict[str, Tensor]) -> Tensor:
-        outputs = member_outputs(process, sizes, samples, x[rows])
+        outputs = member_outputs(process, sizes, _with_fixed(samples, fixed), x[rows])
         if sizes.classes is None:
-            return outputs[..., 0]
+            return outputs[..., 0].flatten(1)
         return outputs[:, range(len(rows)), c[rows]].exp()
 
     return draw_committee(
-        _problem(process, x, c, sizes, settings),
+        problem,
         predictions,
         settings.sampler,
         settings.num_chains or CHAINS,
@@ -106,6 +128,3 @@ def _committee(
         settings.num_samples,
         settings.progress,
     )
-
-
-METHODS = {"committee": _committee, "map": _modes, "ensemble": _modes}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
-from sklearn.utils import check_array
+from sklearn.utils import Tags, check_array
 from torch import Tensor
 
 from ppmodels.estimators.base import Estimator, log_mean_exp, summarise
@@ -17,7 +17,8 @@ from ppmodels.estimators.scaling import Scaling
 class Regressor(RegressorMixin, Estimator):
     """Predict a number by the equal mixture of the members' heads q(c|x,θ), in y's own units.
 
-    The arguments are those of `Classifier`.
+    The arguments are those of `Classifier`. If the process takes vector targets, y may be
+    (rows, targets), and means and standard deviations then end in that axis.
 
     Attributes:
         posterior_: The members' parameters, for standardised X and y, and the diagnostics.
@@ -25,6 +26,12 @@ class Regressor(RegressorMixin, Estimator):
     """
 
     _task = "regress"
+    _target_scaling: Scaling
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = getattr(self.process, "vector_targets", False)
+        return tags
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, if asked, its standard deviation, which includes the noise."""
@@ -36,25 +43,30 @@ class Regressor(RegressorMixin, Estimator):
 
     def votes(self, X: Any) -> NDArray[np.float64]:
         """(members, rows): each member's mean."""
-        means = self._summarise(self._inputs(X), lambda outputs: outputs[..., 0].T)
-        return self._target_scaling.restore(means.T).numpy()
+        means = self._summarise(self._inputs(X), lambda outputs: outputs[..., 0].movedim(0, 1))
+        return self._target_scaling.restore(means.movedim(0, 1)).numpy()
 
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
         """(rows,): the log of the predictive density at each row's own y."""
         x = self._inputs(X)
-        c = self._target_scaling.standardise(_numbers(self._checked_target(y, len(x))))
+        values = _numbers(self._checked_target(y, len(x)))
+        if values[0].numel() != (targets := self.sizes_.targets or 1):
+            raise ValueError(
+                f"y has {values[0].numel()} columns, but in training it had {targets}."
+            )
+        c = self._target_scaling.standardise(values)
         samples = self.posterior_.samples
         chunks = member_log_density_chunks(self.process_, self.sizes_, samples, x, c)
-        return (summarise(chunks, log_mean_exp, len(x)) - self._target_scaling.scale.log()).numpy()
+        log_jacobian = self._target_scaling.scale.log().sum()
+        return (summarise(chunks, log_mean_exp, len(x)) - log_jacobian).numpy()
 
-    def _fit_target(self, y: NDArray[Any]) -> tuple[Tensor, None]:
+    def _fit_target(self, y: NDArray[Any]) -> Tensor:
         values = _numbers(y)
-        self._target_scaling = Scaling.of(values.unsqueeze(-1))
-        if self._target_scaling.constant:
-            # Exact zeros would drive the noise scale to zero. The scale is now the rounding error
-            # of y, so unit noise stands for a constant that is known to within that error.
-            return torch.tensor(np.random.default_rng(0).standard_normal(len(y))), None
-        return self._target_scaling.standardise(values), None
+        scaling = self._target_scaling = Scaling.of(values.reshape(len(y), -1))
+        # Exact zeros would drive the noise scale to zero. A constant's scale is its rounding
+        # error, so unit noise stands for a constant that is known to within that error.
+        noise = torch.tensor(np.random.default_rng(0).standard_normal(y.shape))
+        return torch.where(scaling.constant, noise, scaling.standardise(values))
 
 
 def _numbers(y: NDArray[Any]) -> Tensor:

@@ -29,6 +29,12 @@ class Scaling:
         spread = torch.where(constant, rounding, table.std(0, correction=0))
         return cls(table.mean(0) * unit, spread * unit, constant)
 
+    @classmethod
+    def none(cls, columns: int) -> "Scaling":
+        """The scaling that changes nothing."""
+        zeros = torch.zeros(columns, dtype=torch.float64)
+        return cls(zeros, zeros + 1, zeros.bool())
+
     def standardise(self, values: Tensor) -> Tensor:
         return (values.double() - self.mean) / self.scale
 
