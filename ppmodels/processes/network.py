@@ -12,7 +12,11 @@ from torch import Tensor
 from ppmodels.process import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
 
-ACTIVATIONS = {"tanh": (torch.tanh, (-1.0, 1.0)), "sigmoid": (torch.sigmoid, (0.0, 1.0))}
+ACTIVATIONS = {
+    "tanh": (torch.tanh, (-1.0, 1.0)),
+    "sigmoid": (torch.sigmoid, (0.0, 1.0)),
+    "sign": (lambda a: 2 * (a > 0).to(a.dtype) - 1, (-1.0, 1.0)),
+}
 
 
 class Network(Gibbs):
@@ -25,7 +29,7 @@ class Network(Gibbs):
     Args:
         hidden: The width of each hidden layer. None means (16,) for classes and (16, 16) for
             regression; () gives a linear model.
-        activation: "tanh" or "sigmoid".
+        activation: "tanh" or "sigmoid"; or "sign", threshold units for `version_space`.
         prior_scale: A number fixes every layer's scale to it, and drops the inputs' scales.
     """
 
@@ -63,6 +67,11 @@ class Network(Gibbs):
         return theta
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        if self.activation == "sign":  # every fit by gradients asks for the scales first
+            raise ValueError(
+                "Threshold units have no gradient to fit by. Use activation='tanh', or "
+                "pp.version_space(X, y, process=Network(activation='sign'))."
+            )
         scales: dict[str, tuple[str, ...]] = {}
         if self.prior_scale is None:
             layers = list(self._layers(sizes))
