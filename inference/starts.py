@@ -1,9 +1,11 @@
 """Find points at which a model's density is finite, and report a model that has none."""
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -44,32 +46,41 @@ def _check_names(joint: LogJoint, values: Mapping[str, Any]) -> None:
         )
 
 
-def candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterator[Tensor]:
-    """Endless points to try: uniform boxes of several sizes, and draws from the prior."""
+def _placed(
+    joint: LogJoint, z: Tensor, values: Mapping[str, Any], prior_seed: int | None = None
+) -> Tensor:
+    """z with some sites moved to given values and, if there is a seed, the rest to prior draws."""
     _check_names(joint, values)
+
+    def choose(site: Site) -> Tensor:
+        if site["name"] in values:
+            return _given(joint, site, values[site["name"]])
+        if prior_seed is not None:
+            with suppress(NotImplementedError, RuntimeError):  # improper, or ill-formed here
+                return site["fn"].sample()
+        latent = joint.latents[site["name"]]
+        return joint.bijection(site)(z[latent.span].view(latent.shape))
+
+    return joint.unconstrain(choose, prior_seed) if values or prior_seed is not None else z
+
+
+def _candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterator[Tensor]:
+    """Endless points to try: uniform boxes of several sizes, and draws from the prior."""
     generator = torch.Generator().manual_seed(seed)
-    while True:
-        for radius in (*_RADII, None):
-            z = _uniform((joint.size,), radius or 2.0, generator)
+    for turn in count():
+        for radius in _RADII:
+            yield _placed(joint, _uniform((joint.size,), radius, generator), values)
+        yield _placed(joint, _uniform((joint.size,), 2, generator), values, seed + turn)
 
-            def choose(site: Site, z: Tensor = z, from_prior: bool = radius is None) -> Tensor:
-                if site["name"] in values:
-                    return _given(joint, site, values[site["name"]])
-                if from_prior:
-                    try:
-                        return site["fn"].sample()
-                    except (NotImplementedError, RuntimeError):  # improper, or ill-formed here
-                        pass
-                latent = joint.latents[site["name"]]
-                return joint.bijection(site)(z[latent.span].view(latent.shape))
 
-            if values or radius is None:
-                z = joint.unconstrain(choose, int(torch.randint(2**31, (), generator=generator)))
-            yield z
+def first_points(joint: LogJoint, chains: int, seed: int, values: Mapping[str, Any]) -> Tensor:
+    """A start for each chain: the given values, and uniform on (−2, 2) for the rest."""
+    z = _uniform((chains, joint.size), 2, torch.Generator().manual_seed(seed + 1))
+    return torch.stack([_placed(joint, row, values) for row in z])
 
 
 def prior_points(
-    joint: LogJoint, count: int, seed: int, held: Collection[str] = (), start: Start | None = None
+    joint: LogJoint, number: int, seed: int, held: Collection[str] = (), start: Start | None = None
 ) -> Tensor:
     """Draws of z from the prior, but for what `start` proposes; `held` sites take their medians."""
 
@@ -82,7 +93,7 @@ def prior_points(
             return site["fn"].sample((1001,)).median(0).values
 
     points = []
-    for own in np.random.default_rng(seed).integers(2**31, size=count).tolist():
+    for own in np.random.default_rng(seed).integers(2**31, size=number).tolist():
         proposed = start(own) if start else {}
         _check_names(joint, proposed)
         points.append(joint.unconstrain(partial(choose, proposed), own))
@@ -92,7 +103,7 @@ def prior_points(
 def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None = None) -> Tensor:
     """Three points at which to verify a build; the model is validated at the first."""
     found: list[Tensor] = []
-    tried = islice(candidates(joint, seed, values or {}), 200)
+    tried = islice(_candidates(joint, seed, values or {}), 200)
     first = next(tried)
     with torch.no_grad():
         for z in chain([first], tried):
@@ -123,7 +134,7 @@ def _validate(joint: LogJoint, z: Tensor) -> None:
         )
     for name, site in sample_sites(trace).items():
         batch = site["value"].shape[: site["value"].ndim - len(site["fn"].event_shape)]
-        sizes = (batch.numel(), site["fn"].batch_shape.numel())
+        sizes = (batch.numel(), math.prod(site["fn"].batch_shape))
         if is_data(site) and not joint.enumerates and site["log_prob"].numel() > max(sizes):
             warnings.warn(
                 f"At the site {name!r}, data of shape {tuple(batch)} broadcast against a "

@@ -30,12 +30,17 @@ class Chains:
         if missing := [name for name in sampler.statistics if name not in self.state._fields]:
             raise ValueError(f"The statistic {missing[0]!r} is not a field of the sampler's state.")
         self._streams = Streams(seed or np.random.SeedSequence(0), len(positions))
-        recordable = ("position", "gradient", *sampler.statistics)
-        self._runner = density.runner(
+        self.switch(sampler)
+
+    def switch(self, sampler: Sampler) -> None:
+        """Step with another sampler that has the same kind of state."""
+        recordable = dict.fromkeys(("position", "gradient", *sampler.statistics))
+        self.sampler = sampler
+        self._runner = self.density.runner(
             sampler.step,
             self.state,
-            sampler.noise(density.size),
-            [name for name in dict.fromkeys(recordable) if name in self.state._fields],
+            sampler.noise(self.density.size),
+            [name for name in recordable if name in self.state._fields],
         )
 
     def restart(self, positions: Tensor) -> None:

@@ -55,7 +55,7 @@ class Mclmc(Sampler):
     persistence: float = 1.0  # the distance over which the velocity is forgotten, over √d
     adapts_scale: bool = True
 
-    statistics = ("log_density", "step_size", "energy_error", "bad_steps")
+    statistics = ("log_density", "step_size", "energy_error")
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 0

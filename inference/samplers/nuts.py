@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, where
 
 from ..compiler.contract import ChainDensity, Noise
+from ..options import check_count
 from .adaptation import Averaging, adapt_scale, windows
 from .base import Running, Sampler
+from .metric import times
 
 _DIVERGES_ABOVE = 1000.0
 
@@ -50,12 +52,6 @@ class NutsState(NamedTuple):
     averaging: Tensor
 
 
-def _times(scale: Tensor, vector: Tensor, *, transposed: bool = False) -> Tensor:
-    if scale.ndim == 1:
-        return scale * vector
-    return vector @ scale if transposed else scale @ vector
-
-
 def _turns(span: Tensor, first: Tensor, last: Tensor) -> Tensor:
     return ((span * first).sum(-1) <= 0) | ((span * last).sum(-1) <= 0)
 
@@ -75,6 +71,15 @@ class Nuts(Sampler):
         "acceptance_rate",
         "step_size",
     )
+
+    def __post_init__(self) -> None:
+        check_count("max_tree_depth", self.max_tree_depth, 1)
+        if self.max_tree_depth > 20:
+            raise ValueError(f"max_tree_depth can be at most 20, not {self.max_tree_depth}.")
+        if not 0 < self.target_accept_prob < 1:
+            raise ValueError(
+                f"target_accept_prob must be in (0, 1), not {self.target_accept_prob}."
+            )
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 3 * self.max_tree_depth
@@ -134,10 +139,10 @@ class Nuts(Sampler):
     def _add_leaf(self, density: ChainDensity, s: NutsState) -> tuple[NutsState, Tensor]:
         """One leapfrog step; also whether it diverged or closed a subtree that turns back."""
         (position, gradient, momentum), size = s.tip, s.step_size.to(s.tip.dtype)
-        momentum = momentum + 0.5 * size * _times(s.scale, gradient, transposed=True)
-        position = position + size * _times(s.scale, momentum)
+        momentum = momentum + 0.5 * size * times(s.scale, gradient, transposed=True)
+        position = position + size * times(s.scale, momentum)
         value, gradient = density(position)
-        momentum = momentum + 0.5 * size * _times(s.scale, gradient, transposed=True)
+        momentum = momentum + 0.5 * size * times(s.scale, gradient, transposed=True)
 
         energy = 0.5 * momentum.square().sum(dtype=torch.float64) - value
         diverging = ~(energy.isfinite() & (energy - s.first_energy < _DIVERGES_ABOVE))
