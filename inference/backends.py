@@ -1,13 +1,15 @@
 """Build a function's density on the fastest back end that gives eager Pyro's answers."""
 
+import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from .compiler.contract import Density
-from .compiler.graph import Array
+from .compiler.graph import Array, Node, ordered
 from .compiler.native import NativeDensity
 from .compiler.torch_backend import EagerDensity, TorchDensity
 from .compiler.trace import tracing
@@ -16,6 +18,11 @@ from .isolation import isolated
 from .verification import Function, Reference
 
 BACKENDS = ("auto", "native", "torch")
+
+# Measured on one core with 8 chains: 500 rows through 256 × 256 weights is a tie, and torch leads
+# from 384 × 384. The rule cannot time the two, or a result would depend on more than the seed.
+_BLAS_SIDE, _BLAS_WORK = 256, 6e7
+_LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and in torch at 200
 
 
 def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.device:
@@ -41,7 +48,24 @@ def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
 
 
 def _suits_blas(value: Array) -> bool:
-    return False
+    """Whether the graph has a matrix product or factor so large that BLAS beats the native code."""
+    nodes = ordered([value])
+    has_long_loop = any(node.op == "scan" and node.detail.length >= _BLAS_SIDE for node in nodes)
+    return not has_long_loop and any(map(_is_large, nodes))  # torch would unroll the loop
+
+
+def _is_large(node: Node) -> bool:
+    if node.op == "cholesky":
+        return node.shape[-1] >= _LAPACK_SIDE
+    if node.op != "dot":
+        return False
+    a, b = node.args
+    rows, columns = (
+        math.prod(n for k, n in enumerate(node.shape) if not other.varies_along(k))
+        for other in (b, a)
+    )
+    terms = math.prod(a.shape[len(node.shape) :])
+    return min(rows, columns, terms) >= _BLAS_SIDE and rows * columns * terms >= _BLAS_WORK
 
 
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
@@ -50,10 +74,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
 
     def verified(build: Callable[[], Density]) -> Density:
         density = build()
-        problem = reference.disagreement(
-            *density(points), uses_autograd=density.backend != "native"
-        )
-        if problem:
+        if problem := reference.disagreement(density):
             raise NotLowerable(problem)
         return density
 
@@ -65,7 +86,8 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         reason = ""
         if backend != "torch" and example.device.type == "cpu":
             if backend == "auto" and _suits_blas(value):
-                return verified(lambda: TorchDensity(function, example))
+                with suppress(NotLowerable, NotTraceable, RuntimeError):
+                    return verified(lambda: TorchDensity(function, example))
             try:
                 return verified(lambda: NativeDensity(value, variable, example))
             except NotLowerable as error:
@@ -86,7 +108,9 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         raise ValueError(f"The model {reason}. With backend='auto' it runs eagerly, and slowly.")
     try:
         density = verified(lambda: EagerDensity(function, example))
-    except NotLowerable:
+    except (NotLowerable, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "requires grad" not in str(error):
+            raise
         raise ValueError(
             f"The model {reason}. It cannot run eagerly either, because its gradient is wrong: "
             "a latent value leaves torch (by .item(), .detach(), NumPy or torch.tensor([a, b])). "

@@ -1,11 +1,12 @@
 """Maps from real space onto a support: torch's, and two for matrices that it lacks."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
-from torch.distributions.transforms import IndependentTransform
+from torch.distributions.transforms import AffineTransform, ComposeTransform, IndependentTransform
 
 
 class _Triangular(Transform):
@@ -55,3 +56,15 @@ def onto(support: constraints.Constraint) -> Transform:
     if support is constraints.lower_cholesky or support is constraints.positive_definite:
         return _Triangular(support)
     return biject_to(support)
+
+
+def free_shape(transform: Transform, shape: Sequence[int]) -> torch.Size:
+    """`transform.inverse_shape`, which for an affine map would spend half a second on an import."""
+    if isinstance(transform, IndependentTransform):
+        return free_shape(transform.base_transform, shape)
+    if isinstance(transform, ComposeTransform):
+        for part in reversed(transform.parts):
+            shape = free_shape(part, shape)
+    elif not isinstance(transform, AffineTransform):
+        shape = transform.inverse_shape(torch.Size(shape))
+    return torch.Size(shape)

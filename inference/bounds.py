@@ -80,10 +80,11 @@ def _in_base(fn: TransformedDistribution, value: Tensor | None) -> Tensor | None
 
 
 def _mixture_log_prob(fn: MixtureSameFamily, value: Tensor) -> Tensor:
-    each = value.unsqueeze(-1 - len(fn.event_shape))
-    terms = fn.component_distribution.log_prob(each)
-    for ok in _checks(fn.component_distribution, each):
-        terms = torch.where(ok, terms, -torch.inf)
+    components, each = fn.component_distribution, value.unsqueeze(-1 - len(fn.event_shape))
+    terms = components.log_prob(each)
+    if isinstance(components, TransformedDistribution) or _within(components.support, each):
+        for ok in _checks(components, each):
+            terms = torch.where(ok, terms, -torch.inf)
     return (terms + fn.mixture_distribution.logits).logsumexp(-1)
 
 

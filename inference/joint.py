@@ -20,7 +20,7 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import AffineTransform, Transform
 
-from .bijections import onto
+from .bijections import free_shape, onto
 from .bounds import bounded_log_prob
 from .isolation import isolated
 from .promotion import Promotion
@@ -154,7 +154,7 @@ class LogJoint:
 
         def discover(site: Site) -> Tensor:
             transform = self.bijection(site)
-            shape = torch.Size(transform.inverse_shape(site["fn"].shape()))
+            shape = free_shape(transform, site["fn"].shape())
             self.latents[site["name"]] = Latent(slice(self.size, self.size + shape.numel()), shape)
             self.size += shape.numel()
             return transform(torch.rand(shape))
@@ -216,7 +216,7 @@ class LogJoint:
         def constrain(site: Site) -> Tensor:
             latent, transform = self.latents.get(site["name"]), self.bijection(site)
             if latent is None or (
-                not enumerated and latent.shape != transform.inverse_shape(site["fn"].shape())
+                not enumerated and latent.shape != free_shape(transform, site["fn"].shape())
             ):
                 raise _changing_sites(site["name"])
             free = z[latent.span].view(latent.shape)
@@ -228,7 +228,8 @@ class LogJoint:
         for name in self.latents:
             if name not in jacobians:
                 raise _changing_sites(name)
-            trace.nodes[name]["log_jacobian"] = jacobians[name]
+            site: Site = trace.nodes[name]
+            site["log_jacobian"] = jacobians[name]
         return trace
 
     def scored(self, z: Tensor, *, validate: bool = False, seed: int | None = None) -> Trace:

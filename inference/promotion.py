@@ -67,7 +67,8 @@ class Promotion(TorchFunctionMode):
         if func in _FACTORIES:
             return func(*args, **kwargs | {"dtype": self.dtype})
         if func is torch.where and not kwargs:
-            return func(args[0], *(torch.as_tensor(x, dtype=self.dtype) for x in args[1:]))
+            chosen, other = (torch.as_tensor(x, dtype=self.dtype) for x in args[1:])
+            return torch.where(args[0], chosen, other)
         shapes = [x.shape for x in args if isinstance(x, Tensor)]
         if result.shape in shapes or (len(shapes) == 2 and func in _ARITHMETIC):
             return func(*(x.to(self.dtype) if isinstance(x, Tensor) else x for x in args), **kwargs)

@@ -5,11 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .compiler.contract import Density
+
 Function = Callable[[Tensor], Tensor]
 
 
 class Reference:
-    """The eager function's values at some points, and its slope at the first."""
+    """The eager function's values at some points, and its slope at the last: not the traced one."""
 
     def __init__(self, function: Function, points: Tensor) -> None:
         self.function, self.points = function, points
@@ -17,17 +19,21 @@ class Reference:
             self.values = torch.stack([function(z) for z in points])
         self.tolerance = 1e-7 if points.dtype == torch.float64 else 1e-4
 
-    def disagreement(self, values: Tensor, gradients: Tensor, *, uses_autograd: bool) -> str | None:
+    def disagreement(self, density: Density) -> str | None:
         """What is wrong with a build's results at the points, if anything is."""
+        values, gradients = density(self.points)
+        uses_autograd = density.backend != "native"
         # Rounding z alone moves a value by its gradient times z's last digit.
         sensitivity = (gradients * self.points).abs().nan_to_num(0, 0).sum(-1)
         allowed = self.tolerance * (10 + self.values.abs() + sensitivity)
-        is_close = (values - self.values).abs() <= allowed
-        if not (is_close | ~(values.isfinite() | self.values.isfinite())).all():
-            return f"values {values.tolist()} where eager Pyro has {self.values.tolist()}"
-        if not self.values[0].isfinite():
+        errors = (values - self.values).abs()
+        is_close = (errors <= allowed) | ~(values.isfinite() | self.values.isfinite())
+        for z, error in zip(self.points[~is_close], errors[~is_close], strict=True):
+            if not error <= self._rounding_error(z):
+                return f"values {values.tolist()} where eager Pyro has {self.values.tolist()}"
+        if not self.values[-1].isfinite():
             return None
-        gradient = gradients[0].double()
+        gradient = gradients[-1].double()
         if not uses_autograd and self._matches_autograd(gradient):
             return None
         if uses_autograd and not gradient.isfinite().all():
@@ -37,7 +43,7 @@ class Reference:
         return None
 
     def _matches_autograd(self, gradient: Tensor) -> bool:
-        z = self.points[0].clone().requires_grad_()
+        z = self.points[-1].clone().requires_grad_()
         try:
             with torch.enable_grad():
                 (expected,) = torch.autograd.grad(self.function(z), z)
@@ -46,15 +52,31 @@ class Reference:
         floor = 10 * self.tolerance * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())
         return torch.allclose(gradient, expected.double(), 100 * self.tolerance, floor, True)
 
+    def _rounding_error(self, z: Tensor) -> Tensor:
+        """A bound on the eager function's own error near z, large if it is ill-conditioned.
+
+        Fourth differences along a short line hold rounding and little else (Moré and Wild 2011).
+        """
+        step = torch.finfo(z.dtype).eps ** (1 / 3) * _direction(z)
+        with torch.no_grad():
+            values = torch.stack([self.function(z + k * step) for k in range(-6, 7)])
+        return 5 * values.diff(n=4).abs().median().nan_to_num(0, 0)
+
     def _matches_difference(self, gradient: Tensor) -> bool:
-        z = self.points[0].double()
-        direction = torch.randn(z.shape, generator=torch.Generator().manual_seed(0)).to(z)
+        z = self.points[-1].double()
+        direction = _direction(z)
         terms = gradient * direction
-        for step in (1e-5, 1e-3, 1e-7):
+        allowed = max(1e-4, 10 * self.tolerance) * (terms.norm() + 1e-3)
+
+        def error(step: float) -> Tensor:
             with torch.no_grad():
                 rise = self.function(z + step * direction) - self.function(z - step * direction)
-            rounding = 1e-14 * self.values[0].abs() / step
-            allowed = max(1e-4, 10 * self.tolerance) * (terms.norm() + 1e-3) + rounding
-            if (rise / (2 * step) - terms.sum()).abs() <= allowed:
-                return True
-        return False
+            return (rise / (2 * step) - terms.sum()).abs() - 1e-14 * self.values[-1].abs() / step
+
+        return any(error(step) <= allowed for step in (1e-5, 1e-3, 1e-7)) or bool(
+            error(1e-3) <= allowed + self._rounding_error(z) / 1e-3
+        )
+
+
+def _direction(z: Tensor) -> Tensor:
+    return torch.randn(z.shape, generator=torch.Generator().manual_seed(0)).to(z)

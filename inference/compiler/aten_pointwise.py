@@ -61,6 +61,15 @@ def _pow(base: Operand, exponent: Operand) -> Array:
     return power
 
 
+def _hyperbolic(x: Array) -> tuple[Array, Array]:
+    """cosh and sinh, which are still finite a little beyond where exp overflows."""
+    root = exp(0.5 * abs(x))
+    far = 0.5 * root * root
+    cosh = where(abs(x) > 40, far, 0.5 * (exp(x) + exp(-x)))
+    sinh = where(abs(x) > 40, sign(x) * far, 0.5 * (apply("expm1", x) - apply("expm1", -x)))
+    return with_slopes(cosh, (x, sinh)), with_slopes(sinh, (x, cosh))
+
+
 def _logistic(x: Array) -> tuple[Array, Array, Array]:
     """σ(x), its slope, and log(1 + exp(−|x|)), all from one exponential that cannot overflow."""
     small = exp(-abs(x))
@@ -157,8 +166,8 @@ POINTWISE_RULES: dict[str, Callable[..., Any]] = {
     "log2": lambda x: log(x) / math.log(2),
     "log10": lambda x: log(x) / math.log(10),
     "exp2": lambda x: apply("pow", 2, x),
-    "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
-    "sinh": lambda x: 0.5 * (apply("expm1", x) - apply("expm1", -x)),
+    "cosh": lambda x: _hyperbolic(x)[0],
+    "sinh": lambda x: _hyperbolic(x)[1],
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "asinh": special.asinh,
     "acosh": special.acosh,

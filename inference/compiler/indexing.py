@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
@@ -18,17 +18,7 @@ class Indexing(NamedTuple):
 
     def then(self, outer: Indexing) -> Indexing:
         """The map from a view of this view straight to the source."""
-
-        def through(vector: Shape, start: Sequence[int]) -> Shape:
-            moved = list(start)
-            for count, step in zip(vector, self.steps, strict=True):
-                if count:
-                    moved = [m + count * s for m, s in zip(moved, step, strict=True)]
-            return tuple(moved)
-
-        still = (0,) * len(self.offset)
-        steps = tuple(through(step, still) for step in outer.steps)
-        return Indexing(outer.shape, steps, through(outer.offset, self.offset))
+        return _compose(self, outer)
 
     def is_constant_along(self, axis: int) -> bool:
         return not any(self.steps[axis])
@@ -41,11 +31,25 @@ class Indexing(NamedTuple):
         return moving[0] if self.steps[moving[0]] == _unit(source_axis, len(self.offset)) else None
 
 
+@lru_cache(maxsize=4096)
+def _compose(inner: Indexing, outer: Indexing) -> Indexing:
+    def through(vector: Shape, start: Sequence[int]) -> Shape:
+        moved = list(start)
+        for count, step in zip(vector, inner.steps, strict=True):
+            if count:
+                moved = [m + count * s for m, s in zip(moved, step, strict=True)]
+        return tuple(moved)
+
+    still = (0,) * len(inner.offset)
+    steps = tuple(through(step, still) for step in outer.steps)
+    return Indexing(outer.shape, steps, through(outer.offset, inner.offset))
+
+
 def _unit(axis: int | None, rank: int) -> Shape:
     return tuple(int(k == axis) for k in range(rank))
 
 
-@cache
+@lru_cache(maxsize=4096)
 def arrange(rank: int, axes: tuple[int | None, ...], shape: Shape) -> Indexing:
     """Axis k runs along source axis `axes[k]`, or repeats where that is None."""
     steps = (_unit(axis if n > 1 else None, rank) for axis, n in zip(axes, shape, strict=True))
@@ -70,7 +74,8 @@ def row_major(shape: Shape) -> Shape:
     return tuple(strides)
 
 
-def strided(source: Shape, shape: Shape, strides: Sequence[int], start: int) -> Indexing | None:
+@lru_cache(maxsize=4096)
+def strided(source: Shape, shape: Shape, strides: Shape, start: int) -> Indexing | None:
     """A strided view of row-major memory, or None where it runs across the source's axes."""
     radices = row_major(source)
 

@@ -39,7 +39,7 @@ def scan(step: Step, init: Any, xs: Any) -> tuple[Any, Any]:
     with _NoSites():
         if tracer is not None:
             return _traced(tracer, step, carry, xs, length)
-        emitted = []
+        emitted: list[Any] = []
         for parts in zip(*(x.unbind() for x in sequences), strict=True):
             update, y = step(carry, tree_unflatten(parts, layout))
             if not emitted:
@@ -57,6 +57,7 @@ def _check_carry(carry: Any, update: Any) -> None:
 
 def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tuple[Any, Any]:
     (starts, carry_layout), (sequences, x_layout) = tree_flatten(init), tree_flatten(xs)
+    sequences = [x[:] for x in sequences]  # any torch call promotes a model's own tensors
     slices = [tracer.variable(x[0]) for x in sequences]
     x = tree_unflatten([tensor for tensor, _ in slices], x_layout)
     while True:  # a carry that starts as an integer may become real

@@ -182,7 +182,7 @@ def invert_lower(a: Array) -> Array:
 
 
 def lower_triangle(shape: Shape, diagonal: int = 0) -> Array:
-    return data(np.tri(*shape[-2:], k=diagonal, dtype=bool), "bool")
+    return data(np.tri(shape[-2], shape[-1], diagonal, bool), "bool")
 
 
 @dataclass(eq=False)

@@ -18,6 +18,18 @@ from ..errors import NotTraceable
 Replay = Callable[..., Sequence[Tensor]]
 
 aten = torch.ops.aten
+_SAME_ELEMENTS = {
+    aten.reshape.default,
+    aten.expand.default,
+    aten.alias.default,
+    aten.detach.default,
+}
+_INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
+# Called as methods, these cost a fraction of what `torch.ops` does.
+_METHODS = {getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
+_METHODS |= {getattr(aten, name).default for name in ("reshape", "expand", "permute", "unsqueeze")}
+_METHODS |= {getattr(aten, name).default for name in ("neg", "exp", "log", "tanh", "mm", "bmm")}
+_METHODS |= {aten.sum.dim_IntList, aten.transpose.int, aten.select.int, aten.pow.Tensor_Scalar}
 _active: ContextVar["_Tape | None"] = ContextVar("active_tape", default=None)
 
 
@@ -43,6 +55,12 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """Under `vmap`, torch's own gives every chain the last chain's value."""
+    is_hit = torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True)
+    return torch.where(is_hit, value.to(x.dtype), x)
+
+
 class _Tape(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -59,6 +77,12 @@ class _Tape(TorchDispatchMode):
             if func._can_decompose():
                 with self:
                     return func.decompose(*args, **(kwargs or {}))
+            if func in (aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor):
+                with self:
+                    filled = _index_fill(*args)
+                    return args[0].copy_(filled) if func._schema.is_mutable else filled
+            if func is aten._efficientzerotensor.default:  # it has no memory, and vmap fails on it
+                func = aten.zeros.default
             is_write = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
             written = (kwargs or {}).get("out", args[0]) if is_write else None
             return self.call(func, args, kwargs or {}, written)
@@ -97,43 +121,59 @@ class _Writer:
     def __init__(self, calls: Sequence[_Call], inputs: Sequence[Tensor]) -> None:
         self.graph = fx.Graph()
         self.constants: list[Tensor] = []
+        self.device = inputs[0].device
         self.nodes = {id(x): self.graph.placeholder(f"x{k}") for k, x in enumerate(inputs)}
         self.first, self.table = self.nodes[id(inputs[0])], self.graph.placeholder("constants")
         self.written = {_storage(c.written) for c in calls if c.written is not None}
+        self.varying = set(map(_storage, inputs))
         self.effects: set[fx.Node] = set()
         self.shared: dict[Any, fx.Node] = {}
+        self.before_reshape: dict[fx.Node, fx.Node] = {}
 
     def node(self, use: _Use) -> fx.Node:
-        return self.nodes.get(id(use.tensor)) or self.constant(use.as_seen)
+        if id(use.tensor) in self.nodes:
+            return self.nodes[id(use.tensor)]
+        return self.constant(use.as_seen)
 
     def constant(self, tensor: Tensor) -> fx.Node:
-        self.constants.append(tensor)
+        self.constants.append(tensor.to(self.device))
         return self.graph.call_function(operator.getitem, (self.table, len(self.constants) - 1))
 
     def add(self, call: _Call) -> None:
         function, outputs = call.function, _tensors(call.result)
         inputs = [x.tensor for x in tree_leaves(call.args) if isinstance(x, _Use)]
+        if any(id(x) not in self.nodes and _storage(x) in self.varying for x in inputs):
+            raise NotTraceable(f"an operand of {function} that was made out of torch's sight")
         varies = any(id(x) in self.nodes for x in inputs)
         is_buffer = any(_storage(x) in self.written for x in outputs)
         if not varies and not is_buffer:
             return
+        self.varying.update(map(_storage, outputs))
         if call.written is not None and id(call.written) not in self.nodes:
             raise NotTraceable("a write into a tensor that outlives the call")
         args, kwargs = tree_map_only(_Use, self.node, call.args)
         tags = getattr(function, "tags", ())
-        if function is aten.index.Tensor or function is aten.index_put_.default:
+        if function in _INDEXING:
             args = (args[0], self._without_masks(call), *args[2:])
         elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
             raise NotTraceable(f"{function}, whose result Python reads")
-        if torch.Tag.inplace_view in tags or "scatter" in str(function) and call.written is not None:
+        is_scatter = call.written is not None and "scatter" in str(function)
+        if is_scatter or torch.Tag.inplace_view in tags:
             function = _pure_form(function)  # vmap has no rule for these in place
         if function in (aten.view.default, aten._unsafe_view.default) and not is_buffer:
             function = aten.reshape.default  # vmap may lay the operand out differently
 
-        is_pure = not is_buffer and not any(_storage(x) in self.written for x in inputs)
-        key = function, str(args), str(kwargs)
-        node = self.shared.get(key) if is_pure else None
-        node = self.shared[key] = node or self.graph.call_function(function, args, kwargs)
+        if is_buffer or any(_storage(x) in self.written for x in inputs):
+            node = self._emit(function, args, kwargs)
+        elif function in _SAME_ELEMENTS and call.result.shape == call.args[0][0].as_seen.shape:
+            node = args[0]
+        else:
+            if function is aten.reshape.default:
+                args = (self.before_reshape.get(args[0], args[0]), args[1])
+            key = function, str(args), str(kwargs)
+            node = self.shared[key] = self.shared.get(key) or self._emit(function, args, kwargs)
+            if function is aten.reshape.default:
+                self.before_reshape[node] = args[0]
         if call.written is not None:
             if function is not call.function:
                 node = self.graph.call_function(aten.copy_.default, (args[0], node))
@@ -145,6 +185,11 @@ class _Writer:
         elif outputs:
             for k, x in enumerate(call.result):
                 self.nodes[id(x)] = self.graph.call_function(operator.getitem, (node, k))
+
+    def _emit(self, function: Any, args: Any, kwargs: dict[str, Any]) -> fx.Node:
+        if function in _METHODS and isinstance(args[0], fx.Node):
+            return self.graph.call_method(function.overloadpacket.__name__, args, kwargs)
+        return self.graph.call_function(function, args, kwargs)
 
     def _without_masks(self, call: _Call) -> list[fx.Node | None]:
         """Positions in place of fixed masks, which a GPU would have to count at every call."""

@@ -1,5 +1,6 @@
 """The torch back ends: `vmap` of a traced graph, and a loop over chains for what has no graph."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..errors import FallbackWarning
 from ..isolation import isolated
 from .contract import Density, Job, Noise, Runner, State, Step, draws_per_chunk, without_nan
 from .tape import Replay, record
@@ -55,17 +57,47 @@ class TorchDensity(_InTorch):
         super().__init__(example)
         with isolated():
             self._one_chain = record(partial(_value_and_gradient, function), example)
+        self._example = example
         self._by_count: dict[int, Replay] = {}
         self._calls: Counter[int] = Counter()
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        batched, chains = torch.vmap(self._one_chain), len(z)
+        chains = len(z)
+        self._calls[chains] += 1
         with torch.no_grad():
-            self._calls[chains] += 1
-            if self._calls[chains] == _CALLS_BEFORE_RECORDING:
-                self._by_count[chains] = record(batched, z)
-            values, gradients = self._by_count.get(chains, batched)(z.contiguous())
+            if chains not in self._by_count:
+                self._by_count[chains] = self._batched(chains)
+            elif self._calls[chains] == _CALLS_BEFORE_RECORDING:
+                self._by_count[chains] = record(self._by_count[chains], z)
+            values, gradients = self._by_count[chains](z.contiguous())
         return values, gradients
+
+    def _batched(self, chains: int) -> Replay:
+        """`vmap`, if it is right. Some of its rules mix chains up, and only at certain counts."""
+        noise = torch.randn(chains, self.size, generator=torch.Generator().manual_seed(0))
+        points, batched = self._example + 0.3 * noise.to(self._example), torch.vmap(self._one_chain)
+        ends = sorted({0, chains - 1})
+        try:
+            found, expected = batched(points), self._in_turn(points[ends])
+            if all(_agree(x[ends], y) for x, y in zip(found, expected, strict=True)):
+                return batched
+            reason = "its results differ from those for one chain"
+        except (RuntimeError, IndexError) as error:
+            reason = str(error)
+        warnings.warn(
+            f"torch.vmap cannot run the model ({reason}). Chains run in turn, which is slower.",
+            FallbackWarning,
+            stacklevel=3,
+        )
+        return self._in_turn
+
+    def _in_turn(self, z: Tensor) -> list[Tensor]:
+        return [torch.stack(parts) for parts in zip(*map(self._one_chain, z), strict=True)]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    allowed = 1e-3 * (1 + expected.nan_to_num(0, 0, 0).abs().max())
+    return not ((found - expected).abs() > allowed).any()
 
 
 class _TorchRunner:

@@ -1,10 +1,12 @@
 """Compile torch functions with no verification in the way, and compare them with eager torch."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ppmodels.inference.compiler.contract import Job, Streams
 from ppmodels.inference.compiler.native import NativeDensity
 from ppmodels.inference.compiler.trace import tracing
 
@@ -51,3 +53,21 @@ def assert_like_torch(function, *shapes, reference=None, chains=3, seed=0, toler
     assert expected[0].isfinite().all() and expected[1].isfinite().all()
     found = native(total, normal(size, seed=seed + 1))(points)
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+class _Values(NamedTuple):
+    position: torch.Tensor
+    results: torch.Tensor
+
+
+def elementwise(function, points):
+    """`function(z)`, a list of scalars, at each point. Unlike a density, a step lets NaN out."""
+
+    def step(density, state, noise):
+        results = [x.to(points.dtype) for x in function(state.position)]
+        return state._replace(results=torch.stack(results))
+
+    state = _Values(points, points.new_zeros(len(points), len(function(points[0]))))
+    runner = native(torch.sum, points[0]).runner(step, state, (0, 0), [])
+    streams = Streams(np.random.SeedSequence(0), len(points))
+    return runner(state, Job(1, 1, [], streams, lambda done: None))[0].results

@@ -312,3 +312,32 @@ def test_distributions_with_latent_parameters(name):
             pyro.sample("observed", fn, obs=data if name != "LKJ" else data[0])
 
     assert_like_pyro(model)
+
+
+def test_integer_data_do_not_pass_through_float32():
+    counts = tensor([1_000_003, 999_001])
+
+    def model():
+        rate = real("x").exp() * torch.where(counts > 0, 0.1, 0.2) * (counts / 3)
+        pyro.sample("y", dist.Poisson(rate).to_event(1), obs=counts)
+
+    rate = np.exp(3.4) * 0.1 * counts.numpy() / 3
+    expected = stats.norm.logpdf(3.4) + stats.poisson.logpmf(counts, rate).sum()
+    value = pp.log_density(model)(tensor([[3.4]], dtype=torch.float64))[0]
+    assert value.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("support", ["positive_definite", "lower_cholesky"])
+def test_latent_matrices(support):
+    wishart = dist.Wishart(5.0, torch.eye(3, dtype=torch.float64))
+    flat = dist.ImproperUniform(dist.constraints.lower_cholesky, (), (3, 3))
+    is_wishart = support == "positive_definite"
+    density = pp.log_density(lambda: pyro.sample("a", wishart if is_wishart else flat))
+    z, joint = normal(6), density._joint
+    matrix = joint.constrain(z)["a"]
+    jacobian = torch.autograd.functional.jacobian(lambda z: joint.constrain(z)["a"], z)
+    expected = jacobian[*torch.tril_indices(3, 3)].slogdet()[1].item()
+    expected += stats.wishart.logpdf(matrix, 5, np.eye(3)) if is_wishart else 0
+    assert density(z[None])[0].item() == pytest.approx(expected)
+    assert density.backend == "native"
+    torch.testing.assert_close(joint.unconstrain(lambda site: matrix), z)

@@ -140,7 +140,7 @@ def test_the_code_does_not_grow_with_the_number_of_steps(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_model_with_a_scan(backend):
-    y = normal(12)
+    y = normal(12, dtype=torch.float32)
 
     def model(scan):
         decay = pyro.sample("decay", dist.Beta(2.0, 2.0))
