@@ -37,7 +37,7 @@ class LogDensity:
         self._check(z)
         self._latest = self._builds.get((z.dtype, z.device)) or self._build(z)
         values, gradients = self._latest(z)
-        return values.to(z.dtype), gradients
+        return (values.float() if z.dtype == torch.float32 else values), gradients
 
     def constrain(self, z: Tensor) -> dict[str, Tensor]:
         """The latent and deterministic sites at z, each of shape (chains, ...)."""

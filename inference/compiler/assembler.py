@@ -164,6 +164,24 @@ class Code:
         self.module.definitions.setdefault(name, f"declare {returns} @{name}({kinds})")
         return self.pure(f"call {returns} @{name}({', '.join(map(' '.join, args))})")
 
+    def interleaved(self, function: Callable[[Vec], Vec], args: Sequence[Vec]) -> list[Vec]:
+        """A branch-free function of each argument, with the instructions taking turns.
+
+        One long chain of dependent instructions would leave most of the processor idle.
+        """
+        lines, results, threads = self.lines, [], []
+        for x in args:
+            self.lines = []
+            with self._scope():
+                results.append(function(x))
+            threads.append(self.lines)
+        self.lines = lines
+        lines.extend(line for turn in zip(*threads, strict=True) for line in turn)
+        return results
+
+    def least(self, a: str, b: int | str) -> str:
+        return self.call("llvm.smin.i64", "i64", [("i64", a), ("i64", str(b))])
+
     def constant(self, number: float, dtype: str) -> Vec:
         if dtype in BYTES:
             with np.errstate(over="ignore"):

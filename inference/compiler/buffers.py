@@ -157,6 +157,26 @@ class Space:
         start, count = self.extent(axis)
         return (start + i for i in self.code.each(count, unroll))
 
+    def tiles(self, axis: int, size: int) -> Iterator[list[Index]]:
+        """The indices of each tile along an axis: full tiles in a loop, then what is left over."""
+        code, (start, count) = self.code, self.extent(axis)
+        if isinstance(count, int):
+            for tile in code.each(count // size):
+                yield [tile * size + k for k in range(size)]
+            if count % size:
+                yield [Index(k) for k in range(count - count % size, count)]
+            return
+        if size == 1:
+            yield from ([i] for i in self.along(axis))
+            return
+        covered = code.pure(f"sub i64 {count}, {code.pure(f'urem i64 {count}, {size}')}")
+        for low, high, step in (("0", covered, size), (covered, count, 1)):
+            with (
+                code.when(code.value(f"icmp slt i64 {low}, {high}")),
+                code.loop(high, low, step) as i,
+            ):
+                yield [start + Index.of(i) + k for k in range(step)]
+
     def over(self, axes: Sequence[int], unroll: int = 4) -> Iterator[list[Index]]:
         """Loops over these axes; the innermost is written out if it is short."""
         if not axes:

@@ -77,29 +77,64 @@ def _transfer(
 
 def _chain(code: Code, group: str, lane: str) -> str:
     """The chain in a lane. Spare lanes repeat the last chain."""
-    args = [("i64", code.pure(f"add i64 {group}, {lane}")), ("i64", code.pure("sub i64 %stop, 1"))]
-    return code.call("llvm.smin.i64", "i64", args)
+    return code.least(code.pure(f"add i64 {group}, {lane}"), code.pure("sub i64 %stop, 1"))
 
 
 def _call_kernel(code: Code, *ports: str) -> None:
     code.do(f"call void @kernel({', '.join(f'ptr {p}' for p in (*ports, '%work', '%table'))})")
 
 
+def _transposed(code: Code, vectors: list[str], kind: str) -> list[str]:
+    """A square of vectors, transposed by swapping ever larger blocks."""
+    lanes, span = len(vectors), 1
+    while span < lanes:
+        for low in (k for k in range(lanes) if not k & span):
+            pair = f"{kind} {vectors[low]}, {kind} {vectors[low + span]}"
+            for row, shift in ((low, 0), (low + span, span)):
+                picks = (shift + (lanes + k - span if k & span else k) for k in range(lanes))
+                mask = f"<{lanes} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
+                vectors[row] = code.value(f"shufflevector {pair}, {mask}")
+        span *= 2
+    return vectors
+
+
+def _transfer_group(code: Code, port: str, span: Span, rows: str, group: str, *, out: bool) -> None:
+    """`_transfer` for all the lanes, a square at a time."""
+    lanes, size = code.module.lanes, BYTES[span.stored]
+    if span.length < lanes:
+        with code.loop(lanes) as lane:
+            _transfer(
+                code, port, [span], lane, rows, span.stored, _chain(code, group, lane), out=out
+            )
+        return
+    kind, chains = (
+        code.module.vector(span.stored),
+        [_chain(code, group, str(k)) for k in range(lanes)],
+    )
+    starts = [code.address(rows, Index.of(chain) * (span.length * size)) for chain in chains]
+    with code.loop(span.length, step=lanes) as column:
+        first = Index.of(code.least(column, span.length - lanes))  # the last square overlaps
+        ends = [
+            [code.address(start, first * size) for start in starts],
+            [code.address(port, (first + k) * (lanes * size)) for k in range(lanes)],
+        ]
+        square = [code.value(f"load {kind}, ptr {place}, align {size}") for place in ends[out]]
+        for vector, place in zip(_transposed(code, square, kind), ends[not out], strict=True):
+            code.do(f"store {kind} {vector}, ptr {place}, align {size}")
+
+
 def write_evaluate(module: Module, size: int, dtype: DType) -> int:
     """`evaluate` runs a density on chains start to stop. Returns the bytes that its ports take."""
     width = math.ceil(module.lanes * BYTES[dtype] * size / 64) * 64
-    vector, scalar = [Span(0, size, dtype)], [Span(0, 1, "float64")]
+    vector, scalar = Span(0, size, dtype), Span(0, 1, "float64")
     pointers = [f"ptr %{name}" for name in ("z", "values", "gradients", "ports", "work", "table")]
     with module.function("evaluate", [*pointers, "i64 %start", "i64 %stop"]) as code:
         z, gradient, value = (code.address("%ports", Index(k * width)) for k in range(3))
         with code.loop("%stop", "%start", module.lanes) as group:
-            with code.loop(module.lanes) as lane:
-                _transfer(code, z, vector, lane, "%z", dtype, _chain(code, group, lane), out=False)
+            _transfer_group(code, z, vector, "%z", group, out=False)
             _call_kernel(code, z, value, gradient)
-            with code.loop(module.lanes) as lane:
-                chain = _chain(code, group, lane)
-                _transfer(code, value, scalar, lane, "%values", "float64", chain, out=True)
-                _transfer(code, gradient, vector, lane, "%gradients", dtype, chain, out=True)
+            _transfer_group(code, value, scalar, "%values", group, out=True)
+            _transfer_group(code, gradient, vector, "%gradients", group, out=True)
     return 2 * width + 8 * module.lanes
 
 
@@ -176,7 +211,7 @@ def write_advance(
 
         with code.loop("%stop", "%start", module.lanes) as group:
             left = code.value(f"sub i64 %stop, {group}")
-            real = code.call("llvm.smin.i64", "i64", [("i64", left), ("i64", str(module.lanes))])
+            real = code.least(left, module.lanes)
             with code.loop(module.lanes) as lane:
                 chain = _chain(code, group, lane)
                 for port in (even, odd):  # a field that no step changes is never copied again

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..errors import NotLowerable
 from .assembler import Code, Index, Module
 from .buffers import Buffer, Space, Storage, table_entry
-from .graph import Array, Node, ordered, squeezed, whole
+from .graph import POINTWISE, Array, Node, ordered, squeezed, whole
 from .matrices import emit_dot, emit_triangular
 from .nests import Nest, emit_embed, neutral
 from .schedule import Blocks, Stage, is_fusable, loop_shape, result_axis, schedule
@@ -50,16 +50,19 @@ class _Writer:
 
     def graph(self, outputs: Sequence[tuple[Array, Buffer]]) -> None:
         """Compute each array into its buffer, which has the array's shape less its unit axes."""
-        copies = {
-            Node("output", (x.squeeze(),), squeezed(x.shape), x.dtype): target
-            for x, target in outputs
-        }
+        copies: dict[Node, Buffer] = {}
+        for x, target in ((x.squeeze(), target) for x, target in outputs):
+            is_new = x.node not in copies and x.node not in self.storage.buffers
+            in_place = is_new and x.is_whole and x.node.op in POINTWISE | {"embed", "dot"}
+            copies[x.node if in_place else Node("output", (x,), x.shape, x.dtype)] = target
         nodes = ordered(map(whole, copies), known=self.storage.buffers)
         for node in nodes:
             if node.op == "opaque":
                 raise NotLowerable(node.detail)
         self.storage.buffers.update(copies)
         self._stages(schedule(nodes))
+        for node in copies:
+            del self.storage.buffers[node]
 
     def _stages(self, stages: Sequence[Stage | Blocks]) -> None:
         """Give a node a buffer only from its own stage to the last that reads it."""
@@ -132,7 +135,7 @@ class _Writer:
         rows = table_entry(code, self.storage.entry(blocks.rows))
         with code.loop(rows, step=blocks.block) as first:
             left = code.value(f"sub nsw i64 {rows}, {first}")
-            count = code.call("llvm.smin.i64", "i64", [("i64", left), ("i64", str(blocks.block))])
+            count = code.least(left, blocks.block)
             self.blocks, self.rows = blocks, (first, count)
             with self._inside(first, count):
                 self._stages(blocks.stages)
@@ -190,8 +193,7 @@ class _Writer:
         pointers = [buffer.pointer(code) for buffer in (self.storage.of(position), *targets)]
         pointers.append(code.address("%work", Index.of(table_entry(code, CALLEE_WORK))))
         pointers.append(table_entry(code, CALLEE_TABLE, "ptr"))
-        code.do(
-            f"call void {table_entry(code, CALLEE, 'ptr')}({', '.join(f'ptr {p}' for p in pointers)})"
-        )
+        arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
+        code.do(f"call void {table_entry(code, CALLEE, 'ptr')}({arguments})")
         for spare in scratch:
             self.storage.release(spare)

@@ -29,26 +29,8 @@ def _best_tile(rows: int, columns: int) -> tuple[int, int]:
     return min(((m, n) for m, n in tiles if m * n + min(m, n) < _REGISTERS), key=cycles)
 
 
-def _tiles(space: Space, axis: int | None, size: int) -> Iterator[list[Index]]:
-    """The indices of each tile along an axis: full tiles in a loop, then what is left over."""
-    if axis is None:
-        yield [Index()]
-        return
-    code, (start, count) = space.code, space.extent(axis)
-    if isinstance(count, int):
-        for tile in code.each(count // size):
-            yield [tile * size + k for k in range(size)]
-        if count % size:
-            yield [Index(k) for k in range(count - count % size, count)]
-        return
-    covered = code.pure(f"sub i64 {count}, {code.pure(f'urem i64 {count}, {size}')}")
-    for low, high, step in [("0", covered, size), (covered, count, 1)][: 1 + (size > 1)]:
-        with code.when(code.value(f"icmp slt i64 {low}, {high}")), code.loop(high, low, step) as i:
-            yield [start + Index.of(i) + k for k in range(step)]
-
-
 def emit_dot(node: Node, space: Space, storage: Storage) -> None:
-    code, kept = space.code, range(len(node.shape))
+    kept = range(len(node.shape))
     left, right = (storage.of(arg) for arg in node.args)
 
     def extent(axis: int | None) -> int:
@@ -62,8 +44,8 @@ def emit_dot(node: Node, space: Space, storage: Storage) -> None:
     height, width = _best_tile(extent(down), extent(across))
     others = [k for k in kept if k not in (down, across)]
     for fixed in space.over(others, unroll=1):
-        for rows in _tiles(space, down, height):
-            for columns in _tiles(space, across, width):
+        for rows in [[Index()]] if down is None else space.tiles(down, height):
+            for columns in [[Index()]] if across is None else space.tiles(across, width):
                 # The shorter side's operands stay in registers while the longer streams past.
                 pairs = list(product(rows, columns))
                 if len(rows) < len(columns):

@@ -80,10 +80,7 @@ class NativeDensity(Density):
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         z, chains = z.contiguous(), z.shape[0]
         assert z.dtype == self.dtype and z.shape[1] == self.size
-        values, gradients = (
-            torch.empty(chains, dtype=torch.float64, device=z.device),
-            torch.empty_like(z),
-        )
+        values, gradients = torch.from_numpy(np.empty(chains)), torch.empty_like(z)
         tensors = z, values, gradients
         if chains * self._seconds_per_chain < _WORTH_A_THREAD:
             self._evaluate(tensors, range(chains))

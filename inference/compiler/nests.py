@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import product
 
 import numpy as np
 
-from .assembler import Index, Vec
+from .assembler import Code, Index, Vec
 from .buffers import Buffer, Space, Storage
 from .graph import Array, Node
 from .indexing import row_major
@@ -16,6 +16,7 @@ from .structure import REDUCTIONS
 from .vector_math import ELEMENTARY, FUNCTIONS, called, maximum
 
 _UNROLLED_WORK = 64
+_INTERLEAVED = 4
 
 
 def neutral(node: Node) -> float:
@@ -39,8 +40,6 @@ class Nest:
         self.nodes, self.space, self.storage, self.code = nodes, space, storage, space.code
         self.reductions = [node for node in nodes if node.op in REDUCTIONS]
         self.slots: dict[Node, str] = {}
-        work = sum(10 if node.op in ELEMENTARY else 1 for node in nodes)
-        self.unroll = min(max(_UNROLLED_WORK // work, 1), 4)
 
     def emit(self) -> None:
         for node in self.reductions:
@@ -60,58 +59,99 @@ class Nest:
 
     def _level(self, index: list[Index]) -> None:
         depth, rank = len(index), len(self.space.shape)
+        if depth == rank:
+            self._body([index])
+            return
         opening = [node for node in self.reductions if _register_depth(node) == depth]
         for node in opening:
             start = self.code.constant(neutral(node), node.dtype)
             self.slots[node] = self.code.slot(start.kind)
             start.store(self.slots[node])
-        if depth == rank:
-            self._body(index)
-        else:
-            for i in self.space.along(depth, self.unroll if depth == rank - 1 else 1):
+        if depth < rank - 1:
+            for i in self.space.along(depth):
                 self._level([*index, i])
+        else:
+            for tile in self.space.tiles(depth, self._together()):
+                self._body([[*index, i] for i in tile])
         for node in opening:
-            place = [i for k, i in enumerate(index) if k not in node.detail]
-            if node.op == "scatter":
-                place.insert(0, self.storage.of(node.args[0]).load_index(self.code, index))
-            value, target = self.code.load(self.slots[node], node.dtype), self.storage.buffers[node]
-            if self._adds_in_memory(node):
-                value = _combine(node)(target.load(self.code, place), value)
-            target.store(place, value)
+            self._add_into_result(node, index, self.code.load(self.slots[node], node.dtype))
 
-    def _body(self, index: list[Index]) -> None:
-        computed: dict[Node, Vec] = {}
+    def _together(self) -> int:
+        """How many passes of the innermost loop to write side by side."""
+        work = sum(10 if node.op in ELEMENTARY else 1 for node in self.nodes)
+        extent = self.space.extent(len(self.space.shape) - 1)[1]
+        if isinstance(extent, int) and extent <= 4 and extent * work <= _UNROLLED_WORK:
+            return extent
+        has_chains = any(node.op in ELEMENTARY for node in self.nodes)
+        is_hot = self.space.row_axis is not None and work <= _UNROLLED_WORK
+        return _INTERLEAVED if has_chains and is_hot else 1
+
+    def _add_into_result(self, node: Node, index: list[Index], value: Vec) -> None:
+        place = [i for k, i in enumerate(index) if k not in node.detail]
+        if node.op == "scatter":
+            place.insert(0, self.storage.of(node.args[0]).load_index(self.code, index))
+        target = self.storage.buffers[node]
+        if self._adds_in_memory(node):
+            value = _combine(node)(target.load(self.code, place), value)
+        target.store(place, value)
+
+    def _body(self, indices: list[list[Index]]) -> None:
         loaded: dict[Buffer, Vec] = {}
-
-        def read(array: Array, at: Sequence[Index] = index) -> Vec:
-            if array.node in computed:
-                return computed[array.node]
-            place = self.storage.of(array).at(at)
-            if place not in loaded:
-                loaded[place] = place.load(self.code)
-            return loaded[place]
-
+        passes = [_Pass(self.code, self.storage, index, loaded) for index in indices]
         for node in self.nodes:
             if node.op in REDUCTIONS:
-                so_far = self.code.load(self.slots[node], node.dtype)
-                _combine(node)(so_far, read(node.args[-1])).store(self.slots[node])
+                for each in passes:
+                    self._reduce(node, each.index, each.read(node.args[-1]))
                 continue
-            if node.op == "take":
-                chosen = self.storage.of(node.args[0]).load_index(self.code, index)
-                value = read(node.args[1], [chosen, *index])
-            elif node.op == "dot":
-                a, b = node.args
-                terms = (
-                    [*index, *map(Index, k)] for k in product(*map(range, a.shape[len(index) :]))
-                )
-                value = reduce(Vec.__add__, [read(a, at) * read(b, at) for at in terms])
-            elif node.op in ELEMENTARY and not index:  # run once, so not worth compiling again
-                value = called(node.op, FUNCTIONS[node.op], read(node.args[0]))
-            else:
-                value = FUNCTIONS[node.op](*map(read, node.args))
-            computed[node] = value.to(node.dtype)
-            if node in self.storage.buffers:
-                self.storage.buffers[node].store(index, computed[node])
+            if node.op not in ELEMENTARY:
+                values = [each.value(node) for each in passes]
+            elif self.space.shape:
+                args = [each.read(node.args[0]) for each in passes]
+                values = self.code.interleaved(FUNCTIONS[node.op], args)
+            else:  # run once, so not worth compiling again
+                values = [called(node.op, FUNCTIONS[node.op], passes[0].read(node.args[0]))]
+            for each, value in zip(passes, values, strict=True):
+                each.computed[node] = value.to(node.dtype)
+                if node in self.storage.buffers:
+                    self.storage.buffers[node].store(each.index, each.computed[node])
+
+    def _reduce(self, node: Node, index: list[Index], value: Vec) -> None:
+        if node in self.slots:
+            _combine(node)(self.code.load(self.slots[node], node.dtype), value).store(
+                self.slots[node]
+            )
+        else:
+            self._add_into_result(node, index, value)
+
+
+@dataclass
+class _Pass:
+    """The values of a nest at one index."""
+
+    code: Code
+    storage: Storage
+    index: list[Index]
+    loaded: dict[Buffer, Vec]
+    computed: dict[Node, Vec] = field(default_factory=dict)
+
+    def read(self, array: Array, at: Sequence[Index] | None = None) -> Vec:
+        if array.node in self.computed:
+            return self.computed[array.node]
+        place = self.storage.of(array).at(self.index if at is None else at)
+        if place not in self.loaded:
+            self.loaded[place] = place.load(self.code)
+        return self.loaded[place]
+
+    def value(self, node: Node) -> Vec:
+        if node.op == "take":
+            chosen = self.storage.of(node.args[0]).load_index(self.code, self.index)
+            return self.read(node.args[1], [chosen, *self.index])
+        if node.op == "dot":
+            a, b = node.args
+            inner = product(*map(range, a.shape[len(self.index) :]))
+            terms = ([*self.index, *map(Index, k)] for k in inner)
+            return reduce(Vec.__add__, [self.read(a, at) * self.read(b, at) for at in terms])
+        return FUNCTIONS[node.op](*map(self.read, node.args))
 
 
 def _coverage(node: Node, row_axis: int | None) -> tuple[bool, bool]:

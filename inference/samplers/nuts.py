@@ -18,6 +18,7 @@ from .base import Running, Sampler
 from .metric import times
 
 _DIVERGES_ABOVE = 1000.0
+_TRIALS = 3
 
 
 class NutsState(NamedTuple):
@@ -58,7 +59,7 @@ def _turns(span: Tensor, first: Tensor, last: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Nuts(Sampler):
-    target_accept_prob: float = 0.8
+    target_accept_prob: float | None = None  # None: 0.8, and shorter steps if draws then diverge
     max_tree_depth: int = 10
     full_mass: bool = False
 
@@ -76,7 +77,7 @@ class Nuts(Sampler):
         check_count("max_tree_depth", self.max_tree_depth, 1)
         if self.max_tree_depth > 20:
             raise ValueError(f"max_tree_depth can be at most 20, not {self.max_tree_depth}.")
-        if not 0 < self.target_accept_prob < 1:
+        if self.target_accept_prob is not None and not 0 < self.target_accept_prob < 1:
             raise ValueError(
                 f"target_accept_prob must be in (0, 1), not {self.target_accept_prob}."
             )
@@ -199,7 +200,7 @@ class Nuts(Sampler):
 
     def _adapt(self, s: NutsState) -> NutsState:
         averaging, size = Averaging(*s.averaging).updated(
-            self.target_accept_prob - s.acceptance_rate
+            (self.target_accept_prob or 0.8) - s.acceptance_rate
         )
         learns = s.adapting & s.finished
         return s._replace(
@@ -216,12 +217,28 @@ class Nuts(Sampler):
         def averaged() -> Tensor:
             return Averaging(*chains.state.averaging.T).average.exp()
 
+        trial = draws // 25 if self.target_accept_prob is None else 0
         chains.set(adapting=True)
         restart_averaging(chains.state.next_step_size)
-        for length, learns_scale in windows(draws, last=max(draws // 6, 15)):
+        for length, learns_scale in windows(draws - _TRIALS * trial, last=max(draws // 8, 15)):
             if learns_scale:
                 adapt_scale(chains, length)
                 restart_averaging(averaged().clamp(min=0.1))
             else:
                 chains.run(length)
-        chains.set(adapting=False, bad_steps=0, next_step_size=averaged())
+        chains.set(adapting=False, next_step_size=averaged())
+        _shorten_while_diverging(chains, trial)
+        chains.set(bad_steps=0)
+
+
+def _shorten_while_diverging(chains: Running, draws: int) -> None:
+    """Halve the step size while trial runs diverge. At a wall that is no help, and is undone."""
+    adapted, counts = chains.state.next_step_size, []
+    for _ in range(_TRIALS):
+        chains.set(bad_steps=0)
+        chains.run(draws)
+        counts.append(int(chains.state.bad_steps.sum()))
+        if counts[-1] > max(1, 0.004 * draws * len(adapted)):
+            chains.set(next_step_size=chains.state.next_step_size / 2)
+    if counts[-1] > max(10, counts[0] / 2):
+        chains.set(next_step_size=adapted)
