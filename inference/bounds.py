@@ -63,10 +63,14 @@ def _checks(fn: Distribution, value: Tensor | None, check_value: bool = True) ->
         for name, constraint in fn.arg_constraints.items():
             if isinstance(given := vars(fn).get(name), Tensor):
                 checks += _within(constraint, given)
-    with suppress(NotImplementedError):
-        if check_value and value is not None and fn.support is not None:
-            checks += _within(fn.support, value)
-    return checks
+    return checks + _in_support(fn, value) if check_value and value is not None else checks
+
+
+def _in_support(fn: Distribution, value: Tensor) -> list[Tensor]:
+    try:
+        return [] if fn.support is None else _within(fn.support, value)
+    except NotImplementedError:
+        return []
 
 
 def _in_base(fn: TransformedDistribution, value: Tensor | None) -> Tensor | None:
@@ -82,7 +86,7 @@ def _in_base(fn: TransformedDistribution, value: Tensor | None) -> Tensor | None
 def _mixture_log_prob(fn: MixtureSameFamily, value: Tensor) -> Tensor:
     components, each = fn.component_distribution, value.unsqueeze(-1 - len(fn.event_shape))
     terms = components.log_prob(each)
-    if isinstance(components, TransformedDistribution) or _within(components.support, each):
+    if isinstance(components, TransformedDistribution) or _in_support(components, each):
         for ok in _checks(components, each):
             terms = torch.where(ok, terms, -torch.inf)
     return (terms + fn.mixture_distribution.logits).logsumexp(-1)

@@ -49,6 +49,14 @@ def sample_sites(trace: Trace) -> dict[str, Site]:
     return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
 
 
+def _is_point_mass(fn: Any) -> bool:
+    return isinstance(fn, Delta) or (hasattr(fn, "base_dist") and _is_point_mass(fn.base_dist))
+
+
+def _is_masked_out(fn: Any) -> bool:
+    return getattr(fn, "_mask", None) is False
+
+
 def _bijection(site: Site) -> Transform:
     """The map from real space onto the site's support."""
     name, fn = site["name"], site["fn"]
@@ -107,14 +115,15 @@ class SetLatents(Messenger):
                     "of all the data. Remove its subsample argument."
                 )
         elif msg["is_observed"] or msg["value"] is not None:
-            pass
+            if _is_point_mass(msg["fn"]) and _is_masked_out(msg["fn"]):  # what a reparam leaves
+                msg["infer"]["_deterministic"] = True
         elif is_enumerated(msg):
             if msg["infer"]["enumerate"] != "parallel" or msg["infer"].get("num_samples"):
                 raise ValueError(
                     f"The site {msg['name']!r} can only be summed out exactly and in parallel: "
                     "mark it with infer={'enumerate': 'parallel'}."
                 )
-        elif isinstance(getattr(msg["fn"], "base_dist", msg["fn"]), Delta):
+        elif _is_point_mass(msg["fn"]):
             msg["value"], msg["is_observed"] = msg["fn"](), True
             msg["infer"]["_deterministic"] = True
         else:
@@ -237,7 +246,7 @@ class LogJoint:
         with self.context(z, validate=validate, seed=seed):
             trace = self.run_at(z, enumerated=self.enumerates)
             for name, site in sample_sites(trace).items():
-                if is_deterministic(site) and site["is_observed"]:
+                if is_deterministic(site) and _is_masked_out(site["fn"]):
                     trace.remove_node(name)
                     continue
                 try:

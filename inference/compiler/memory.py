@@ -37,9 +37,7 @@ def _constant(tensor: Tensor) -> Array:
 
 
 def _place(tensor: Tensor, source: Shape) -> Indexing | None:
-    return strided(
-        source, tuple(tensor.shape), tuple(tensor.stride()), int(tensor.storage_offset())
-    )
+    return strided(source, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 class Memory:

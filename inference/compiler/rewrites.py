@@ -78,6 +78,16 @@ def _top(
     return values.narrow(dim, 0, k).clone(), places.narrow(dim, 0, k).clone()
 
 
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    values, places = x.reshape(-1).sort() if dim is None else x.sort(dim)
+    middle = (values.shape[dim or 0] - 1) // 2
+    value, place = (y.narrow(dim or 0, middle, 1) for y in (values, places))
+    value = torch.where(values.isnan().any(dim or 0, keepdim=True), torch.nan, value)
+    if dim is None:
+        return value.squeeze(0)
+    return (value, place.clone()) if keepdim else (value.squeeze(dim), place.squeeze(dim).clone())
+
+
 def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
     return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
 
@@ -118,6 +128,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "diag_embed": _diag_embed,
     "take": lambda x, index: x.reshape(-1)[index.reshape(-1)].view(index.shape),
     "embedding": lambda table, index: table[index.reshape(-1)].view(*index.shape, -1),
+    "median": _median,
     "topk": _top,
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,

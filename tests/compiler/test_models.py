@@ -11,6 +11,7 @@ import torch
 from compiled import eager, normal
 from pyro.infer import config_enumerate
 from pyro.infer.mcmc.util import initialize_model
+from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 from pyro.ops.indexing import Vindex
 from scipy import special, stats
@@ -341,3 +342,18 @@ def test_latent_matrices(support):
     assert density(z[None])[0].item() == pytest.approx(expected)
     assert density.backend == "native"
     torch.testing.assert_close(joint.unconstrain(lambda site: matrix), z)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_point_masses_are_reported_and_keep_their_density(backend):
+    @pyro.poutine.reparam(config={"x": LocScaleReparam(0.0)})
+    def model():
+        mean = real("mean")
+        with pyro.plate("rows", 2):
+            x = pyro.sample("x", dist.Normal(mean, 3.0))
+        pyro.sample("copy", dist.Delta(x, -x.sum(), event_dim=1))
+
+    z, density = normal(2, 3), pp.log_density(model, backend=backend)
+    x = z[:, :1] + 3 * z[:, 1:]
+    torch.testing.assert_close(density.constrain(z)["x"], x)
+    np.testing.assert_allclose(density(z)[0], stats.norm.logpdf(z).sum(1) - x.sum(1).numpy())

@@ -212,6 +212,8 @@ CASES = {
             *x.sort(0, True),
             x.argsort(),
             *x.topk(2),
+            x.median(),
+            *x.median(1),
             *x.round().sort(stable=True),
         ],
         MATRIX,
