@@ -1,0 +1,1 @@
+"""The weights that classify every training pattern correctly: draws and volumes."""

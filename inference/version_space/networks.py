@@ -1,0 +1,104 @@
+"""Any network under a 0/1 likelihood, as a function of coordinates z whose prior is N(0, I)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent, Normal, TransformedDistribution
+
+from ..isolation import isolated
+from ..joint import SetLatents, Site
+from ..promotion import Promotion
+from .workers import Floats
+
+_PAIRS_AT_ONCE = 2**15  # of a member and a row
+_MOST_MEMBERS_AT_ONCE = 4096
+
+
+class Networks:
+    """`prior()` draws θ with `pyro.sample`, and `logits(x, θ)` is (rows, classes)."""
+
+    def __init__(self, prior: Callable[[], Any], logits: Callable[[Tensor, Any], Tensor]) -> None:
+        self.prior, self.logits = prior, logits
+        self.spans: dict[str, slice] = {}
+        self.size = 0
+
+        def discover(site: Site) -> Tensor:
+            shape = site["fn"].shape()
+            self.spans[site["name"]] = slice(self.size, self.size + shape.numel())
+            self.size += shape.numel()
+            try:
+                return _from_normal(site["fn"], torch.zeros(shape))
+            except NotImplementedError:
+                raise ValueError(
+                    f"The site {site['name']!r} has no quantile function, so slice sampling cannot "
+                    "reach it from a Gaussian. Use a Normal, LogNormal or Uniform prior, or the like."
+                ) from None
+
+        with isolated(), _in_float64(), SetLatents(discover):
+            prior()
+
+    def samples(self, z: Floats) -> dict[str, Tensor]:
+        """Each site's value, for each row of z."""
+        with isolated(), _in_float64():
+            return torch.vmap(lambda z: self._run(z)[1])(torch.tensor(z))
+
+    def labels(self, z: Floats, x: Tensor) -> Tensor:
+        """(members, rows): the class with the greatest logit."""
+        return self._in_blocks(lambda z: self.logits(x, self._run(z)[0]).argmax(-1), z, len(x))
+
+    def margins(self, z: Floats, x: Tensor, c: Tensor) -> Floats:
+        """(members, rows): by how much the true class's logit beats the best of the others."""
+        margins = self._in_blocks(lambda z: self._margins(z, x, c), z, len(x))
+        return margins.nan_to_num(-torch.inf).numpy()
+
+    def gradients(
+        self, z: Floats, loss: Callable[[Tensor], Tensor], x: Tensor, c: Tensor
+    ) -> Floats:
+        """The gradient of `loss(margins)` for each member."""
+        gradient = torch.func.grad(lambda z: loss(self._margins(z, x, c)))
+        return self._in_blocks(gradient, z, len(x)).nan_to_num(0.0, 0.0, 0.0).numpy()
+
+    def _margins(self, z: Tensor, x: Tensor, c: Tensor) -> Tensor:
+        logits = self.logits(x, self._run(z)[0])
+        if logits.shape[-1] == 2:
+            return (logits[:, 1] - logits[:, 0]) * (2 * c - 1)
+        is_own = c[:, None] == torch.arange(logits.shape[-1])
+        return logits.gather(1, c[:, None])[:, 0] - logits.masked_fill(is_own, -torch.inf).amax(1)
+
+    def _run(self, z: Tensor) -> tuple[Any, dict[str, Tensor]]:
+        sites = {}
+
+        def choose(site: Site) -> Tensor:
+            own = z[self.spans[site["name"]]].reshape(site["fn"].shape())
+            sites[site["name"]] = _from_normal(site["fn"], own)
+            return sites[site["name"]]
+
+        with SetLatents(choose):
+            return self.prior(), sites
+
+    def _in_blocks(self, function: Callable[[Tensor], Tensor], z: Floats, rows: int) -> Tensor:
+        step = min(max(_PAIRS_AT_ONCE // rows, 1), _MOST_MEMBERS_AT_ONCE)
+        with isolated(), torch.no_grad(), _in_float64():
+            blocks = torch.from_numpy(np.ascontiguousarray(z)).split(step)
+            return torch.cat([torch.vmap(function)(block) for block in blocks])
+
+
+def _in_float64() -> Promotion:
+    return Promotion(torch.float64, torch.device("cpu"))
+
+
+def _from_normal(prior: Distribution, z: Tensor) -> Tensor:
+    """The value that has this prior when z is standard normal."""
+    if isinstance(prior, Independent):
+        return _from_normal(prior.base_dist, z)
+    if isinstance(prior, Normal):
+        return prior.loc + prior.scale * z
+    if isinstance(prior, TransformedDistribution):
+        z = _from_normal(prior.base_dist, z)
+        for transform in prior.transforms:
+            z = transform(z)
+        return z
+    return prior.icdf(torch.special.ndtr(z))

@@ -1,0 +1,97 @@
+"""The perceptron: x causes c, by the side of a hyperplane that it falls on."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppmodels.inference.posterior import Posterior
+from ppmodels.process import Process, Sizes, Theta, _count_rows
+from ppmodels.settings import Settings
+
+
+class Perceptron(Process):
+    """Two classes, and a posterior that is the version space.
+
+        weight, bias ~ N(0, 1)      x ~ N(0, I)      c = [weight · x + bias + noise × ε > 0]
+
+    The methods are "committee" (exact draws), "gibbs" (one draw), "bayes_point" (their mean
+    direction), "ensemble" (the perceptron rule, from independent starts) and "map". Without noise
+    "map" is the perceptron of maximum margin, which is its limit as the noise vanishes.
+
+    Args:
+        noise: 0 is the 0/1 likelihood, for separable data. Above 0 it is probit regression.
+        fit_intercept: Whether there is a bias. Without one the inputs are not standardised, since
+            that would move the origin.
+    """
+
+    methods = ("committee", "map", "ensemble", "bayes_point", "gibbs")
+    objectives = ("conditional",)
+
+    def __init__(self, *, noise: float = 0.0, fit_intercept: bool = True) -> None:
+        self.noise = noise
+        self.fit_intercept = fit_intercept
+
+    def prior(self, sizes: Sizes) -> Theta:
+        self._check(sizes)
+        normal = dist.Normal(0.0, 1.0)
+        theta = {"weight": pyro.sample("weight", normal.expand([sizes.inputs]).to_event(1))}
+        if self.fit_intercept:
+            theta["bias"] = pyro.sample("bias", normal)
+        return theta
+
+    def head(self, x: Tensor, theta: Theta) -> Distribution:
+        a = x @ theta["weight"] + theta.get("bias", 0.0)
+        if self.noise:
+            logits = torch.special.log_ndtr(torch.stack([-a, a], dim=-1) / self.noise)
+        else:
+            logits = torch.stack([a <= 0, a > 0], dim=-1).to(a.dtype).log()
+        return dist.Categorical(logits=logits)
+
+    def model(
+        self,
+        x: Tensor | None = None,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+        rows: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Draw θ, then x, then c, holding fixed whichever are given. Returns (x, c)."""
+        if x is None and c is not None:
+            raise ValueError("In a Perceptron x causes c, so c cannot be given without x.")
+        rows = _count_rows(x, c, rows)
+        parameters = self._parameters(x, c, sizes, theta)
+        inputs = dist.Normal(torch.zeros_like(parameters["weight"]), 1.0).to_event(1)
+        with pyro.plate("rows", rows, dim=-1):
+            x = pyro.sample("x", inputs, obs=x)
+            return x, pyro.sample("c", self.head(x, parameters), obs=c)  # type: ignore[arg-type]
+
+    @property
+    def standardise_inputs(self) -> bool:  # type: ignore[override]
+        return self.fit_intercept
+
+    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior:
+        from ppmodels.inference.version_space.perceptrons import fit  # numba is slow to import
+
+        self._check(sizes)
+        if settings.device != "cpu":
+            raise ValueError("A Perceptron is fitted on the CPU: leave device at 'cpu'.")
+        counts = settings.num_chains, settings.num_warmup, settings.num_samples
+        data = x.numpy(), c.numpy(), self.fit_intercept, self.noise
+        return fit(*data, settings.method, *counts, settings.seed, settings.progress)
+
+    def _check(self, sizes: Sizes) -> None:
+        if not (isinstance(self.noise, Real) and 0 <= float(self.noise) < math.inf):
+            raise ValueError(f"noise must be a finite number, 0 or more, not {self.noise!r}.")
+        if self.fit_intercept not in (True, False):
+            raise ValueError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
+        if sizes.classes != 2:
+            raise ValueError(
+                f"A Perceptron separates two classes, not {sizes.classes}. For more, use a Network."
+            )

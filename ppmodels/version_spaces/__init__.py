@@ -1,0 +1,1 @@
+"""What users call to sample, measure and draw a version space."""

@@ -1,0 +1,117 @@
+"""Members that vote: perceptrons, or networks of any process."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import special
+from torch import Tensor
+
+from ppmodels.inference.version_space.networks import Networks
+from ppmodels.process import Process, Sizes, Theta
+
+Floats = NDArray[np.float64]
+_PAIRS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Family:
+    """What members share: the process, and what it was told of the data."""
+
+    process: Process
+    sizes: Sizes
+    classes: NDArray[Any]
+    columns: list[Any] | None
+
+    def inputs(self, X: Any) -> Tensor:
+        if self.columns is not None and list(getattr(X, "columns", self.columns)) != self.columns:
+            raise ValueError(f"X has the columns {list(X.columns)}, not {self.columns}.")
+        x = self.process.prepare(X).double()
+        if x.shape[-1] != self.sizes.inputs:
+            raise ValueError(f"X has {x.shape[-1]} columns, not {self.sizes.inputs}.")
+        return x
+
+    def networks(self) -> Networks:
+        def logits(x: Tensor, theta: Theta) -> Tensor:
+            return self.process.head(x, theta).logits  # type: ignore[attr-defined]
+
+        return Networks(lambda: self.process.prior(self.sizes), logits)
+
+
+class Committee:
+    """Equally weighted members. A tied vote goes to the smallest label."""
+
+    def __init__(self, family: Family, points: Floats) -> None:
+        self._family, self._points = family, points
+        self.classes_ = family.classes
+
+    def __len__(self) -> int:
+        return len(self._points)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} members of {self._family.process!r}>"
+
+    def votes(self, X: Any, soft: bool = False) -> NDArray[Any]:
+        """(members, rows) labels; if `soft`, (members, rows, classes) probabilities."""
+        if soft:
+            return np.concatenate([self._probabilities(x) for x in self._blocks(X)], axis=1)
+        return self.classes_[np.hstack([self._labels(x) for x in self._blocks(X)])]
+
+    def shares(self, X: Any) -> Floats:
+        """(rows, classes): the share of the members that gives each row each label."""
+        classes = np.arange(len(self.classes_))
+        return np.vstack([(self._labels(x)[..., None] == classes).mean(0) for x in self._blocks(X)])
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The majority's label for each row."""
+        return self.classes_[self.shares(X).argmax(1)]
+
+    def _blocks(self, X: Any) -> Iterator[Tensor]:
+        yield from self._family.inputs(X).split(max(1, min(_PAIRS_AT_ONCE // len(self), 4096)))
+
+    def _labels(self, x: Tensor) -> NDArray[np.intp]:
+        raise NotImplementedError
+
+    def _probabilities(self, x: Tensor) -> Floats:
+        return np.eye(len(self.classes_))[self._labels(x)]
+
+
+class Perceptrons(Committee):
+    """A member gives the greater label where weights · x + intercept > 0."""
+
+    @property
+    def weights(self) -> Floats:
+        """(members, inputs)."""
+        return self._points[:, : self._family.sizes.inputs]
+
+    @property
+    def intercepts(self) -> Floats:
+        """(members,); zeros without a bias."""
+        return self._points[:, self._family.sizes.inputs :].sum(1)
+
+    def _sums(self, x: Tensor) -> Floats:
+        return self.weights @ x.numpy().T + self.intercepts[:, None]
+
+    def _labels(self, x: Tensor) -> NDArray[np.intp]:
+        return (self._sums(x) > 0).astype(np.intp)
+
+    def _probabilities(self, x: Tensor) -> Floats:
+        if noise := self._family.process.noise:
+            return special.ndtr(self._sums(x)[..., None] * [-1, 1] / noise)
+        return super()._probabilities(x)
+
+
+class NetworkCommittee(Committee):
+    """A member gives the label that its head finds most probable."""
+
+    @property
+    def samples(self) -> dict[str, Tensor]:
+        """The value of each site of the prior, with members on the first axis."""
+        with torch.no_grad():
+            return self._family.networks().samples(self._points)
+
+    def _labels(self, x: Tensor) -> NDArray[np.intp]:
+        return self._family.networks().labels(self._points, x).numpy()

@@ -1,0 +1,66 @@
+"""The short way from a table to its version space."""
+
+from typing import Any
+
+import torch
+from sklearn.base import clone
+
+from ppmodels.inference.options import check_count
+from ppmodels.process import Process, Sizes
+from ppmodels.processes.perceptron import Perceptron
+from ppmodels.version_spaces.committees import Family
+from ppmodels.version_spaces.labels import encode_labels
+from ppmodels.version_spaces.spaces import Effort, NetworkSpace, PerceptronSpace
+
+
+def version_space(
+    X: Any,
+    y: Any,
+    num_samples: int = 1001,
+    fit_intercept: bool = False,
+    seed: int = 0,
+    *,
+    noise: float = 0.0,
+    process: Process | None = None,
+    classes: Any = None,
+    num_particles: int | None = None,
+    progress: bool = True,
+) -> Any:
+    """Draw from the weights that classify every row of X. The inputs are used as they are.
+
+    Args:
+        num_samples: The number of members.
+        fit_intercept, noise: Those of the `Perceptron`, which is the default process.
+        process: Another process, such as `Network(hidden=(4,), activation="sign")`, whose prior and
+            head are then used under a 0/1 likelihood.
+        classes: All the labels, if y lacks some.
+        num_particles: For the volume. None chooses enough for a standard error of 0.05 nats, within
+            a budget, for a perceptron; and 1,000 or `num_samples` for a network.
+    """
+    check_count("num_samples", num_samples, 1)
+    check_count("seed", seed, 0)
+    if num_particles is not None:
+        check_count("num_particles", num_particles, 128)
+    if process is None:
+        process = Perceptron(noise=noise, fit_intercept=fit_intercept)
+    elif not isinstance(process, Process):
+        raise TypeError(f"process must be a Process, such as Network(), not {process!r}.")
+    elif noise or fit_intercept:
+        raise ValueError("noise and fit_intercept describe the default process: drop them or it.")
+    process = clone(process)
+    process._check_task("classify")
+    x = process.prepare(X)
+    if x.ndim != 2:
+        raise ValueError(
+            f"A version space needs a table, which {type(process).__name__} is not for."
+        )
+    x = x.double()
+    labels, c = encode_labels(y, len(x), classes)
+    sizes = Sizes(x.shape[1], len(labels))
+    process._check_inputs(x, sizes)
+    family = Family(process, sizes, labels, list(X.columns) if hasattr(X, "columns") else None)
+    effort = Effort(num_samples, num_particles, seed, progress)
+    if isinstance(process, Perceptron):
+        process._check(sizes)
+        return PerceptronSpace(family, x, torch.tensor(c), effort)
+    return NetworkSpace(family, x, torch.tensor(c), effort)
