@@ -6,31 +6,69 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .comparison.compare import compare as compare
     from .estimators.classifier import Classifier as Classifier
+    from .estimators.objective import cross_entropy as cross_entropy
+    from .estimators.objective import relative_entropy as relative_entropy
+    from .estimators.objective import train_guide as train_guide
     from .estimators.regressor import Regressor as Regressor
     from .inference.compiler.scan import scan as scan
+    from .inference.decisions import decide as decide
     from .inference.density import log_density as log_density
     from .inference.errors import ConvergenceWarning as ConvergenceWarning
     from .inference.errors import FallbackWarning as FallbackWarning
     from .inference.posterior import Posterior as Posterior
+    from .inference.samplers.base import Sampler as Sampler
     from .inference.sampling import sample as sample
     from .process import Process as Process
+    from .processes.exact_gibbs import ExactGibbs as ExactGibbs
+    from .processes.hmm import HMM as HMM
+    from .processes.least_squares import fit_hidden_layer as fit_hidden_layer
+    from .processes.least_squares import fit_output_layer as fit_output_layer
+    from .processes.least_squares import webb_lowe as webb_lowe
+    from .processes.linear import Linear as Linear
+    from .processes.linear_filter import LinearFilter as LinearFilter
+    from .processes.mixture import Mixture as Mixture
     from .processes.network import Network as Network
+    from .processes.perceptron import Perceptron as Perceptron
+    from .processes.rbf import RBF as RBF
     from .sizes import Sizes as Sizes
+    from .version_spaces.curves import learning_curves as learning_curves
+    from .version_spaces.entry import version_space as version_space
+    from .version_spaces.mitchell import candidate_elimination as candidate_elimination
+    from .version_spaces.plots import plot_learning_curves as plot_learning_curves
 
 # Names load on first use, so that `ppmodels --help` does not wait for torch.
 _MODULE_OF = {
     "Classifier": ".estimators.classifier",
     "ConvergenceWarning": ".inference.errors",
+    "ExactGibbs": ".processes.exact_gibbs",
     "FallbackWarning": ".inference.errors",
+    "HMM": ".processes.hmm",
+    "Linear": ".processes.linear",
+    "LinearFilter": ".processes.linear_filter",
+    "Mixture": ".processes.mixture",
     "Network": ".processes.network",
+    "Perceptron": ".processes.perceptron",
     "Posterior": ".inference.posterior",
     "Process": ".process",
+    "RBF": ".processes.rbf",
     "Regressor": ".estimators.regressor",
+    "Sampler": ".inference.samplers.base",
     "Sizes": ".sizes",
+    "candidate_elimination": ".version_spaces.mitchell",
     "compare": ".comparison.compare",
+    "cross_entropy": ".estimators.objective",
+    "decide": ".inference.decisions",
+    "fit_hidden_layer": ".processes.least_squares",
+    "fit_output_layer": ".processes.least_squares",
+    "learning_curves": ".version_spaces.curves",
     "log_density": ".inference.density",
+    "plot_learning_curves": ".version_spaces.plots",
+    "relative_entropy": ".estimators.objective",
     "sample": ".inference.sampling",
     "scan": ".inference.compiler.scan",
+    "train_guide": ".estimators.objective",
+    "version_space": ".version_spaces.entry",
+    "webb_lowe": ".processes.least_squares",
 }
 __all__ = list(_MODULE_OF)
 

@@ -1,9 +1,10 @@
 """One definition of how data arise, and the three Pyro programs that follow from it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyro
@@ -19,8 +20,11 @@ from torch.distributions import Distribution
 
 from ppmodels.fitted import Fitted
 from ppmodels.inference.isolation import isolated
+from ppmodels.inference.options import check_count
 from ppmodels.inference.posterior import Posterior
+from ppmodels.inference.promotion import Promotion
 from ppmodels.settings import Settings
+from ppmodels.simulated import Simulated
 from ppmodels.sizes import Sizes
 
 Theta = dict[str, Tensor]
@@ -37,7 +41,7 @@ class Process(BaseEstimator):
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
     methods: ClassVar[tuple[str, ...]] = ("committee", "map", "ensemble")
     objectives: ClassVar[tuple[str, ...]] = ("conditional", "joint")
-    """The joint objective needs a `cause` and an `effect` with normalised, differentiable densities."""
+    """The joint objective needs `cause` and `effect` to be normalised and differentiable."""
     vector_targets: ClassVar[bool] = False
     """Whether a continuous c may be a vector, of length `sizes.targets`."""
     standardise_inputs: ClassVar[bool] = True
@@ -57,15 +61,7 @@ class Process(BaseEstimator):
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         """q(c|x,θ), of batch shape (rows,). By default Bayes' rule: ∝ Q(c|θ) Q(x|c,θ)."""
-        cause = self.cause(theta)
-        if not isinstance(cause, torch.distributions.Categorical):
-            raise TypeError(
-                f"{type(self).__name__} must define head(x, theta): Bayes' rule is applied only "
-                f"when cause() is a Categorical, and it is a {type(cause).__name__}."
-            )
-        classes = torch.arange(cause.logits.shape[-1], device=x.device)
-        effect = self._row_effect(classes, theta, x)
-        return dist.Categorical(logits=cause.logits + effect.log_prob(x.unsqueeze(1)))
+        return self._bayes_rule(x, theta)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         """Each site that is a prior scale, with the Normal sites it scales; ("c",) for noise."""
@@ -132,6 +128,63 @@ class Process(BaseEstimator):
         with pyro.plate("rows", rows, dim=-1):
             return pyro.sample("c", head, obs=c)  # type: ignore[arg-type]
 
+    def simulate(
+        self, rows: int, sizes: Sizes, theta: Mapping[str, Any] | None = None, *, seed: int = 0
+    ) -> Simulated:
+        """Draw pairs (x, c) in float64, at θ or else at one draw from the prior."""
+        check_count("rows", rows, 1)
+        check_count("seed", seed, 0)
+        with in_float64(seed, validate=True):
+            given = None if theta is None else {k: _as_tensor(v) for k, v in theta.items()}
+            drawn = self._parameters(None, None, sizes, given)
+            # A stream of its own, so that θ and the rows are independent whichever seed gave θ.
+            torch.default_generator.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
+            x, c = self.model(sizes=sizes, theta=drawn, rows=rows)
+        return Simulated(sizes, drawn, x, c, self._unprepared(x), self._posterior_in_float64)
+
+    def _unprepared(self, x: Tensor) -> Any:
+        """The inverse of `prepare`."""
+        return x.numpy()
+
+    def _bayes_rule(self, x: Tensor, theta: Theta) -> Distribution:
+        cause = self.cause(theta)
+        if not isinstance(cause, torch.distributions.Categorical):
+            raise TypeError(
+                f"{type(self).__name__} must define head(x, theta): Bayes' rule is applied only "
+                f"when cause() is a Categorical, and it is a {type(cause).__name__}."
+            )
+        classes = torch.arange(cause.logits.shape[-1], device=x.device)
+        effect = self._row_effect(classes, theta, x)
+        return dist.Categorical(logits=cause.logits + effect.log_prob(x.unsqueeze(1)))
+
+    def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
+        """Q(c|x,θ). A head may be simpler than that, so it is trusted only if it must be."""
+        if "joint" not in self.objectives:
+            return self.head(x, theta)
+        cause = self.cause(theta)
+        if isinstance(cause, torch.distributions.Categorical):
+            return self._bayes_rule(x, theta)
+        head = self.head(x, theta)
+        # If the head is exact, Q(c) Q(x|c) / q(c|x) is Q(x) whatever c is.
+        first, second = (
+            cause.log_prob(c) + self._row_effect(c, theta, x).log_prob(x) - head.log_prob(c)
+            for c in (head.sample(), head.sample())
+        )
+        if not torch.allclose(first, second, rtol=1e-6, atol=1e-4):
+            raise ValueError(
+                f"{type(self).__name__}.head is not the exact inversion of its cause and effect, "
+                "so the true posterior is not known. E can still be measured, by cross_entropy."
+            )
+        return head
+
+    def _posterior_in_float64(self, x: Tensor, theta: Theta) -> Distribution:
+        with in_float64(seed=0):
+            return self._true_posterior(x, theta)
+
+    def _for_objective(self, objective: str) -> Self:
+        """The process to fit. A joint fit may need sites that the head ignores."""
+        return self
+
     def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Sites that a fit holds at values taken from the data, and stores with its draws."""
         return {}
@@ -142,6 +195,9 @@ class Process(BaseEstimator):
 
     def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
         """Refuse an x that the head cannot take. Unlike the head, this may branch on values."""
+
+    def _check_fit(self, x: Tensor, theta: Theta) -> None:
+        """Warn if the head is doubtful at the training inputs and one member's θ."""
 
     def _view(self, fitted: Fitted) -> Any:
         """What an estimator offers as `model_`: the family's own results, in the user's terms."""
@@ -239,6 +295,21 @@ class Process(BaseEstimator):
                 f"shape is {tuple(effect.event_shape)}. Is .to_event(1) missing?"
             )
         return effect
+
+
+@contextmanager
+def in_float64(seed: int | None = None, *, validate: bool = False) -> Iterator[None]:
+    """Run a process as inference does, so that its float32 constants can meet float64 values."""
+    promotion = Promotion(torch.float64, torch.device("cpu"))
+    with isolated(seed=seed, validate=validate), torch.no_grad(), promotion:
+        yield
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """Plain numbers are parameters, even if whole. Only a tensor can hold indices."""
+    if not isinstance(value, Tensor):
+        return torch.tensor(np.asarray(value, dtype=float))
+    return value.detach().double() if value.is_floating_point() else value
 
 
 def _count_rows(x: Tensor | None, c: Tensor | None, rows: int | None = None) -> int:

@@ -37,6 +37,9 @@ class SequenceProcess(Process):
         """None leaves it to the data: text, and integers of shape (steps,), are symbols."""
         return None
 
+    def _unprepared(self, x: Tensor) -> Any:
+        return unpack(x)
+
     def _input_sizes(self, x: Tensor) -> Sizes:
         if x.ndim != 3 or x.shape[-1] < 2:
             raise ValueError(

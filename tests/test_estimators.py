@@ -20,8 +20,10 @@ from sklearn.utils.estimator_checks import check_estimator
 from ppmodels.estimators import base, members
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
+from ppmodels.inference.posterior import Posterior
 from ppmodels.process import Process, Sizes
 from ppmodels.processes.network import Network
+from ppmodels.sequences import SequenceProcess
 
 SHORT = {"num_chains": 2, "num_warmup": 100, "num_samples": 50, "progress": False}
 short_runs = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
@@ -272,6 +274,162 @@ def test_an_interrupted_refit_leaves_the_earlier_fit(known_draws, table, monkeyp
         classifier.set_params(process__activation="sigmoid").fit(ROWS, [0, 1, 0])
     np.testing.assert_array_equal(classifier.predict_proba(X), before)
     assert list(classifier.classes_) == ["fig", "pear", "plum"]
+
+
+def test_vector_targets_are_scaled_column_by_column(known_draws, table):
+    X, _, y = table
+    Y = np.stack([y, X[:, 0] / 1000], axis=1)
+    regressor = Regressor(Network(4)).fit(X, Y)
+    means = Y.mean(0) + Y.std(0) * outputs(regressor, X)
+    stds = Y.std(0) * regressor.posterior_.samples["noise_scale"].reshape(6, 1, -1).numpy()
+    mean, std = regressor.predict(X, return_std=True)
+    np.testing.assert_allclose(regressor.posterior_.c, stats.zscore(Y), atol=1e-12)
+    np.testing.assert_allclose(regressor.votes(X), means, rtol=1e-10)
+    np.testing.assert_allclose(mean, means.mean(0), rtol=1e-10)
+    np.testing.assert_allclose(std**2, (means**2 + stds**2).mean(0) - mean**2, rtol=1e-8)
+    expected = special.logsumexp(stats.norm.logpdf(Y, means, stds).sum(-1), axis=0, b=1 / 6)
+    np.testing.assert_allclose(regressor.log_predictive(X, Y), expected, rtol=1e-9)
+    with pytest.raises(ValueError, match="1 columns, but in training it had 2"):
+        regressor.log_predictive(X, y)
+    with pytest.raises(ValueError, match="takes one target"):
+        Classifier().fit(X, Y > 0)
+
+
+class Bag(SequenceProcess):
+    """Each step adds its own term to the logits."""
+
+    def prior(self, sizes):
+        shape = [sizes.symbols or sizes.inputs, sizes.classes]
+        return {"weight": pyro.sample("weight", dist.Normal(0.0, 1.0).expand(shape).to_event(2))}
+
+    def head(self, x, theta):
+        weight = theta["weight"]
+        terms = x[..., :-1] @ weight if x.is_floating_point() else weight[x[..., 0]]
+        return dist.Categorical(logits=(terms * x[..., -1:]).sum(1))
+
+
+def bag_weights(classifier):
+    return classifier.posterior_.samples["weight"].flatten(0, 1).numpy()
+
+
+def test_channels_are_standardised_over_real_steps_and_padding_has_no_effect(known_draws, seed):
+    X = [np.random.default_rng(seed + n).normal([50, -3], [9, 1], (n, 2)) for n in (1, 2, 5)]
+    classifier, steps = Classifier(Bag()).fit(X, ["a", "b", "a"]), np.concatenate(X)
+    assert classifier.sizes_ == Sizes(2, 2, steps=5)
+    queries = [*X, np.tile(X[1], (4, 1))]  # the last is longer than any in training
+    totals = np.stack([((query - steps.mean(0)) / steps.std(0)).sum(0) for query in queries])
+    expected = special.softmax(totals @ bag_weights(classifier), axis=-1).mean(0)
+    np.testing.assert_allclose(classifier.predict_proba(queries), expected)
+    np.testing.assert_allclose([classifier.predict_proba([q])[0] for q in queries], expected)
+    with pytest.raises(ValueError, match="1 channels, but those in training had 2"):
+        classifier.predict([[1.0, 2.0]])
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        list,
+        np.array,
+        torch.tensor,
+        lambda s: "".join(map(str, s)),
+        lambda s: pd.Series(s, dtype=str),
+    ],
+)
+def test_classes_share_one_alphabet(known_draws, spell):
+    classifier = Classifier(Bag()).fit([spell([7, 2, 2]), spell([9, 2])], ["A", "B"])
+    expected = special.softmax(bag_weights(classifier)[:, 1:].sum(1), axis=-1).mean(0)
+    np.testing.assert_allclose(classifier.predict_proba([spell([7, 9])])[0], expected)
+    with pytest.raises(ValueError, match=r"Sequence 1 has the symbol '?3'?, which was not seen"):
+        classifier.predict([spell([2]), spell([2, 3])])
+
+
+def test_named_channels_must_keep_their_order(known_draws):
+    frame = pd.DataFrame({"u": [1.0, 2.0], "v": [5.0, 3.0]})
+    classifier = Classifier(Bag()).fit([frame, frame + 1], [0, 1])
+    with pytest.raises(ValueError, match=r"in training they were \['u', 'v'\]"):
+        classifier.predict([frame[["v", "u"]]])
+
+
+@pytest.mark.parametrize(
+    ("X", "message"),
+    [
+        ([[0, 1], []], "Sequence 1 is empty"),
+        ([np.ones((0, 2)), np.ones((3, 2))], "Sequence 0 is empty"),
+        ([[0.5], [1.0, np.nan]], "Sequence 1 has a missing value at step 1"),
+        ([["a"], ["b", None]], "Sequence 1 has a missing value at step 1"),
+        ([[0.5], [np.inf]], "Sequence 1 is infinite at step 0"),
+        ([np.ones((2, 3)), np.ones((3, 2))], "Sequence 1 has 2 channels"),
+        ([[[1.0, 2.0], [3.0]], [[1.0, 2.0]]], "Sequence 0 must have shape"),
+        ([[0.5], ["a"]], "Sequence 1 holds 'a'"),
+        ([[1], ["1"]], "of one type"),
+        ([0.5, 1.5], "even if it holds only one"),
+        ([], "no sequences"),
+        (pd.DataFrame({"step": [0, 1]}), "list of sequences"),
+    ],
+)
+def test_bad_sequences_are_named(X, message):
+    with pytest.raises(ValueError, match=message):
+        Classifier(Bag()).fit(X, [0, 1])
+
+
+class Thresholds(Process):
+    """A hard head, and a fit of its own: two members, which disagree between -1 and 1."""
+
+    standardise_inputs = False
+
+    def prior(self, sizes):
+        return {"cut": pyro.sample("cut", dist.Normal(0.0, 1.0))}
+
+    def head(self, x, theta):
+        above = x[:, 0] > theta["cut"]
+        return dist.Categorical(logits=torch.stack([~above, above], -1).to(x.dtype).log())
+
+    def _own_fit(self, x, c, sizes, settings):
+        return Posterior({"cut": torch.tensor([[-1.0, 1.0]])}, "by hand")
+
+
+def test_hard_votes_give_exact_shares_and_ties_go_to_the_smallest_label():
+    classifier, X = Classifier(Thresholds()).fit(ROWS, ["no", "yes", "yes"]), [[-2], [0], [2]]
+    mean, spread = classifier.predict_proba(X, return_std=True)
+    np.testing.assert_allclose(mean, [[1, 0], [0.5, 0.5], [0, 1]])
+    np.testing.assert_allclose(spread[:, 0], [0, 0.5, 0])
+    assert classifier.predict(X).tolist() == ["no", "no", "yes"]
+    assert classifier.votes(X, soft=True)[..., 1].tolist() == [[0, 1, 1], [0, 0, 1]]
+    assert classifier.log_predictive(X, ["yes"] * 3).tolist() == [-np.inf, np.log(0.5), 0]
+    assert not hasattr(classifier, "model_")
+
+
+class Wave(Process):
+    """The posterior of the frequency has many modes, and the offset is taken from the data."""
+
+    tasks = ("regress",)
+    standardise_inputs = False
+
+    def prior(self, sizes):
+        return {name: pyro.sample(name, dist.Normal(0.0, 30.0)) for name in ("frequency", "origin")}
+
+    def head(self, x, theta):
+        return dist.Normal(
+            2**0.5 * torch.sin(theta["frequency"] * (x[:, 0] - theta["origin"])), 0.3
+        )
+
+    def start(self, x, c, sizes, seed):
+        return {"frequency": torch.tensor(99.9)}
+
+    def _fixed_sites(self, x, c, sizes, seed):
+        return {"origin": x.min()}
+
+
+@short_runs
+@pytest.mark.parametrize("method", ["map", "committee"])
+def test_a_fit_begins_at_the_start_and_keeps_its_fixed_sites(method, seed):
+    x = np.append(0, np.random.default_rng(seed).uniform(0, 5, 99))
+    regressor = Regressor(Wave(), method, random_state=seed, **SHORT)
+    regressor.fit(x[:, None] + 3, np.sin(100 * x))
+    samples = regressor.posterior_.samples
+    np.testing.assert_allclose(samples["frequency"], 100, atol=0.15)
+    assert samples["origin"].shape == samples["frequency"].shape and (samples["origin"] == 3).all()
+    assert regressor.score(x[:, None] + 3, np.sin(100 * x)) > 0.9
 
 
 def crossed(seed, rows):

@@ -153,7 +153,6 @@ def test_pyro_reads_the_graph_that_render_model_draws(process):
 
 
 def test_render_model():
-    pytest.importorskip("graphviz")
     graph = pyro.render_model(Blobs().model, (torch.randn(4, 2), torch.tensor([0, 1, 2, 0])))
     assert "c -> x" in graph.source
 

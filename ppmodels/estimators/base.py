@@ -21,7 +21,7 @@ from ppmodels.estimators.members import member_chunks, member_output_chunks, mem
 from ppmodels.estimators.methods import fit_posterior
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.fitted import Fitted
-from ppmodels.process import Process
+from ppmodels.process import Process, in_float64
 from ppmodels.processes.network import Network
 from ppmodels.sequences import SequenceProcess
 from ppmodels.settings import Settings
@@ -96,7 +96,7 @@ class Estimator(BaseEstimator):
             targets=c.shape[1] if c.ndim == 2 else None,
         )
         self.process_._check_inputs(x, self.sizes_)
-        settings = Settings(
+        self._settings = Settings(
             method=self.method,
             objective=self.objective,
             sampler=self.sampler,
@@ -108,7 +108,11 @@ class Estimator(BaseEstimator):
             progress=self.progress,
             seed=_seed(self.random_state),
         )
-        self.posterior_ = fit_posterior(self.process_, x, c, self.sizes_, settings)
+        self.posterior_ = fit_posterior(self.process_, x, c, self.sizes_, self._settings)
+        last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
+        thetas = member_thetas(self.process_, self.sizes_, last)
+        with in_float64():
+            self.process_._check_fit(x, {name: values[0] for name, values in thetas.items()})
 
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         """Learn how y becomes c, and return c."""
@@ -129,7 +133,7 @@ class Estimator(BaseEstimator):
                 f"{type(process).__name__} has no objective {self.objective!r}: "
                 f"choose from {process.objectives}."
             )
-        return process
+        return process._for_objective(self.objective)
 
     def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
         if y is None:

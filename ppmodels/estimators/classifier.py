@@ -1,15 +1,20 @@
 """A scikit-learn classifier from any process."""
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ppmodels.estimators.base import Estimator, log_mean_exp
+from ppmodels.estimators.members import member_class_priors
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -42,7 +47,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
         """The log of `predict_proba`, finite even where that underflows to zero."""
-        return self._summarise(self._inputs(X), log_mean_exp).numpy()
+        return self._summarise(self._inputs(X), self._log_mean).numpy()
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
         """(rows, classes) mean probabilities and, if asked, their spread over the members."""
@@ -50,14 +55,21 @@ class Classifier(ClassifierMixin, Estimator):
             return np.exp(self.predict_log_proba(X))
 
         def mean_and_spread(log_q: Tensor) -> Tensor:
-            return torch.stack([log_mean_exp(log_q).exp(), log_q.exp().std(0, correction=0)], -1)
+            mean, weighted = self._log_mean(log_q).exp(), self._weighted(log_q)
+            shares = weighted.logsumexp(-1, keepdim=True).softmax(0)  # equal, unless reweighted
+            variance = (shares * (weighted.softmax(-1) - mean).square()).sum(0)
+            return torch.stack([mean, variance.sqrt()], -1)
 
         mean, spread = self._summarise(self._inputs(X), mean_and_spread).unbind(-1)
         return mean.numpy(), spread.numpy()
 
-    def votes(self, X: Any) -> NDArray[Any]:
-        """(members, rows): the label that each member finds most probable."""
-        best = self._summarise(self._inputs(X), lambda log_q: log_q.argmax(-1).T)
+    def votes(self, X: Any, soft: bool = False) -> NDArray[Any]:
+        """(members, rows): each member's label. If `soft`, its probabilities on a last axis."""
+        if soft:
+            x = self._inputs(X)
+            q = self._summarise(x, lambda log_q: self._weighted(log_q).softmax(-1).movedim(0, 1))
+            return q.movedim(0, 1).numpy()
+        best = self._summarise(self._inputs(X), lambda log_q: self._weighted(log_q).argmax(-1).T)
         return self.classes_[best.T.numpy()]
 
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
@@ -71,8 +83,34 @@ class Classifier(ClassifierMixin, Estimator):
                     f"y has the label {label!r}, which was not seen in training. "
                     f"The classes are {list(index)}."
                 )
-        log_q = self._summarise(x, log_mean_exp).numpy()
+        log_q = self._summarise(x, self._log_mean).numpy()
         return log_q[np.arange(len(x)), [index[label] for label in labels]]
+
+    def with_class_prior(self, prior: Any) -> Self:
+        """A copy that predicts for other class frequencies, without training again.
+
+        q(c|x) is multiplied by the new prior over the one in training, and renormalised. `prior`
+        maps each label to a positive weight, or lists weights in the order of `classes_`, or is
+        "uniform".
+        """
+        check_is_fitted(self)
+        log_prior = _class_weights(prior, self.classes_.tolist()).log()
+        if self._settings.objective == "joint":
+            # A generative fit's Q(c) may be fixed, and so need not follow the frequencies.
+            trained = member_class_priors(self.process_, self.sizes_, self.posterior_.samples).mean(
+                0
+            )
+        else:
+            trained = self._class_frequencies
+        swapped = copy.copy(self)
+        swapped._log_class_weights = log_prior.log_softmax(0) - trained.log()
+        return swapped
+
+    def _weighted(self, log_q: Tensor) -> Tensor:
+        return log_q if self._log_class_weights is None else log_q + self._log_class_weights
+
+    def _log_mean(self, log_q: Tensor) -> Tensor:
+        return self._weighted(log_mean_exp(log_q)).log_softmax(-1)
 
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         check_classification_targets(y)
@@ -81,4 +119,24 @@ class Classifier(ClassifierMixin, Estimator):
             raise ValueError(
                 f"y has only one class, {self.classes_.tolist()[0]!r}; at least two are needed."
             )
+        self._class_frequencies = torch.tensor(np.bincount(c) / len(c))
+        self._log_class_weights = None
         return torch.tensor(c, dtype=torch.int64)
+
+
+def _class_weights(prior: Any, labels: list[Any]) -> Tensor:
+    if isinstance(prior, str):
+        if prior != "uniform":
+            raise ValueError(f"The only named prior is 'uniform', not {prior!r}.")
+        prior = np.ones(len(labels))
+    if isinstance(prior, Mapping | pd.Series):
+        prior = dict(prior.items())
+        if set(prior) != set(labels):
+            raise ValueError(
+                f"The prior has the labels {list(prior)}, but the classes are {labels}."
+            )
+        prior = [prior[label] for label in labels]
+    weights = np.array(prior, dtype=float)
+    if weights.shape != (len(labels),) or not (np.isfinite(weights) & (weights > 0)).all():
+        raise ValueError(f"The prior must give a positive weight to each of {labels}, not {prior}.")
+    return torch.tensor(weights)

@@ -1,7 +1,6 @@
 """What each member of a committee predicts, computed from its stored draw."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -9,13 +8,12 @@ from pyro import poutine
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.inference.isolation import isolated
-from ppmodels.inference.promotion import Promotion
-from ppmodels.process import Process, Sizes, Theta
+from ppmodels.process import Process, Sizes, Theta, in_float64
 
 # Member-row pairs in one pass. A layer of 16 units then takes 4 MB, whatever the table's length.
 PAIRS_AT_ONCE = 32_768
 MEMBERS_AT_ONCE = 128
+SEQUENCE_VALUES_AT_ONCE = 2**18  # pairs × steps × channels; each meets every class's every state
 
 Result = TypeVar("Result", Tensor, Theta)
 
@@ -57,6 +55,15 @@ def member_log_density_chunks(
     return member_chunks(log_density, member_thetas(process, sizes, samples), x, c)
 
 
+def member_class_priors(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Tensor:
+    """Q(c|θ), of shape (members, classes)."""
+    assert sizes.classes is not None
+    thetas, classes = member_thetas(process, sizes, samples), sizes.classes
+    with in_float64():
+        logits = _over_members(lambda t: _log_probabilities(process.cause(t), classes), thetas)
+    return logits.exp()
+
+
 def _log_probabilities(head: Distribution, classes: int) -> Tensor:
     if not isinstance(head, torch.distributions.Categorical) or head.param_shape[-1] != classes:
         raise TypeError(f"The head must be a Categorical over {classes} classes, not {head}.")
@@ -74,7 +81,7 @@ def member_thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor])
         return trace.nodes["_RETURN"]["value"]  # type: ignore[return-value]
 
     draws = {name: _double(value.flatten(0, 1)) for name, value in samples.items()}
-    with _in_float64():
+    with in_float64():
         return _over_members(rebuild, draws)
 
 
@@ -83,15 +90,18 @@ def member_chunks(
 ) -> Iterator[Tensor]:
     """function(θ, *rows) for all members, in blocks that are small enough to stay in cache."""
     members = len(next(iter(thetas.values())))
+    pairs = PAIRS_AT_ONCE
+    if data[0].ndim > 2:
+        pairs = max(min(pairs, SEQUENCE_VALUES_AT_ONCE // data[0][0].numel()), 1)
+    together = min(members, MEMBERS_AT_ONCE, pairs)
     groups = [
-        {name: value[start : start + MEMBERS_AT_ONCE] for name, value in thetas.items()}
-        for start in range(0, members, MEMBERS_AT_ONCE)
+        {name: value[start : start + together] for name, value in thetas.items()}
+        for start in range(0, members, together)
     ]
-    steps = data[0].shape[1:-1].numel()  # of a sequence; 1 in a table
-    step = max(PAIRS_AT_ONCE // (min(members, MEMBERS_AT_ONCE) * steps), 1)
+    step = pairs // together
     for chunk in zip(*(column.split(step) for column in data), strict=True):
         rows = [_double(column) for column in chunk]
-        with _in_float64():
+        with in_float64():
             outputs = torch.cat([_over_members(function, group, *rows) for group in groups])
         yield outputs
 
@@ -110,13 +120,6 @@ def _over_members(function: Callable[..., Result], members: Theta, *shared: Tens
     if isinstance(results[0], Tensor):
         return torch.stack(results)
     return {name: torch.stack([result[name] for result in results]) for name in results[0]}
-
-
-@contextmanager
-def _in_float64() -> Iterator[None]:
-    """Run a process as inference did, so that its float32 constants can meet float64 draws."""
-    with isolated(), torch.no_grad(), Promotion(torch.float64, torch.device("cpu")):
-        yield
 
 
 def _double(value: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The ways to fit a process: to its `conditional`, or under the joint objective to its `model`."""
 
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,7 +39,8 @@ def fit_posterior(
         posterior = _committee(problem, process, sizes, settings, fixed)
     else:
         posterior = _modes(problem, settings)
-    return replace(posterior, samples=_with_fixed(posterior.samples, fixed))
+    posterior.samples = _with_fixed(posterior.samples, fixed)
+    return posterior
 
 
 def _problem(
