@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import ppmodels as pp
 from ppmodels.cli.commands import app
-from ppmodels.cli.table import read_tables
+from ppmodels.cli.long_form import read_long_form
+from ppmodels.cli.table import read_cells, read_rows
 
 CLEAN = "u,v,kind\n1.5,2,a\n-3,4e2,b\n5,0.25,a\n7,8,b\n"
 
@@ -21,9 +22,16 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+LONG = "sequence,step,u,kind\n10,9,0.5,a\n10,10,1.5,a\n2,0,2.5,b\n3,1,3.5,a\n4,1,4.5,b\n"
+
+
 def write(content, name="data.csv"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return Path(name)
+
+
+def read_tables(path, test, target):
+    return read_rows(read_cells(path), test, target)
 
 
 def ppmodels(*arguments):
@@ -143,6 +151,21 @@ def test_test_labels_take_the_type_of_the_training_labels():
         (CLEAN.replace("u,", "v,"), [], "two columns named 'v'"),
         (CLEAN.replace(",", ";"), [], "only one column, 'u;v;kind'"),
         (CLEAN.encode("utf-16"), [], "not UTF-8"),
+        (CLEAN, ["--set", "hiden=3"], "For network: activation, hidden"),
+        (CLEAN, ["--set", "hidden=wide", "--folds", "2"], "hidden must be"),
+        (CLEAN, ["--symbols"], "for sequences"),
+        (CLEAN, ["--model", "hmm"], "must have one column 'sequence'"),
+        (LONG, ["--model", "network"], "holds sequences"),
+        (LONG, ["--test", "test.csv"], "test.csv must have one column 'sequence'"),
+        (LONG, ["--target", "step"], "cannot be the column 'step'"),
+        (LONG, ["--task", "regress"], "HMM cannot regress"),
+        (LONG + "2,0.0,7,b\n", [], "row 6: sequence '2' has step 0.0 twice"),
+        (LONG + "2,1,7,a\n", [], "row 6: sequence '2' has both 'b' and 'a'"),
+        (LONG + "2,last,7,b\n", [], "row 6, column 'step': 'last' is not a number"),
+        (LONG + ",1,7,b\n", [], "row 6, column 'sequence': '' is missing"),
+        (LONG + "2,1,,b\n", [], "row 6, column 'u': '' is missing"),
+        (LONG + "2,1,7.O,b\n", [], "'7.O' is text among numbers"),
+        ("sequence,step,kind\n1,1,a\n", [], "needs a channel and a label"),
     ],
 )
 def test_bad_input_exits_2_with_one_message(content, options, message):
@@ -152,6 +175,31 @@ def test_bad_input_exits_2_with_one_message(content, options, message):
     assert (done.exit_code, done.stdout) == (2, "")
     assert len(done.stderr.splitlines()) == 1
     assert message in done.stderr
+
+
+def read_sequences(content, symbolic=None):
+    (X, y), _ = read_long_form(read_cells(write(content)), None, None, symbolic)
+    return [steps.to_numpy().ravel().tolist() for steps in X], y.tolist()
+
+
+def test_long_form_is_read_in_the_order_of_its_steps_whatever_the_order_of_the_file(seed):
+    table = pd.read_csv(write(LONG)).sample(frac=1, random_state=seed)
+    shuffled = table[["u", "kind", "step", "sequence"]].rename(columns={"step": "Step"})
+    for content in (LONG, shuffled.to_csv(index=False)):
+        assert read_sequences(content) == ([[2.5], [3.5], [4.5], [0.5, 1.5]], list("baba"))
+
+
+def test_a_lone_channel_of_text_or_of_a_few_whole_numbers_holds_symbols():
+    assert read_sequences("sequence,step,base,y\ns,0,A,1\ns,1,-,1\n") == ([["A", "-"]], [1])
+    whole = LONG.replace(".5", "")
+    with pytest.warns(UserWarning, match="taken as symbols"):
+        assert read_sequences(whole)[0][0] == ["2"]
+    assert read_sequences(whole, symbolic=False)[0][0] == [2.0]
+
+
+def test_a_missing_step_is_pointed_out():
+    with pytest.warns(UserWarning, match="row 7: sequence '10' jumps to step 13"):
+        read_sequences(LONG + "10,11,1,a\n10,13,1,a\n")
 
 
 INTERRUPTED_FIT = """

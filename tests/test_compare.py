@@ -8,10 +8,11 @@ from scipy import special, stats
 from sklearn import metrics
 
 import ppmodels as pp
-from ppmodels.comparison.inputs import check_rows
+from ppmodels.comparison.inputs import check_targets
 from ppmodels.comparison.scores import Score
+from ppmodels.comparison.sequences import check_sequences
 from ppmodels.comparison.splits import stratified_folds
-from ppmodels.comparison.targets import infer_task
+from ppmodels.comparison.targets import choose_task, infer_task
 from ppmodels.comparison.verdict import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
@@ -133,6 +134,56 @@ def test_an_unconverged_committee_warns_and_qualifies_the_verdict():
     assert result.to_dict()["verdict"]["converged"] is False
 
 
+def test_a_probability_of_zero_is_counted_as_scikit_learn_counts_it_and_noted():
+    X, X_test = np.array([[-2.0], [-1.0], [1.0], [2.0]]), np.array([[-3.0], [3.0], [4.0]])
+    result = pp.compare(pp.Perceptron(), X, list("aabb"), test=(X_test, list("aba")), **QUICK)
+    summary = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    for method in summary["methods"].values():
+        assert method["log_loss"] == pytest.approx(metrics.log_loss(list("aba"), [0, 1, 1]))
+        assert (method["impossible_rows"], method["error"]) == (1, pytest.approx(1 / 3))
+    assert "really infinite" in str(result)
+
+
+def test_vector_targets_are_scored_together_and_matched_by_name():
+    X, y = linear_rows(60, 0)
+    Y = pd.DataFrame({"high": y, "low": X[:, 1] + np.random.default_rng(1).normal(size=60)})
+    test = X[40:], Y[40:][["low", "high"]]
+    result = pp.compare(pp.Linear(), X[:40], Y[:40], test=test, **QUICK)
+    fitted = pp.Regressor(pp.Linear(), "map", random_state=0, **QUICK).fit(X[:40], Y[:40])
+    score = result.methods["map"]
+    assert score.log_loss == pytest.approx(-fitted.log_predictive(X[40:], Y[40:]).mean())
+    assert score.rmse**2 == pytest.approx(
+        metrics.mean_squared_error(Y[40:], fitted.predict(X[40:]))
+    )
+
+
+def test_folds_over_sequences_set_aside_those_that_cannot_be_scored():
+    rng, y = np.random.default_rng(0), np.arange(30) % 2
+    X = ["".join(rng.choice(["a", "b"], 5, p=[[0.9, 0.1], [0.1, 0.9]][c])) for c in y]
+    X[4], X[7], X[9] = "aaz", "b" * 9, "b"
+    result = pp.compare(pp.HMM(1, position_dependent=True), X, y, folds=2, **QUICK)
+    assert np.isnan(result.methods["map"].row_losses).nonzero()[0].tolist() == [4, 7]
+    assert result.methods["committee"].error < 0.15
+    assert "2 of the sequences could not be tested" in str(result)
+    assert "30 sequences; scored on 2 folds" in str(result)
+
+
+def test_test_sequences_are_matched_by_channel_and_refused_by_index():
+    frame = pd.DataFrame({"u": [1.0, 2.0], "v": [5.0, 3.0]})
+    (training, test), names = check_sequences([frame], [frame[["v", "u"]]], None)
+    assert names == ["u", "v"] and np.array_equal(training, test)
+    with pytest.raises(ValueError, match="'v' is only in the training data"):
+        check_sequences([frame], [frame[["u"]]], None)
+    with pytest.raises(ValueError, match="test data: Sequence 1 has the symbol 'c'"):
+        pp.compare(pp.HMM(), ["ab", "ba"], [0, 1], test=(["a", "ac"], [0, 1]))
+
+
+def test_the_task_is_one_that_the_process_can_do():
+    labels = pd.DataFrame(np.arange(60) % 30)
+    assert choose_task(labels, pp.Network())[0] == "regress"
+    assert choose_task(labels, pp.HMM())[0] == "classify"
+
+
 def test_folds_are_a_stratified_shuffled_seeded_partition(seed):
     strata = np.repeat([0, 1, 2], [53, 31, 2])
     splits = stratified_folds(strata, 5, seed)
@@ -181,7 +232,7 @@ def test_verdict_is_a_paired_t_test_at_two_standard_errors(seed, t, winner, word
     ],
 )
 def test_task_is_inferred_and_stated(y, task):
-    inferred, note = infer_task(check_rows(np.ones((len(y), 1)), y, "training")[1])
+    inferred, note = infer_task(check_targets(y, len(y), "training").iloc[:, 0])
     assert inferred == task
     assert {"classify": "Assumed classification", "regress": "Assumed regression"}[task] in note
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,26 +16,39 @@ _ROW_LABEL = re.compile(
 )
 
 Rows = tuple[pd.DataFrame, pd.Series]
+Inputs = TypeVar("Inputs")
 
 
-def read_tables(path: Path, test_path: Path | None, target: str | None) -> tuple[Rows, Rows | None]:
+class Table(NamedTuple):
+    path: Path
+    cells: pd.DataFrame  # of text, under checked column names and indexed by row from 1
+
+
+def read_rows(table: Table, test_path: Path | None, target: str | None) -> tuple[Rows, Rows | None]:
     """Return the features and targets of the table, and of the test table if there is one."""
-    cells = _read_cells(path)
-    target = cells.columns[-1] if target is None else target
-    training = _split(path, cells, target)
-    test = None if test_path is None else _split(test_path, _read_cells(test_path), target)
+    target = table.cells.columns[-1] if target is None else target
+    training = _split(table, target)
+    test = None if test_path is None else _split(read_cells(test_path), target)
+    return with_typed_targets(table.path, training, test_path, test)
 
-    # The training targets settle the type for both files, so that their labels match.
-    if _to_numbers(training[1]).isna().any():
+
+def with_typed_targets(
+    path: Path,
+    training: tuple[Inputs, pd.Series],
+    test_path: Path | None,
+    test: tuple[Inputs, pd.Series] | None,
+) -> tuple[tuple[Inputs, pd.Series], tuple[Inputs, pd.Series] | None]:
+    """The training targets settle the type for both files, so that their labels match."""
+    if to_numbers(training[1]).isna().any():
         return training, test
-    training = training[0], _require_numbers(path, training[1])
+    problem = "is not a finite number, unlike the targets in training"
+    training = training[0], require_numbers(path, training[1], "is not a finite number")
     if test is not None and test_path is not None:
-        test = test[0], _require_numbers(test_path, test[1])
+        test = test[0], require_numbers(test_path, test[1], problem)
     return training, test
 
 
-def _read_cells(path: Path) -> pd.DataFrame:
-    """Return the text of every cell, under checked column names and indexed by row from 1."""
+def read_cells(path: Path) -> Table:
     try:
         with path.open("rb") as file:
             # Given a header, pandas renames repeated names and makes an index of surplus cells.
@@ -58,7 +72,7 @@ def _read_cells(path: Path) -> pd.DataFrame:
         raise ValueError(f"{path} has only one column, {names[0][:60]!r}. {_EXPECTED}")
     if body.empty:
         raise ValueError(f"{path} has no rows below its first line.")
-    numeric = _to_numbers(names).notna()
+    numeric = to_numbers(names).notna()
     if numeric.any() and (numeric | (body == names).any() | names.str.lower().isin(_GAPS)).all():
         raise ValueError(f"The first line of {path} looks like data. Add a line of column names.")
     if (names == "").any():
@@ -68,36 +82,45 @@ def _read_cells(path: Path) -> pd.DataFrame:
         )
     if names.duplicated().any():
         raise ValueError(f"{path} has two columns named {names[names.duplicated()].iloc[0]!r}.")
-    return body.set_axis(list(names), axis=1)
+    return Table(path, body.set_axis(list(names), axis=1))
 
 
-def _split(path: Path, cells: pd.DataFrame, target: str) -> Rows:
-    if target not in cells:
-        raise ValueError(f"{path} has no column {target!r}. It has: {', '.join(cells.columns)}.")
+def _split(table: Table, target: str) -> Rows:
+    path, cells = table
+    require_column(table, target)
     for name, column in cells.items():
-        gaps = column.str.lower().isin(_GAPS)
-        _refuse_cells(path, column, gaps, "is missing or infinite. Fill it in or remove the row")
+        refuse_gaps(path, column)
         if _ROW_LABEL.fullmatch(name) and len(column) > 2 and column.is_unique:
             raise ValueError(
                 f"Column {name!r} of {path} looks like a row label, which can give the answer "
                 "away. Remove it, or rename it if it is a measurement."
             )
     features = cells.drop(columns=target).replace(_TRUTHS)
-    return features.apply(lambda column: _require_numbers(path, column)), cells[target]
+    problem = "is not a finite number. Only the target (see --target) may be text"
+    return features.apply(lambda column: require_numbers(path, column, problem)), cells[target]
 
 
-def _to_numbers(cells: pd.Series) -> pd.Series:
+def require_column(table: Table, name: str) -> None:
+    if name not in table.cells:
+        raise ValueError(f"{table.path} has no column {name!r}. It has: {', '.join(table.cells)}.")
+
+
+def refuse_gaps(path: Path, column: pd.Series) -> None:
+    gaps = column.str.lower().isin(_GAPS)
+    refuse_cells(path, column, gaps, "is missing or infinite. Fill it in or remove the row")
+
+
+def to_numbers(cells: pd.Series) -> pd.Series:
     return pd.to_numeric(cells, errors="coerce")
 
 
-def _require_numbers(path: Path, column: pd.Series) -> pd.Series:
-    numbers = _to_numbers(column)
-    problem = "is not a finite number. Only the target (see --target) may be text"
-    _refuse_cells(path, column, ~np.isfinite(numbers), problem)
+def require_numbers(path: Path, column: pd.Series, problem: str) -> pd.Series:
+    numbers = to_numbers(column)
+    refuse_cells(path, column, ~np.isfinite(numbers), problem)
     return numbers
 
 
-def _refuse_cells(path: Path, column: pd.Series, bad: pd.Series, problem: str) -> None:
+def refuse_cells(path: Path, column: pd.Series, bad: pd.Series, problem: str) -> None:
     if bad.any():
         row = bad.idxmax()
         raise ValueError(

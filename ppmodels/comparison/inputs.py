@@ -7,16 +7,48 @@ import pandas as pd
 from pandas.api import types
 
 
-def check_rows(X: Any, y: Any, part: str) -> tuple[pd.DataFrame, pd.Series]:
-    """Return finite float inputs and complete targets, both indexed by position."""
+def check_table(X: Any, X_test: Any) -> pd.DataFrame:
+    """Return the training and then the test rows, as finite floats under the training columns."""
+    inputs = _check_inputs(X, "training")
+    if X_test is None:
+        return inputs
+    by_name = isinstance(X, pd.DataFrame) and isinstance(X_test, pd.DataFrame)
+    return pd.concat(
+        [inputs, _match_columns(_check_inputs(X_test, "test"), inputs, by_name=by_name)]
+    )
+
+
+def check_targets(y: Any, rows: int, part: str, *, vectors: bool = False) -> pd.DataFrame:
+    """Return complete targets, indexed by position: one column, unless `vectors` allows more."""
+    if np.ndim(y) not in (1, 2) or (np.shape(y)[1:] not in [(), (1,)] and not vectors):
+        raise ValueError(f"The {part} targets must be one column, not of shape {np.shape(y)}.")
+    targets = _as_frame(y)
+    if len(targets) != rows:
+        raise ValueError(f"The {part} data have {rows} rows but {len(targets)} targets.")
+    if rows < 2 or targets.columns.empty:
+        raise ValueError(f"The {part} data need at least two rows, and a target.")
+    for _, column in targets.items():
+        _check_complete(column, f"The {part} target")
+    return targets
+
+
+def join_targets(training: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
+    """The training and then the test targets. Several named columns are matched by name."""
+    if test.shape[1] != training.shape[1]:
+        raise ValueError(
+            f"The test data have {test.shape[1]} targets, but the training data have "
+            f"{training.shape[1]}."
+        )
+    by_name = test.shape[1] > 1 and not any(
+        isinstance(frame.columns, pd.RangeIndex) for frame in (training, test)
+    )
+    return pd.concat([training, _match_columns(test, training, by_name=by_name)])
+
+
+def _check_inputs(X: Any, part: str) -> pd.DataFrame:
     if np.ndim(X) != 2:
         raise ValueError(f"The {part} inputs must be a dense table of shape (rows, features).")
-    if np.ndim(y) == 0 or np.shape(y)[1:] not in [(), (1,)]:
-        raise ValueError(f"The {part} targets must be one column, not of shape {np.shape(y)}.")
     inputs = _as_frame(X).rename(columns=str)
-    targets = _as_frame(y).iloc[:, 0]
-    if len(inputs) != len(targets):
-        raise ValueError(f"The {part} data have {len(inputs)} rows but {len(targets)} targets.")
     if len(inputs) < 2 or inputs.columns.empty:
         raise ValueError(f"The {part} data need at least two rows and one feature.")
     if inputs.columns.has_duplicates:
@@ -26,11 +58,10 @@ def check_rows(X: Any, y: Any, part: str) -> tuple[pd.DataFrame, pd.Series]:
         _check_complete(column, f"The {part} column {name!r}")
         if not is_real(column):
             raise ValueError(f"The {part} column {name!r} is not numeric. Encode it or drop it.")
-    _check_complete(targets, f"The {part} target")
-    return inputs.astype(float), targets
+    return inputs.astype(float)
 
 
-def match_columns(test: pd.DataFrame, training: pd.DataFrame, *, by_name: bool) -> pd.DataFrame:
+def _match_columns(test: pd.DataFrame, training: pd.DataFrame, *, by_name: bool) -> pd.DataFrame:
     """Put the test columns in the order of the training columns."""
     if not by_name:
         if test.shape[1] != training.shape[1]:

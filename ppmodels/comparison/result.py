@@ -22,6 +22,7 @@ class Comparison:
     methods: dict[str, Score]
     verdict: Verdict
     notes: list[str]
+    sequences: bool = False
 
     @property
     def backend(self) -> str:
@@ -30,7 +31,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain values: what `ppmodels compare --json` prints."""
-        keys = ["log_loss", self._miss, "seconds", "backend", "converged"]
+        keys = ["log_loss", self._miss, "seconds", "backend", "converged", "impossible_rows"]
         return {
             "rows": self.rows,
             "test_rows": self.test_rows,
@@ -76,16 +77,17 @@ class Comparison:
         return "error" if self.task == "classify" else "rmse"
 
     def _heading(self) -> str:
-        features = f"{len(self.features)} feature{'s' * (len(self.features) != 1)}"
+        feature, rows = ("channel", "sequences") if self.sequences else ("feature", "rows")
+        features = f"{len(self.features)} {feature}{'s' * (len(self.features) != 1)}"
         values = "numeric"
         if self.classes:
             shown = self.classes if len(self.classes) <= 10 else [*self.classes[:8], "..."]
             values = f"{len(self.classes)} classes: {', '.join(shown)}"
         target = "the target" if self.target is None else repr(self.target)
-        scoring = f"{self.folds} folds" if self.folds else f"{self.test_rows} test rows"
+        scoring = f"{self.folds} folds" if self.folds else f"{self.test_rows} test {rows}"
         return (
             f"Predicting {target} ({values}) from {features}.\n"
-            f"{self.rows} rows; scored on {scoring}."
+            f"{self.rows} {rows}; scored on {scoring}."
         )
 
     def _table(self) -> list[list[str]]:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from ..process import Process
 from .inputs import is_real
 
 _MOST_NUMBERED_CLASSES = 20
@@ -32,12 +33,27 @@ def infer_task(targets: pd.Series) -> tuple[str, str]:
     return "regress", f"Assumed regression, {reason}. Set the task to change that."
 
 
-def as_quantities(targets: pd.Series) -> np.ndarray:
-    if not is_real(targets):
+def choose_task(targets: pd.DataFrame, process: Process) -> tuple[str, str]:
+    """As `infer_task`, but within what the process can do."""
+    if targets.shape[1] > 1:
+        return "regress", "Assumed regression, because the target has several columns."
+    task, note = infer_task(targets.iloc[:, 0])
+    if task in process.tasks or not is_real(targets.iloc[:, 0]):
+        return task, note
+    name = type(process).__name__
+    if task == "classify":
+        return "regress", f"Assumed regression, because {name} cannot classify."
+    if (targets.iloc[:, 0].astype(float) % 1 == 0).all():
+        return "classify", f"Assumed classification, because {name} cannot regress."
+    return task, note
+
+
+def as_quantities(targets: pd.DataFrame) -> np.ndarray:
+    if not all(is_real(column) for _, column in targets.items()):
         raise ValueError(
             "Regression needs a numeric target, but this one holds text or categories."
         )
-    return targets.to_numpy(dtype=float)
+    return targets.squeeze(axis=1).to_numpy(dtype=float)
 
 
 def as_classes(targets: pd.Series, training_rows: int) -> tuple[np.ndarray, list[str]]:

@@ -1,0 +1,69 @@
+"""Sequences as the rows of a comparison."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppmodels.comparison.splits import Split
+from ppmodels.estimators.encoding import learn_encoding
+from ppmodels.process import Process
+from ppmodels.sequences import Alphabet, alphabet_of, channel_names, pack, read_sequences
+from ppmodels.sizes import Sizes
+
+
+def check_sequences(X: Any, X_test: Any, symbolic: bool | None) -> tuple[np.ndarray, list[str]]:
+    """Return the training and then the test sequences, as objects, and their channels' names."""
+    sequences, names = read_sequences(X, symbolic), channel_names(X)
+    alphabet, channels = alphabet_of(sequences), sequences[0][:1].size
+    if X_test is not None:
+        try:
+            held_out, test_names = read_sequences(X_test, bool(alphabet)), channel_names(X_test)
+            test_channels = pack(held_out, alphabet).shape[-1] - 1
+        except ValueError as error:
+            raise ValueError(f"In the test data: {error}") from None
+        if names and test_names:
+            for name in sorted(set(names) ^ set(test_names)):
+                part = "training" if name in names else "test"
+                raise ValueError(f"Channel {name!r} is only in the {part} data.")
+            order = [test_names.index(name) for name in names]
+            held_out = held_out if alphabet else [sequence[:, order] for sequence in held_out]
+        if test_channels != channels:
+            raise ValueError(
+                f"The test data have {test_channels} channels, but the training data have "
+                f"{channels}."
+            )
+        sequences = sequences + held_out
+    return np.fromiter(sequences, dtype=object), names or [str(i) for i in range(channels)]
+
+
+def keep_unscorable_in_training(
+    process: Process, sequences: np.ndarray, splits: list[Split]
+) -> tuple[list[Split], list[str]]:
+    """Train on any sequence that its fold's fit would refuse to score, and say so."""
+    kept, reasons = [], []
+    for training, test in splits:
+        encoding = learn_encoding(process, sequences[training])
+        sizes = replace(encoding.sizes, classes=2)
+        found = [_why_unscorable(sequences[row], process, sizes, encoding.alphabet) for row in test]
+        is_scorable = np.array([reason is None for reason in found])
+        reasons += [f"sequence {row} {why}" for row, why in zip(test, found, strict=True) if why]
+        if is_scorable.any():
+            kept.append(Split(np.union1d(training, test[~is_scorable]), test[is_scorable]))
+    if sum(len(split.test) for split in kept) < 2:
+        raise ValueError(f"Too few of the sequences can be scored. For instance, {reasons[0]}.")
+    note = f"{len(reasons)} of the sequences could not be tested. For instance,"
+    return kept, [f"{note} {reason}." for reason in reasons[:1]]
+
+
+def _why_unscorable(
+    sequence: np.ndarray, process: Process, sizes: Sizes, alphabet: Alphabet | None
+) -> str | None:
+    if alphabet and (unseen := set(sequence) - set(alphabet)):
+        return f"has the symbol {min(unseen)!r}, which no other fold has"
+    if len(sequence) > (sizes.steps or 0):
+        try:
+            process._check_inputs(pack([sequence], alphabet), sizes)
+        except ValueError:
+            return "is longer than any in the other folds"
+    return None
