@@ -1,0 +1,176 @@
+"""The discriminative hidden Markov model."""
+
+import math
+from collections.abc import Sequence
+
+import pyro.distributions as dist
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppmodels.fitted import Fitted
+from ppmodels.inference.options import check_count
+from ppmodels.process import Sizes, Theta
+from ppmodels.processes.class_tables import ClassTable
+from ppmodels.processes.clustering import centred_log, chain_start
+from ppmodels.processes.components import check_covariance, free_entries, normal, scale_of
+from ppmodels.processes.fitted_hmm import FittedHMM
+from ppmodels.processes.hidden_chain import HiddenChain
+from ppmodels.processes.hidden_paths import FORBIDDEN
+from ppmodels.processes.hmm_probabilities import to_potentials, to_probabilities
+from ppmodels.sequences import SequenceProcess
+
+TOPOLOGIES = ("full", "left_to_right")
+
+
+class HMM(SequenceProcess):
+    """One hidden Markov model for each class, trained to tell the classes apart.
+
+        Q(x, h|c) = exp(initial[c, h₀] + Σₜ transition[c, hₜ₋₁, hₜ] + Σₜ emission[c, hₜ, xₜ]) / Z(c)
+        q(c|x) ∝ Q(c) Σₕ Q(x, h|c)
+
+    The tables are the negatives of the potentials U. For numbers, the emission term is
+    log N(xₜ; mean[c, hₜ], scale[c, hₜ]). Each table is a part that the classes share plus each
+    class's own offset, and the data set how large the offsets are.
+
+    Args:
+        states: The number of hidden states in each class's model.
+        topology: "full", or "left_to_right": start in state 0, then stay or move up by one.
+        covariance: Of Gaussian emissions: "spherical", "diagonal" or "full".
+        position_dependent: Whether each step has its own emissions, for aligned sequences.
+        normalised: Whether the tables are log probabilities, so that Z(c) = 1.
+    """
+
+    def __init__(
+        self,
+        states: int = 3,
+        *,
+        topology: str = "full",
+        covariance: str = "diagonal",
+        position_dependent: bool = False,
+        normalised: bool = True,
+    ) -> None:
+        self.states = states
+        self.topology = topology
+        self.covariance = covariance
+        self.position_dependent = position_dependent
+        self.normalised = normalised
+
+    def prior(self, sizes: Sizes) -> Theta:
+        classes, steps = self._checked(sizes)
+        table = {name: each.draw(name) for name, each in self._tables(sizes).items()}
+        theta = self._restricted(table["initial"], table["transition"])
+        if sizes.symbols:
+            theta["emission"] = table["emission"]
+        if self.normalised:
+            theta = {name: value.log_softmax(-1) for name, value in theta.items()}
+        if not sizes.symbols:
+            log_width = normal("log_width_level", 1.0) + table["log_width"]
+            scale = scale_of(log_width, table.get("shear"), sizes.inputs, self.covariance)
+            theta |= {"mean": table["mean"], "scale": scale}
+        logit = normal("class_logit", 2.0, classes)
+        lengths = torch.arange(1, steps + 1, device=logit.device) == steps
+        return theta | {"class_logit": logit, "lengths": lengths.to(logit.dtype)}
+
+    def cause(self, theta: Theta) -> Distribution:
+        return dist.Categorical(logits=theta["class_logit"])
+
+    def effect(self, c: Tensor, theta: Theta) -> HiddenChain:
+        dense = self.topology == "full"
+        return HiddenChain(c, theta, dense=dense, by_position=self.position_dependent)
+
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        sites = (site for name, each in self._tables(sizes).items() for site in each.offsets(name))
+        return {f"{site}_spread": (site,) for site in sites}
+
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Gaussians start from k-means. Everything else starts with the classes alike."""
+        classes, _ = self._checked(sizes)
+        sites = {site: torch.zeros(()) for (site,) in self.scales(sizes).values()}
+        sites["class_logit"] = centred_log(c.bincount(minlength=classes))
+        sites["initial_shared"] = torch.zeros(())
+        sites["transition_shared"] = torch.eye(self.states)
+        if not sizes.symbols:
+            in_order = self.topology == "left_to_right"
+            fits = chain_start(x, c, sizes, self.states, self.covariance, in_order, seed)
+            sites["log_width_level"] = fits["log_width"].mean()
+            fits["log_width"] = fits["log_width"] - sites["log_width_level"]
+            for name, value in fits.items():
+                value = value[:, None] if self.position_dependent else value
+                sites |= ClassTable.split(name, value)
+        return sites
+
+    def potentials(
+        self,
+        initial: ArrayLike,
+        transition: ArrayLike,
+        emission: ArrayLike | None = None,
+        *,
+        mean: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        class_prior: ArrayLike | None = None,
+        lengths: int | Sequence[int],
+    ) -> Theta:
+        """θ from ordinary probabilities, with classes on their first axis.
+
+        Simulated sequences take one of the `lengths` at random. `class_prior` defaults to uniform.
+        """
+        given = {"initial": initial, "transition": transition, "emission": emission}
+        given |= {"mean": mean, "scale": scale, "class_prior": class_prior}
+        given = {name: value for name, value in given.items() if value is not None}
+        return to_potentials(given, lengths, self.position_dependent, self.covariance == "full")
+
+    def probabilities(self, theta: Theta, steps: int | None = None) -> Theta:
+        """The arguments of `potentials`, from θ.
+
+        Given `steps`, "transition" is (classes, steps − 1, from, to), and the potentials need not
+        be normalised.
+        """
+        return to_probabilities(self.effect(torch.arange(len(theta["initial"])), theta), steps)
+
+    def _view(self, fitted: Fitted) -> FittedHMM:
+        return FittedHMM(self.effect, fitted)
+
+    def _tables(self, sizes: Sizes) -> dict[str, ClassTable]:
+        (classes, steps), states = self._checked(sizes), self.states
+        each = (classes, steps, states) if self.position_dependent else (classes, states)
+        tables = {
+            "initial": ClassTable((classes, states), shared=1.0, offset=0.5),
+            "transition": ClassTable((classes, states, states), shared=2.0, offset=0.5),
+        }
+        if sizes.symbols:
+            return tables | {"emission": ClassTable((*each, sizes.symbols), 1.0, 0.3, 0.3)}
+        widths, shears = free_entries(self.covariance, sizes.inputs)
+        tables["mean"] = ClassTable((*each, sizes.inputs), 1.0, 0.3, 0.3)
+        tables["log_width"] = ClassTable((*each, widths), 0.4, 0.2, 0.2)
+        if shears:
+            unit = 1 / math.sqrt(sizes.inputs)
+            tables["shear"] = ClassTable((*each, shears), unit, 0.2 * unit, 0.2 * unit)
+        return tables
+
+    def _restricted(self, initial: Tensor, transition: Tensor) -> Theta:
+        if self.topology == "left_to_right":
+            state = torch.arange(self.states, device=initial.device)
+            rise = state - state[:, None]
+            initial = torch.where(state == 0, initial, FORBIDDEN)
+            transition = torch.where((rise == 0) | (rise == 1), transition, FORBIDDEN)
+        return {"initial": initial, "transition": transition}
+
+    def _checked(self, sizes: Sizes) -> tuple[int, int]:
+        """The numbers of classes and of steps."""
+        check_count("states", self.states, 1)
+        check_covariance(self.covariance)
+        if self.topology not in TOPOLOGIES:
+            raise ValueError(f"topology must be one of {list(TOPOLOGIES)}, not {self.topology!r}.")
+        if sizes.classes is None or sizes.steps is None:
+            raise ValueError(f"HMM needs Sizes(inputs, classes, steps=...), not {sizes}.")
+        return sizes.classes, sizes.steps
+
+    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+        if self.position_dependent and x.shape[1] > (steps := self._checked(sizes)[1]):
+            lengths = x[..., -1].sum(1)
+            raise ValueError(
+                f"Sequence {int(lengths.argmax())} has {int(lengths.max())} steps, but the "
+                f"position-dependent emissions were trained on at most {steps}."
+            )

@@ -1,0 +1,144 @@
+"""The mixture model: all classes draw on one pool of components."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import pyro.distributions as dist
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppmodels.inference.options import check_count
+from ppmodels.process import Process, Sizes, Theta
+from ppmodels.processes.clustering import mixture_start
+from ppmodels.processes.components import (
+    Gaussian,
+    check_covariance,
+    free_entries,
+    normal,
+    scale_of,
+    spread,
+    width,
+)
+from ppmodels.processes.own_components import OwnComponents
+from ppmodels.processes.pools import GivenTarget, LinearFilters, Pooled
+
+
+class Mixture(Process):
+    """A two-layer network that mixes probabilities, where a Gibbs network mixes potentials.
+
+        classes       Q(x|c) = Σᵢ Q_ci Qᵢ(x) / Z_c      q(c|x) ∝ Q(c) Q(x|c)
+        continuous    Q(x,c) = Σᵢ Qᵢ Qᵢ(x) Qᵢ(c|x)      q(c|x) ∝ Σᵢ Qᵢ Qᵢ(x) Qᵢ(c|x)
+
+    Here Z_c = Σᵢ Q_ci, and each Qᵢ(c|x) is a linear filter, so q(c|x) can have several modes.
+
+    Args:
+        components: The size of the pool. None means 8, or two for each class if that is more.
+        covariance: Of each Gaussian Qᵢ(x): "spherical", "diagonal" or "full".
+        family: A Pyro distribution, such as `dist.Poisson`, to take the Gaussian's place.
+        priors: The prior of each argument of `family`, such as `{"rate": dist.Gamma(2.0, 0.5)}`.
+    """
+
+    def __init__(
+        self,
+        components: int | None = None,
+        *,
+        covariance: str = "diagonal",
+        family: Callable[..., Distribution] | None = None,
+        priors: Mapping[str, Distribution] | None = None,
+    ) -> None:
+        self.components = components
+        self.covariance = covariance
+        self.family = family
+        self.priors = priors
+
+    def prior(self, sizes: Sizes) -> Theta:
+        count, own = self._count(sizes), self._own()
+        theta = own.prior(count, sizes.inputs) if own else self._gaussians(count, sizes.inputs)
+        if sizes.classes is None:
+            return theta | {
+                "log_weight": normal("log_weight", 1.0, count),
+                "intercept": normal("intercept", 1.0, count),
+                "slope": normal("slope", spread("slope_spread", 0.5), count, sizes.inputs),
+                "noise": width(normal("log_noise_shared", 1.5) + normal("log_noise", 1.0, count)),
+            }
+        return theta | {
+            "class_logit": normal("class_logit", 2.0, sizes.classes),
+            "log_weight": normal("log_weight", spread("weight_spread", 3.0), sizes.classes, count),
+        }
+
+    def cause(self, theta: Theta) -> Distribution:
+        if "class_logit" in theta:
+            return dist.Categorical(logits=theta["class_logit"])
+        which = dist.Categorical(logits=theta["log_weight"])
+        return dist.MixtureSameFamily(which, self._filters(theta).target())
+
+    def effect(self, c: Tensor, theta: Theta) -> Distribution:
+        if "class_logit" in theta:
+            return Pooled(theta["log_weight"].log_softmax(-1)[c], self._pool(theta))
+        return GivenTarget(theta["log_weight"], self._filters(theta), c)
+
+    def head(self, x: Tensor, theta: Theta) -> Distribution:
+        x = x.unsqueeze(-2)
+        if "class_logit" in theta:
+            each_class = Pooled(theta["log_weight"].log_softmax(-1), self._pool(theta))
+            log_likelihood, _ = each_class.split_log_prob(x)  # the other term cancels
+            return dist.Categorical(logits=theta["class_logit"] + log_likelihood)
+        which = dist.Categorical(logits=theta["log_weight"] + self._pool(theta).log_prob(x))
+        return dist.MixtureSameFamily(which, self._filters(theta).target_given(x))
+
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        scales = {"weight_spread": "log_weight"} if sizes.classes else {"slope_spread": "slope"}
+        if self.family is None:
+            scales |= {"mean_spread": "mean", "width_spread": "log_width"}
+            if free_entries(self.covariance, sizes.inputs)[1]:
+                scales["shear_spread"] = "shear"
+        return {scale: (site,) for scale, site in scales.items()}
+
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """The generative fit, by a few rounds of EM."""
+        if self.family is not None:
+            return {}
+        return mixture_start(x, c, sizes.classes, self._count(sizes), self.covariance, seed)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("classify", "regress") if self.family is None else ("classify",)
+
+    @property
+    def standardise_inputs(self) -> bool:  # type: ignore[override]
+        return self.family is None
+
+    def _gaussians(self, count: int, inputs: int) -> Theta:
+        """The widths along an input scatter about one that all components share."""
+        widths, shears = free_entries(self.covariance, inputs)
+        mean = normal("mean", spread("mean_spread", 1.0), count, inputs)
+        log_width = normal("log_width_shared", 1.0, widths)
+        log_width = log_width + normal("log_width", spread("width_spread", 0.5), count, widths)
+        shear = None
+        if shears:
+            shear = normal("shear", spread("shear_spread", 1 / math.sqrt(inputs)), count, shears)
+        return {"mean": mean, "scale": scale_of(log_width, shear, inputs, self.covariance)}
+
+    def _pool(self, theta: Theta) -> Distribution:
+        own = self._own()
+        return own.pool(theta) if own else Gaussian(theta["mean"], theta["scale"])
+
+    def _filters(self, theta: Theta) -> LinearFilters:
+        inputs = Gaussian(theta["mean"], theta["scale"])
+        return LinearFilters(inputs, theta["intercept"], theta["slope"], theta["noise"])
+
+    def _own(self) -> OwnComponents | None:
+        if self.family is None and self.priors is None:
+            return None
+        return OwnComponents(self.family, self.priors)
+
+    def _count(self, sizes: Sizes) -> int:
+        check_covariance(self.covariance)
+        if self.components is None:
+            return max(8, 2 * (sizes.classes or 0))
+        check_count("components", self.components, 1)
+        return int(self.components)
+
+    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+        if own := self._own():
+            own.check(x)
