@@ -294,6 +294,8 @@ def divide(numerator: Operand, denominator: Operand) -> Array:
     """Division, by way of one reciprocal where many elements share the denominator."""
     a, b = broadcast(*_promoted([numerator, denominator]))
     is_shared = any(a.varies_along(k) and not b.varies_along(k) for k in range(a.ndim))
+    if b.node.op == "data":  # every chain shares it, and its reciprocal costs nothing
+        is_shared |= bool(((abs(b.node.detail) > 1e-30) & (abs(b.node.detail) < 1e30)).all())
     return a * apply("div", 1, b) if is_shared else apply("div", a, b)
 
 

@@ -66,6 +66,9 @@ def total(x: Array, axes: Iterable[int]) -> Array:
         once = x.arrange(None if k in axes and k not in reduced else k for k in range(x.ndim))
         count = data(np.array(repeats), x.dtype) if repeats >= MANY_ROWS else repeats
         return total(once, axes) * count
+    if x.node.op == "embed" and len(x.node.args) == 1 and not kept and x.squeeze().is_whole:
+        piece = x.node.args[0]  # the sum of a reshape needs no copy
+        return total(piece, range(piece.ndim)).squeeze().expand(shape)
     if reduced and x.node.op == "neg":
         return -total(x.operands()[0], axes)
     if reduced and x.node.op == "mul":
