@@ -10,6 +10,7 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from scipy import special, stats
 
+from ppmodels import Classifier
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.process import Sizes
 from ppmodels.processes import simulation
@@ -205,3 +206,19 @@ def test_chains_that_cannot_cross_between_modes_are_reported(monkeypatch):
     two_tails |= tensors(bias_out=[0.0])
     with pytest.warns(ConvergenceWarning, match="has not converged"):
         SMALL.effect(torch.tensor([1]), two_tails).sample()
+
+
+def test_vector_pairs_follow_the_head():
+    theta = one_input([[0.6, 0.1], [-0.4, 0.3]], [0.2, -0.1], noise_scale=0.8, noise_ratio=[1, 4])
+    x, c = SMALL.model(sizes=Sizes(1, targets=2), theta=theta, rows=1000)
+    z = (c.numpy() - outputs(theta, x)) / [0.4, 1.6]
+    assert stats.kstest(z.flatten(), "norm").pvalue > LEAST_P_VALUE
+    log_joint = SMALL.cause(theta).log_prob(c[:5]) + SMALL.effect(c[:5], theta).log_prob(x[:1])
+    assert np.ptp((log_joint - SMALL.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
+
+
+def test_threshold_units_predict_but_refuse_gradients():
+    network, x = Network(hidden=2, activation="sign"), torch.tensor([[-1.0], [0.0], [1.0]]).double()
+    assert network.potentials(x, THREE_CLASSES).tolist() == [[-1, 1], [1, 1], [1, -1]]
+    with pytest.raises(ValueError, match="version_space"):
+        Classifier(network).fit(x.numpy(), [0, 1, 0])

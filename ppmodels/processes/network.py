@@ -1,16 +1,23 @@
 """The multilayer perceptron, as the Gibbs family whose potentials are ridge functions."""
 
 import math
+import re
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Integral
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ppmodels.process import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
+from ppmodels.processes.layers import (
+    check_choice,
+    check_prior_scale,
+    draw,
+    draw_noise,
+    output_count,
+)
 
 ACTIVATIONS = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
@@ -46,32 +53,22 @@ class Network(Gibbs):
 
     def prior(self, sizes: Sizes) -> Theta:
         theta: Theta = {}
-
-        def draw(name: str, each: dist.TorchDistribution, *shape: int) -> Tensor:
-            theta[name] = pyro.sample(name, each.expand(shape).to_event())
-            return theta[name]
-
         fan_in = sizes.inputs
         for index, (layer, width) in enumerate(self._layers(sizes).items()):
             scale: Tensor | float | None = self.prior_scale
             if scale is None:
-                scale = draw(f"scale_{layer}", dist.LogNormal(0.0, 1.0))
+                scale = draw(theta, f"scale_{layer}", dist.LogNormal(0.0, 1.0))
                 if index == 0:
-                    scale = scale * draw("input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
-            draw(f"weight_{layer}", dist.Normal(0.0, scale / math.sqrt(fan_in)), fan_in, width)
-            draw(f"bias_{layer}", dist.Normal(0.0, 1.0), width)
+                    scale = scale * draw(theta, "input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
+            spread = scale / math.sqrt(fan_in)
+            draw(theta, f"weight_{layer}", dist.Normal(0.0, spread), fan_in, width)
+            draw(theta, f"bias_{layer}", dist.Normal(0.0, 1.0), width)
             fan_in = width
-        if sizes.classes is None:
-            # From 0.01 to 5 times a standardised target's spread, at two standard deviations.
-            draw("noise_scale", dist.LogNormal(-1.5, 1.55))
+        draw_noise(theta, sizes)
         return theta
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
-        if self.activation == "sign":  # every fit by gradients asks for the scales first
-            raise ValueError(
-                "Threshold units have no gradient to fit by. Use activation='tanh', or "
-                "pp.version_space(X, y, process=Network(activation='sign'))."
-            )
+        self._check_gradient()  # every fit by gradients asks for the scales first
         scales: dict[str, tuple[str, ...]] = {}
         if self.prior_scale is None:
             layers = list(self._layers(sizes))
@@ -81,7 +78,7 @@ class Network(Gibbs):
             scales["noise_scale"] = ("c",)
         return scales
 
-    def _potentials(self, x: Tensor, theta: Theta) -> Tensor:
+    def potentials(self, x: Tensor, theta: Theta) -> Tensor:
         activation, _ = ACTIVATIONS[self.activation]
         layer = 0
         while f"weight_{layer}" in theta:
@@ -92,26 +89,29 @@ class Network(Gibbs):
     def _potential_range(self, theta: Theta) -> tuple[float, float]:
         return ACTIVATIONS[self.activation][1] if "weight_0" in theta else (-math.inf, math.inf)
 
+    def _hidden_sites(self, theta: Theta) -> list[str]:
+        self._check_gradient()
+        return [name for name in theta if re.fullmatch(r"(weight|bias)_\d+", name)]
+
+    def _check_gradient(self) -> None:
+        if self.activation == "sign":
+            raise ValueError(
+                "Threshold units have no gradient to fit by. Use activation='tanh', or "
+                "pp.version_space(X, y, process=Network(activation='sign'))."
+            )
+
     def _inputs(self, theta: Theta) -> int:
         return theta.get("weight_0", theta["weight_out"]).shape[-2]
 
     def _layers(self, sizes: Sizes) -> dict[str, int]:
         """The width of each layer by its name: "0", "1", …, "out"."""
-        self._check_settings()
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_prior_scale(self.prior_scale)
         hidden = self.hidden
         if hidden is None:
             hidden = (16, 16) if sizes.classes is None else (16,)
         widths = hidden if isinstance(hidden, Sequence) else (hidden,)
         if not all(isinstance(width, Integral) and width > 0 for width in widths):
             raise ValueError(f"hidden must be positive integers, such as (16,), not {hidden!r}.")
-        outputs = 1 if sizes.classes is None or sizes.classes == 2 else sizes.classes
+        outputs = output_count(sizes)
         return {str(layer): int(width) for layer, width in enumerate(widths)} | {"out": outputs}
-
-    def _check_settings(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(
-                f"activation must be one of {list(ACTIVATIONS)}, not {self.activation!r}."
-            )
-        scale = self.prior_scale
-        if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
-            raise ValueError(f"prior_scale must be None or a positive number, not {scale!r}.")

@@ -104,7 +104,7 @@ def _walk(potentials: Potentials, tilts: Tensor, x: Tensor) -> Iterator[tuple[Te
 
 
 def _spread_of(tilts: Tensor) -> Tensor:
-    """A few distinct tilts. Those of a continuous c lie on a line, and both ends are kept."""
+    """A few distinct tilts. Those of a scalar c lie on a line, and both ends are kept."""
     distinct = tilts.unique(dim=0)
     picks = torch.linspace(0, len(distinct) - 1, min(len(distinct), PILOT_TILTS))
     return distinct[picks.round().long()]

@@ -46,6 +46,13 @@ class TiltedNormal(dist.TorchDistribution):
         self.which = which
         super().__init__(which.shape, torch.Size([potentials.inputs]), validate_args=False)
 
+    @classmethod
+    def of(cls, potentials: Potentials, tilts: Tensor) -> "TiltedNormal":
+        """From a tilt for each member of the batch, on the last axis."""
+        batch = tilts.shape[:-1]
+        which = torch.arange(batch.numel(), device=tilts.device).view(batch)
+        return cls(potentials, tilts.reshape(-1, tilts.shape[-1]), which)
+
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "TiltedNormal":
         return TiltedNormal(self.potentials, self.tilts, self.which.expand(batch_shape))
 
@@ -75,10 +82,12 @@ class TiltedNormal(dist.TorchDistribution):
 
 
 class NormalMixture(dist.TorchDistribution):
-    """Σₘ wₘ N(meanₘ, scale²). Unlike MixtureSameFamily, no row holds a copy of the components."""
+    """Σₘ wₘ N(meanₘ, scale²). Unlike MixtureSameFamily, no row holds a copy of the components.
+
+    `means` is (components, outputs), and `scale` has the shape of an event.
+    """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
-    support = constraints.real
 
     def __init__(
         self, log_weights: Tensor, means: Tensor, scale: Tensor, batch_shape: Sequence[int] = ()
@@ -86,21 +95,26 @@ class NormalMixture(dist.TorchDistribution):
         self.log_weights = log_weights.log_softmax(0)
         self.means = means
         self.scale = scale
-        super().__init__(torch.Size(batch_shape), validate_args=False)
+        super().__init__(torch.Size(batch_shape), scale.shape, validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return constraints.real_vector if self.event_shape else constraints.real
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "NormalMixture":
         return NormalMixture(self.log_weights, self.means, self.scale, batch_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self._extended_shape(torch.Size(sample_shape))
-        component = dist.Categorical(logits=self.log_weights).sample(shape)
-        return dist.Normal(self.means[component], self.scale).sample()
+        batch = torch.Size(sample_shape) + self.batch_shape
+        component = dist.Categorical(logits=self.log_weights).sample(batch)
+        return dist.Normal(self.means[component], self.scale).sample().reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value, _ = torch.broadcast_tensors(value, torch.empty(self.batch_shape))
+        value, _ = torch.broadcast_tensors(value, torch.empty(self.shape()))
         components = dist.Normal(self.means, self.scale)
         parts = [
-            (self.log_weights + components.log_prob(part)).logsumexp(-1)
-            for part in value.reshape(-1, 1).split(ROWS_AT_ONCE)
+            (self.log_weights + components.log_prob(part).sum(-1)).logsumexp(-1)
+            for part in value.reshape(-1, 1, self.means.shape[-1]).split(ROWS_AT_ONCE)
         ]
-        return torch.cat(parts).reshape(value.shape)
+        return torch.cat(parts).reshape(value.shape[: value.ndim - self.event_dim])

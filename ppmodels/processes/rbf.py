@@ -1,0 +1,158 @@
+"""Radial basis functions, as the Gibbs family whose potentials are bumps."""
+
+import math
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from sklearn.cluster import KMeans
+from torch import Tensor
+
+from ppmodels.process import Sizes, Theta
+from ppmodels.processes.gibbs import Gibbs
+from ppmodels.processes.layers import (
+    check_choice,
+    check_positive_integer,
+    check_prior_scale,
+    draw,
+    draw_noise,
+    output_count,
+)
+
+BASES = {"gaussian": lambda d: torch.exp(-d / 2), "cauchy": lambda d: 1 / (1 + d / 2)}
+ROWS_CLUSTERED = 10_000
+USUAL_LOG_DEPARTURE = -1.0
+
+
+class RBF(Gibbs):
+    """U_j(x) = φ((x − m_j)ᵀ B_j (x − m_j)), with B_j = R_jᵀ R_j and R_j = shear_j / width_j.
+
+    Each unit departs from a common width, and from its anchor, which a fit puts at a k-means
+    centre. Each kind of departure has a scale, so the data say how much freedom the units get.
+
+    Args:
+        units: How many bumps.
+        covariance: The form of each B_j: "spherical", "diagonal" or "full".
+        centres: "trained", or "fixed" at the anchors.
+        basis: φ(d): "gaussian" for exp(−d/2), or "cauchy" for 1 / (1 + d/2).
+        prior_scale: A number fixes the standard deviation of the output weights' prior.
+    """
+
+    def __init__(
+        self,
+        units: int = 16,
+        *,
+        covariance: str = "diagonal",
+        centres: str = "trained",
+        basis: str = "gaussian",
+        prior_scale: float | None = None,
+    ) -> None:
+        self.units = units
+        self.covariance = covariance
+        self.centres = centres
+        self.basis = basis
+        self.prior_scale = prior_scale
+
+    def prior(self, sizes: Sizes) -> Theta:
+        self._check_settings()
+        sites: Theta = {}
+        units, inputs, outputs = self.units, sizes.inputs, output_count(sizes)
+        anchor = draw(sites, "anchor", dist.Normal(0.0, 1.0), units, inputs)
+        usual = dist.Normal(self._usual_log_width(inputs), 1.0)
+        common = draw(sites, "log_common_width", usual, self._width_count(inputs))
+        for name, count in self._departures(inputs).items():
+            spread = draw(sites, f"scale_{name}", dist.LogNormal(USUAL_LOG_DEPARTURE, 1.0))
+            draw(sites, name, dist.Normal(0.0, spread), units, count)
+
+        theta = {"centre": anchor + sites.get("shift", 0), "log_width": common + sites["stretch"]}
+        if "shear" in sites:
+            theta["shear"] = sites["shear"]
+        scale = self.prior_scale or draw(sites, "scale_out", dist.LogNormal(0.5, 1.0))
+        draw(theta, "weight_out", dist.Normal(0.0, scale), units, outputs)
+        draw(theta, "bias_out", dist.Normal(0.0, 1.0), outputs)
+        draw_noise(theta, sizes)
+        return theta
+
+    def potentials(self, x: Tensor, theta: Theta) -> Tensor:
+        # Subtract first: expanding the square would cost a narrow unit its digits.
+        r = (x.unsqueeze(-2) - theta["centre"]) * torch.exp(-theta["log_width"])
+        if "shear" in theta:
+            shear = _unit_triangles(theta["shear"], x.shape[-1])
+            r = torch.einsum("jki,...ji->...jk", shear, r)
+        return BASES[self.basis](r.square().sum(-1))
+
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        scales: dict[str, tuple[str, ...]] = {
+            f"scale_{name}": (name,) for name in self._departures(sizes.inputs)
+        }
+        if self.prior_scale is None:
+            scales["scale_out"] = ("weight_out",)
+        if sizes.classes is None:
+            scales["noise_scale"] = ("c",)
+        return scales
+
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """The medians of the hidden layer's priors: far from them, a unit may see no data."""
+        inputs = sizes.inputs
+        spread = x.new_tensor(math.exp(USUAL_LOG_DEPARTURE))
+        common = x.new_full((self._width_count(inputs),), self._usual_log_width(inputs))
+        start = {f"scale_{name}": spread for name in self._departures(inputs)}
+        return start | {"log_common_width": common}
+
+    def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        self._check_settings()
+        return {"anchor": _k_means(x, self.units, seed)}
+
+    def _width_count(self, inputs: int) -> int:
+        return 1 if self.covariance == "spherical" else inputs
+
+    def _departures(self, inputs: int) -> dict[str, int]:
+        """How many numbers of each kind a unit has."""
+        counts = {
+            "shift": inputs if self.centres == "trained" else 0,
+            "stretch": self._width_count(inputs),
+            "shear": math.comb(inputs, 2) if self.covariance == "full" else 0,
+        }
+        return {name: count for name, count in counts.items() if count}
+
+    def _usual_log_width(self, inputs: int) -> float:
+        """Neighbours overlap: rows lie about √inputs apart, and each axis holds ᵈ√units centres."""
+        return math.log(3 * math.sqrt(inputs) / (1 + self.units ** (1 / inputs)))
+
+    def _potential_range(self, theta: Theta) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def _hidden_sites(self, theta: Theta) -> list[str]:
+        shapes = ["log_width", "shear"]
+        return ["centre"] * (self.centres == "trained") + [name for name in shapes if name in theta]
+
+    def _inputs(self, theta: Theta) -> int:
+        return theta["centre"].shape[-1]
+
+    def _check_settings(self) -> None:
+        check_positive_integer("units", self.units)
+        check_choice("covariance", self.covariance, ("spherical", "diagonal", "full"))
+        check_choice("centres", self.centres, ("trained", "fixed"))
+        check_choice("basis", self.basis, BASES)
+        check_prior_scale(self.prior_scale)
+
+
+def _unit_triangles(below: Tensor, size: int) -> Tensor:
+    """(units, size, size) matrices with a unit diagonal, from the entries below it, row by row."""
+    place = np.eye(size, dtype=np.int64)
+    place[np.tril_indices(size, -1)] = 2 + np.arange(below.shape[-1])
+    zero = torch.zeros_like(below[:, :1])
+    return torch.cat([zero, zero + 1, below], -1)[:, torch.from_numpy(place)]
+
+
+def _k_means(x: Tensor, count: int, seed: int) -> Tensor:
+    """With too few distinct rows, each is a centre, and the rest are scattered around them."""
+    generator = np.random.default_rng(seed)
+    rows = x.detach().cpu().numpy()[generator.permutation(len(x))[:ROWS_CLUSTERED]]
+    distinct = np.unique(rows.round(6), axis=0)
+    if len(distinct) > count:
+        centres = KMeans(count, n_init=1, max_iter=30, random_state=seed).fit(rows).cluster_centers_
+    else:
+        spare = generator.normal(generator.choice(distinct, count - len(distinct)), 0.5)
+        centres = np.concatenate([distinct, spare])
+    return x.new_tensor(centres)
