@@ -7,7 +7,7 @@ from scipy import optimize, special, stats
 
 import ppmodels as pp
 
-pytestmark = pytest.mark.filterwarnings("error::ppmodels.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def simulated(process, rows, seed):
@@ -29,6 +29,12 @@ def test_the_model_labels_by_the_side_of_the_hyperplane_or_by_the_probit(seed):
     assert np.all(abs(residuals.mean(0)) < 4 * stats.sem(residuals))
     with pytest.raises(ValueError, match="x causes c"):
         pp.Perceptron().model(c=torch.tensor([0, 1]), sizes=pp.Sizes(2, 2))
+
+
+def test_the_probit_head_keeps_its_digits_far_into_the_tails():
+    x = torch.tensor([[-300.0], [-5.0], [0.0], [0.3], [40.0]], dtype=torch.float64)
+    head = pp.Perceptron(noise=0.5).head(x, {"weight": torch.ones(1, dtype=torch.float64)})
+    assert head.logits.numpy() == pytest.approx(special.log_ndtr(x.numpy() * [-2, 2]), rel=1e-12)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

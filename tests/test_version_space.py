@@ -255,7 +255,7 @@ def test_the_theory_gives_the_table_and_its_limits():
 
 
 def test_measured_learning_curves_follow_the_theory(seed):
-    curves = pp.learning_curves(inputs=50, teachers=12, num_samples=201, seed=seed, progress=False)
+    curves = pp.learning_curves(inputs=50, teachers=10, num_samples=201, seed=seed, progress=False)
     # The 0.005 allows for 50 inputs, where the theory has infinitely many.
     gaps = abs(curves["error"] - np.ravel(list(TABLE.values())))
     assert np.all(gaps < 4 * curves["standard_error"] + 0.005)

@@ -8,7 +8,7 @@ import torch
 
 import ppmodels as pp
 
-pytestmark = pytest.mark.filterwarnings("error::ppmodels.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 XOR = np.array([[-1.0, -1], [-1, 1], [1, -1], [1, 1]])
 QUERIES = np.array([[0.0, 0], [2, 0], [-1, 0.5], [0.5, -2]])
@@ -57,6 +57,17 @@ def test_volumes_and_votes_match_rejection_sampling(activation, function, prior_
     assert space.to_arviz().posterior["weight_0"].shape == (1, 1001, 2, 3)
 
 
+def test_a_network_without_hidden_units_has_the_perceptrons_volume(seed):
+    X = np.random.default_rng(seed).normal(size=(80, 4))
+    y = X[:, 0] > 0.3
+    network = pp.Network((), prior_scale=2.0)  # which is √fan_in, so every weight is N(0, 1)
+    sliced = pp.version_space(X, y, seed=seed, process=network, progress=False)
+    exact = pp.version_space(X, y, 1, True, seed)
+    error = math.hypot(sliced.log_volume_error(), exact.log_volume_error())
+    assert abs(sliced.log_volume() - exact.log_volume()) < 4 * error < 1.2
+    assert np.all(sliced.votes(X) == y)
+
+
 class Threshold(pp.Process):
     """c = [x > cut], with a prior that is not Gaussian."""
 
@@ -76,6 +87,18 @@ def test_a_users_process_has_a_version_space_and_global_state_is_left_alone(seed
     assert abs(space.log_volume() - math.log(0.01)) < 4 * space.log_volume_error() < 0.5
     assert space.shares([[0.7025]])[0, 1] == pytest.approx(0.25, abs=0.08)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_network_that_cannot_be_compiled_runs_in_torch(seed, monkeypatch):
+    def refuse(*arguments):
+        raise ValueError("The model cannot run on the native back end.")
+
+    monkeypatch.setattr("ppmodels.inference.version_space.networks.build_density", refuse)
+    with pytest.warns(pp.FallbackWarning, match="slower"):
+        space = pp.version_space([[0.2], [0.7]], [0, 1], seed=seed, process=Threshold())
+        committee = space.trained(9)
+    assert abs(space.log_volume() - math.log(0.5)) < 4 * space.log_volume_error()
+    assert np.all(committee.votes([[0.2], [0.7]]) == [0, 1])
 
 
 def test_what_no_network_can_fit_is_refused():

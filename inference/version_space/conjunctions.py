@@ -1,11 +1,11 @@
 """Mitchell's version space of conjunctions. Values are indices, and ANY matches every value."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 Row = tuple[int, ...]
 ANY = -1
-_MOST_CASES = 200_000
+_MOST_CASES = 1_000_000
 
 
 class Inconsistent(ValueError):
@@ -53,19 +53,30 @@ class Conjunctions:
         )
 
     def _general_boundary(self) -> list[Row]:
-        """Specialise, as little as possible, each concept that covers a negative row."""
-        boundary = [(ANY,) * len(self.options)]
-        for row in self.negatives:
-            kept = [concept for concept in boundary if not covers(concept, row)]
-            narrowed = {n for c in boundary if covers(c, row) for n in self._narrowed(c, row)}
-            _check_effort(len(kept) * len(narrowed) // 50 + len(narrowed))
-            boundary = kept + [n for n in narrowed if not any(covers(k, n) for k in kept)]
-        return sorted(boundary, reverse=True)
+        """Specialise, as little as possible, each concept that covers a negative row.
 
-    def _narrowed(self, concept: Row, row: Row) -> Iterator[Row]:
-        for j, values in enumerate(self.options):
-            if concept[j] == ANY:
-                yield from ((*concept[:j], v, *concept[j + 1 :]) for v in values if v != row[j])
+        Here a concept is a set of bits, one for each test that it makes.
+        """
+        tests = [(j, value) for j, values in enumerate(self.options) for value in values]
+        asks = [0] * len(self.options)
+        for bit, (j, _) in enumerate(tests):
+            asks[j] |= 1 << bit
+        boundary = [0]
+        for row in self.negatives:
+            failed = {1 << bit: asks[j] for bit, (j, value) in enumerate(tests) if value != row[j]}
+            any_failed = sum(failed)
+            kept = [concept for concept in boundary if concept & any_failed]
+            covering = [concept for concept in boundary if not concept & any_failed]
+            _check_effort(len(covering) * len(failed) * (1 + len(kept) // 1000))
+            boundary = kept.copy()
+            for test, its_attribute in failed.items():
+                rivals = [concept for concept in kept if concept & any_failed == test]
+                narrowed = (concept | test for concept in covering if not concept & its_attribute)
+                boundary += [new for new in narrowed if all(old & ~new for old in rivals)]
+        chosen = (dict(t for bit, t in enumerate(tests) if c >> bit & 1) for c in boundary)
+        return sorted(
+            (tuple(c.get(j, ANY) for j in range(len(asks))) for c in chosen), reverse=True
+        )
 
     def _count(self, options: Iterable[Sequence[int]]) -> int:
         """Choose attribute by attribute, merging concepts that still cover the same negatives."""

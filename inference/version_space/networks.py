@@ -1,5 +1,6 @@
 """Any network under a 0/1 likelihood, as a function of coordinates z whose prior is N(0, I)."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, TransformedDistribution
 
+from ..backends import build_density
+from ..compiler.contract import Density
+from ..errors import FallbackWarning
 from ..isolation import isolated
 from ..joint import SetLatents, Site
 from ..promotion import Promotion
@@ -34,7 +38,7 @@ class Networks:
             except NotImplementedError:
                 raise ValueError(
                     f"The site {site['name']!r} has no quantile function, so slice sampling cannot "
-                    "reach it from a Gaussian. Use a Normal, LogNormal or Uniform prior, or the like."
+                    "reach it from a Gaussian. Use a prior such as Normal, LogNormal or Uniform."
                 ) from None
 
         with isolated(), _in_float64(), SetLatents(discover):
@@ -54,19 +58,64 @@ class Networks:
         margins = self._in_blocks(lambda z: self._margins(z, x, c), z, len(x))
         return margins.nan_to_num(-torch.inf).numpy()
 
-    def gradients(
-        self, z: Floats, loss: Callable[[Tensor], Tensor], x: Tensor, c: Tensor
-    ) -> Floats:
-        """The gradient of `loss(margins)` for each member."""
-        gradient = torch.func.grad(lambda z: loss(self._margins(z, x, c)))
-        return self._in_blocks(gradient, z, len(x)).nan_to_num(0.0, 0.0, 0.0).numpy()
+    def error_counter(self, x: Tensor, c: Tensor) -> Callable[[Floats, int, float], Floats]:
+        """f(z, n, level): each member's errors on the first n rows, the last judged by `level`."""
+        place = torch.arange(1, len(x) + 1, dtype=torch.float64)
+
+        def errors(u: Tensor) -> Tensor:
+            rows, level = u[-2], u[-1]
+            passes = self._margins(u[:-2], x, c) > torch.where(place == rows, level, 0.0)
+            return torch.where(passes | (place > rows), 0.0, 1.0).sum()
+
+        def count(z: Floats, rows: int, level: float) -> Floats:
+            u = np.empty((len(z), self.size + 2))
+            u[:, :-2], u[:, -2], u[:, -1] = z, rows, level
+            if native is None:
+                return self._in_blocks(errors, u, len(x)).numpy()
+            return native(torch.from_numpy(u))[0].numpy()
+
+        native = self._native(errors, [len(x) + 0.5, 0.0])
+        return count
+
+    def loss(self, x: Tensor, c: Tensor) -> Callable[[Floats], tuple[Floats, Floats]]:
+        """f(z): each member's Σ log(1 + exp(−margin)), and its gradient."""
+
+        def value(z: Tensor) -> Tensor:
+            return torch.nn.functional.softplus(-self._margins(z, x, c)).sum()
+
+        def both(z: Floats) -> tuple[Floats, Floats]:
+            if native is None:
+                results = [self._in_blocks(f, z, len(x)) for f in (value, torch.func.grad(value))]
+            else:
+                results = list(native(torch.from_numpy(z)))
+            return results[0].numpy(), results[1].nan_to_num(0.0, 0.0, 0.0).numpy()
+
+        native = self._native(value, [])
+        return both
+
+    def _native(self, function: Callable[[Tensor], Tensor], extra: list[float]) -> Density | None:
+        """A scalar function of z and `extra` as machine code, if it can be compiled."""
+
+        def promoted(u: Tensor) -> Tensor:
+            with isolated(), _in_float64():
+                return function(u)
+
+        z = np.random.default_rng(0).standard_normal((3, self.size))
+        try:
+            return build_density(promoted, torch.tensor(np.hstack([z, [extra] * 3])), "native")
+        except ValueError as error:
+            reason = str(error).partition(" Use backend")[0].partition(" With backend")[0]
+            warnings.warn(f"{reason} It runs in torch, which is slower.", FallbackWarning, 2)
+            return None
 
     def _margins(self, z: Tensor, x: Tensor, c: Tensor) -> Tensor:
         logits = self.logits(x, self._run(z)[0])
         if logits.shape[-1] == 2:
             return (logits[:, 1] - logits[:, 0]) * (2 * c - 1)
         is_own = c[:, None] == torch.arange(logits.shape[-1])
-        return logits.gather(1, c[:, None])[:, 0] - logits.masked_fill(is_own, -torch.inf).amax(1)
+        return torch.where(is_own, logits, 0.0).sum(1) - torch.where(
+            is_own, -torch.inf, logits
+        ).amax(1)
 
     def _run(self, z: Tensor) -> tuple[Any, dict[str, Tensor]]:
         sites = {}

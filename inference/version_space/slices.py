@@ -15,7 +15,7 @@ from .workers import Floats
 FEWEST_PARTICLES = 1000
 _MOST_NATS = 20.0
 _STEPS, _MOST_STEPS = 8, 48
-_TRIES_AT_ONCE = 256
+_TRIES_AT_ONCE = 128
 
 
 def sample_networks(
@@ -30,7 +30,7 @@ def sample_networks(
     except OutOfReach as error:
         raise ValueError(
             f"{error} The data are not separable by this network, or only by a share of its prior "
-            "too small to find. Use more hidden units, or a noise model such as Classifier(Network())."
+            "too small to find. Use more hidden units, or a noise model: Classifier(Network())."
         ) from None
     converged = bool(volumes.errors[-1] < 0.75)
     if not converged:
@@ -62,26 +62,28 @@ class _Particles:
         self.networks, self.x, self.c, self.generator = networks, x, c, generator
         self.points = generator.standard_normal((count, networks.size))
         self.width, self.evaluations = 2 * math.pi, 0
+        self.rows_compiled = 0
 
     def scores(self, start: int, stop: int) -> Floats:
         return self.networks.margins(self.points, self.x[start:stop], self.c[start:stop])
 
     def move(self, patterns: int, level: float = 0.0) -> None:
         """Step until the points have half forgotten where they were, or the steps run out."""
-        floor = np.r_[np.zeros(patterns - 1), level]
+        if patterns > self.rows_compiled:  # most moves come early, when few rows are needed
+            rows = self.rows_compiled = max(4 * patterns, 64)
+            self.errors = self.networks.error_counter(self.x[:rows], self.c[:rows])
         before = self.points - self.points.mean(0)
         for _ in range(0, _MOST_STEPS, _STEPS):
-            self._steps(floor)
+            self._steps(patterns, level)
             if np.mean(before * self.points) < 0.3 * np.mean(before**2):
                 return
 
-    def _steps(self, floor: Floats) -> None:
+    def _steps(self, patterns: int, level: float) -> None:
         """Each point takes the same number of steps, at its own pace, so that none waits.
 
         Stopping after a number of tries instead would favour the places where steps are slow.
         """
         z, random = self.points, self.generator
-        x, c = self.x[: len(floor)], self.c[: len(floor)]
         other, (low, high) = np.empty_like(z), np.empty((2, len(z)))
         steps_left, is_fresh = np.full(len(z), _STEPS), np.ones(len(z), dtype=bool)
         tries = 0
@@ -97,8 +99,8 @@ class _Particles:
                 low[busy] = np.where(angle < 0, angle, low[busy])
                 high[busy] = np.where(angle < 0, high[busy], angle)
             tried = z[busy] * np.cos(angles)[..., None] + other[busy] * np.sin(angles)[..., None]
-            margins = self.networks.margins(tried.reshape(-1, z.shape[1]), x, c)
-            is_inside = (margins > floor).all(1).reshape(angles.shape)
+            errors = self.errors(tried.reshape(-1, z.shape[1]), patterns, level)
+            is_inside = (errors == 0).reshape(angles.shape)
             first, has_moved = is_inside.argmax(0), is_inside.any(0)
             z[busy[has_moved]] = tried[first, np.arange(len(busy))][has_moved]
             is_fresh[busy] = has_moved | (high[busy] - low[busy] < 1e-14)

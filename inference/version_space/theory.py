@@ -6,7 +6,7 @@ from scipy import integrate, optimize, special, stats
 
 
 def overlap(alpha: float) -> float:
-    """R, the cosine between a draw and the teacher: R / √(1 − R) = (α/π) ∫ Dt e^(−Rt²/2) / H(√R t)."""
+    """R, a draw's cosine with the teacher: R / √(1 − R) = (α/π) ∫ Dt e^(−Rt²/2) / H(√R t)."""
 
     def excess(r: float) -> float:
         def integrand(t: float) -> float:

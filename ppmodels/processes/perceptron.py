@@ -48,7 +48,7 @@ class Perceptron(Process):
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         a = x @ theta["weight"] + theta.get("bias", 0.0)
         if self.noise:
-            logits = torch.special.log_ndtr(torch.stack([-a, a], dim=-1) / self.noise)
+            logits = _log_normal_cdf(torch.stack([-a, a], dim=-1) / self.noise)
         else:
             logits = torch.stack([a <= 0, a > 0], dim=-1).to(a.dtype).log()
         return dist.Categorical(logits=logits)
@@ -95,3 +95,10 @@ class Perceptron(Process):
             raise ValueError(
                 f"A Perceptron separates two classes, not {sizes.classes}. For more, use a Network."
             )
+
+
+def _log_normal_cdf(t: Tensor) -> Tensor:
+    """log Φ(t). Torch's log_ndtr cannot be vectorised over members."""
+    distance = torch.where(t < 0, -t, t)
+    tail = (torch.special.erfcx(distance / math.sqrt(2)) / 2).log() - distance**2 / 2
+    return torch.where(t < 0, tail, torch.log1p(-tail.exp()))

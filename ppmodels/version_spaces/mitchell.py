@@ -76,7 +76,7 @@ class Concepts:
         return f"<{self.size} concepts between S = {self.specific} and G = {self.general}>"
 
     def shares(self, X: Any, vote: str = "bayes") -> NDArray[np.float64]:
-        """(rows, 2): the share for each label, of all concepts ("bayes") or of S and G ("mitchell")."""
+        """(rows, 2): each label's share of all concepts ("bayes"), or of S and G ("mitchell")."""
         if vote not in ("bayes", "mitchell"):
             raise ValueError(f"vote must be 'bayes' or 'mitchell', not {vote!r}.")
         rows = _rows(self._queries(X), self._domains)

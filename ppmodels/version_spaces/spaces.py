@@ -80,7 +80,7 @@ class VersionSpace(Committee):
         return self._committee(self._points[chosen])
 
     def trained(self, members: int, seed: int = 0) -> Committee:
-        """Opper and Haussler's committee: independent random starts, each stopped at zero errors."""
+        """Opper and Haussler's committee: independent starts, each stopped at zero errors."""
         check_count("members", members, 1)
         check_count("seed", seed, 0)
         return self._committee(self._train(members, seed))
@@ -138,7 +138,7 @@ class PerceptronSpace(VersionSpace, Perceptrons):
         return self._committee(self._cone.best_point()[None])
 
     def plot(self, queries: Any = None, ax: "Axes | None" = None) -> "Axes":
-        """Draw a space of two or three weights, the bias included, cut into cells by the queries."""
+        """Draw a space of two or three weights, the bias included, in the queries' cells."""
         from ppmodels.version_spaces.plots import plot_cells
 
         if self._cone.noise:
