@@ -1,10 +1,13 @@
 """Run a function of one draw over many draws, in bounded memory."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Beta, Dirichlet, Distribution, Independent
 from torch.overrides import TorchFunctionMode
 
 _ELEMENTS_PER_CHUNK = 2**22
@@ -35,6 +38,10 @@ class _FreshNoise(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]  # enumeration reads it
+            return args[0].detach()
+        if func is torch.binomial:  # its vmap rule needs both parameters to vary by row
+            args = [x + self.row.new_zeros((), dtype=x.dtype) for x in args]
         if getattr(func, "__name__", "") in _FILLS_AT_RANDOM and not args[0].requires_grad:
             own = func(
                 self.row.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:], **(kwargs or {})
@@ -42,6 +49,17 @@ class _FreshNoise(TorchFunctionMode):
             args[0].fill_(torch.nan)  # so that code which ignores the result cannot go unnoticed
             return own
         return func(*args, **(kwargs or {}))
+
+
+def draw_from(fn: Distribution) -> Tensor:
+    """`fn.sample()`, past the old-style autograd function with which two common ones stop vmap."""
+    if isinstance(fn, Independent):
+        return draw_from(fn.base_dist)
+    if type(fn).__name__ == "Beta" and isinstance(fn, Beta):  # not a subclass with its own support
+        return draw_from(fn._dirichlet)[..., 0]
+    if type(fn).__name__ == "Dirichlet" and isinstance(fn, Dirichlet):
+        return torch._sample_dirichlet(fn.concentration)
+    return fn.sample()
 
 
 def map_rows(function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor) -> dict[str, Tensor]:
@@ -56,18 +74,29 @@ def map_rows(function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor) -> d
             first = function(rows[0])
         results = {name: x.new_empty((len(rows), *x.shape)) for name, x in first.items()}
         chunk = max(1, _ELEMENTS_PER_CHUNK // largest.elements)
-        try:
+        batched = torch.vmap(with_fresh_noise, randomness="different")
+        # vmap refuses control flow and some operations. A real fault is raised again below.
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
             for start in range(0, len(rows), chunk):
                 part = slice(start, start + chunk)
-                for name, x in torch.vmap(with_fresh_noise, randomness="different")(
-                    rows[part]
-                ).items():
+                for name, x in batched(rows[part]).items():
                     results[name][part] = x
             if not any(x.isnan().any() for x in results.values()):
                 return results
-        except (RuntimeError, ValueError):  # Python control flow, or an operation that vmap lacks
-            pass
+        irregular: set[str] = set()
         for k, row in enumerate(rows):
-            for name, x in function(row).items():
-                results[name][k] = x
-    return results
+            found = function(row)
+            irregular |= found.keys() ^ results.keys()
+            for name in found.keys() - irregular:
+                if found[name].shape == first[name].shape:
+                    results[name][k] = found[name]
+                else:
+                    irregular.add(name)
+    if irregular:
+        warnings.warn(
+            f"The sites {sorted(irregular)} are left out, since they appear in only some draws, "
+            "or change shape.",
+            stacklevel=2,
+        )
+    return {name: x for name, x in results.items() if name not in irregular}

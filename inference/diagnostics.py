@@ -17,11 +17,21 @@ def arviz() -> Any:
     return arviz
 
 
-def from_groups(groups: dict[str, dict[str, np.ndarray]], **options: Any) -> Any:
+def from_groups(
+    groups: dict[str, dict[str, np.ndarray]], dims: dict[str, list[str]] | None = None
+) -> Any:
     # The call of ArviZ 1 succeeds on ArviZ 0 too, and builds nonsense.
-    if int(arviz().__version__.split(".")[0]) >= 1:
-        return arviz().from_dict(groups, **options)
-    return arviz().from_dict(**groups, **options)
+    if arviz().__version__.startswith("0."):
+        return arviz().from_dict(**groups, dims=dims)
+    return arviz().from_dict(
+        {kind: {_unslashed(k): x for k, x in group.items()} for kind, group in groups.items()},
+        dims={_unslashed(k): list(map(_unslashed, names)) for k, names in (dims or {}).items()},
+    )
+
+
+def _unslashed(name: str) -> str:
+    """Pyro's scopes put a slash in a name, which a DataTree would read as a path."""
+    return name.replace("/", "|")
 
 
 def mixing(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

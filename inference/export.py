@@ -78,7 +78,8 @@ def to_arviz(
 def summary(samples: Mapping[str, Tensor], most: int | None = None) -> "pd.DataFrame":
     import pandas as pd  # slow, and sampling does not need it
 
-    labels, columns = [], []
+    labels: list[str] = []
+    columns = []
     for name, values in _arrays(samples).items():
         for index in np.ndindex(values.shape[2:]):
             if len(labels) != most:

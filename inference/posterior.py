@@ -57,7 +57,6 @@ class Posterior:
         )
         posterior.statistics, posterior._run = run.statistics, run
         posterior.seconds = {"compile": compiling, "sample": run.seconds}
-        warn(doubts)
         return posterior
 
     def summary(self) -> "pd.DataFrame":
@@ -92,7 +91,9 @@ class Posterior:
         run = self._require_run("draw more")
         if run.chains is None:
             raise ValueError("SMC has no chains that could go on. Run it with more num_samples.")
-        return Posterior._of(run.extended(num_samples), self.backend, self.seconds["compile"])
+        longer = Posterior._of(run.extended(num_samples), self.backend, self.seconds["compile"])
+        warn(longer.diagnostics["advice"])
+        return longer
 
     def predictive(
         self,
@@ -106,6 +107,7 @@ class Posterior:
         With no arguments, the inputs are those that were fitted. Observed sites are always drawn
         afresh. `model` may be another one with the same latent sites.
         """
+        check_count("seed", seed, 0)
         run = self._require_run("predict")
         if not is_row_by_row(run.joint):
             warnings.warn(
@@ -127,6 +129,7 @@ class Posterior:
     ) -> dict[str, Tensor]:
         """Every site, latents too, drawn from the prior: (1, num_samples, ...)."""
         check_count("num_samples", num_samples, 1)
+        check_count("seed", seed, 0)
         joint, drawn = _rerun(self._require_run("simulate").joint, None, args, model_kwargs)
         values = simulate(joint, {}, num_samples, seed, [*drawn, *joint.latents])
         return {name: x[None] for name, x in values.items()}

@@ -9,7 +9,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from .batching import map_rows
+from .batching import draw_from, map_rows
 from .joint import LogJoint, Site, is_data, is_deterministic, is_enumerated, sample_sites
 
 
@@ -26,7 +26,7 @@ class _Unobserve(Messenger):
                 fn.batch_shape, shape[: len(shape) - len(fn.event_shape)]
             )
             msg["fn"] = fn if batch == fn.batch_shape else fn.expand(batch)
-            msg["value"] = msg["fn"].sample()
+            msg["value"] = draw_from(msg["fn"])
 
 
 def simulate(
@@ -51,7 +51,7 @@ def simulate(
             if name not in drawn:
                 raise ValueError(f"There are no draws of the site {name!r}, only of {list(draws)}.")
             try:
-                return site["fn"].sample()
+                return draw_from(site["fn"])
             except NotImplementedError:
                 raise ValueError(f"The site {name!r} is improper, and cannot be drawn.") from None
 

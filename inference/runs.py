@@ -17,6 +17,11 @@ from .samplers.mclmc import Mclmc
 from .samplers.nuts import Nuts
 
 _ROWS_JUDGED = 24
+_LONGER = (
+    "Raise num_warmup and num_samples. If that does not help, the posterior may have several "
+    "modes (try method='smc') or need non-centring."
+)
+_MORE_PARTICLES = "Raise num_samples, the number of particles."
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,9 @@ class Run:
                 return {k: x for k, x in self.statistics.items() if k == "log_density"}
             return self.over_draws(log_likelihoods(self.joint, self.z.flatten(0, 1), _ROWS_JUDGED))
 
-        found, advice = judge_mixing(latents, likelihoods)
+        found, advice = judge_mixing(
+            latents, likelihoods, _LONGER if self.chains else _MORE_PARTICLES
+        )
         if self.chains is None:
             return found, advice
         sampler = self.chains.sampler
@@ -70,7 +77,7 @@ class Run:
             full = (self.statistics["n_steps"] >= 2**sampler.max_tree_depth - 1).double().mean()
             if full > 0.25:
                 further.append(
-                    f"{full:.0%} of the trees stopped at max_tree_depth, which is slow but not wrong. "
-                    "Standardise the inputs, or try full_mass=True or a greater max_tree_depth."
+                    f"{full:.0%} of the trees stopped at max_tree_depth, which is slow but not "
+                    "wrong. Standardise the inputs, or try full_mass=True or a greater depth."
                 )
         return found | more, further + advice

@@ -1,6 +1,7 @@
 """Sample the posterior of any Pyro model."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .backends import build_density, check_backend
+from .convergence import warn
+from .errors import FallbackWarning, NotLowerable
 from .joint import LogJoint
 from .options import check_count
 from .posterior import Posterior
@@ -67,6 +70,8 @@ def sample(
         ("seed", seed, 0),
     ):
         check_count(name, value, least)
+    if seed >= 2**63:
+        raise ValueError(f"seed must be below 2**63, not {seed}.")
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
     if not isinstance(method, Sampler) and method not in ("nuts", "mclmc", "smc"):
@@ -79,6 +84,8 @@ def sample(
     tuning = {name: value for name, value in tuning.items() if value is not None}
     if tuning and method != "nuts":
         raise ValueError(f"{next(iter(tuning))} is a setting of method='nuts' only.")
+    if init_values is not None and not isinstance(init_values, Mapping):
+        raise ValueError("init_values must be a dict from the names of latent sites to values.")
     if method == "smc" and (init_values or thin > 1):
         raise ValueError("SMC starts from the prior and has no chain: drop init_values and thin.")
     like = torch.empty(0, dtype=dtype, device=check_backend(backend, device))
@@ -87,7 +94,11 @@ def sample(
     joint = LogJoint(model, args, model_kwargs)
     points = finite_points(joint, seed, init_values).to(like)
     if method == "smc":
-        return _temper(joint, points, num_chains, num_samples, seed, backend, progress, started)
+        posterior = _temper(
+            joint, points, num_chains, num_samples, seed, backend, progress, started
+        )
+        warn(posterior.diagnostics["advice"])
+        return posterior
     if isinstance(method, Sampler):
         sampler = method
     elif method == "mclmc":
@@ -96,13 +107,24 @@ def sample(
         sampler = Nuts(**{"full_mass": 1 < joint.size <= _DENSE_UP_TO} | tuning)
     density = build_density(joint, points, backend)
     z = first_points(joint, num_chains, seed, init_values or {}).to(like)
-    z = starting_points(density, z, points[0], seed)
-    chains = Chains(density, sampler, z, np.random.SeedSequence(seed))
+    given = [joint.latents[name].span for name in init_values or {}]
+    z = starting_points(density, z, points[0], seed, given)
+    try:
+        chains = Chains(density, sampler, z, np.random.SeedSequence(seed))
+    except NotLowerable as error:
+        reason = f"The sampler's step cannot run on the native back end, because of {error}."
+        if backend == "native":
+            raise ValueError(f"{reason} Use backend='auto' or 'torch'.") from None
+        warnings.warn(f"{reason} It runs in torch, which is slower.", FallbackWarning, 2)
+        density = build_density(joint, points, "torch")
+        chains = Chains(density, sampler, z, np.random.SeedSequence(seed))
     compiled = time.perf_counter()
     with progress_bar("warm-up", num_warmup, progress) as chains.bar:
         sampler.warm_up(chains, num_warmup)
     warm = Run(joint, z[:, :0], {}, chains, thin, 0, progress, time.perf_counter() - compiled)
-    return Posterior._of(warm.extended(num_samples), density.backend, compiled - started)
+    posterior = Posterior._of(warm.extended(num_samples), density.backend, compiled - started)
+    warn(posterior.diagnostics["advice"])
+    return posterior
 
 
 def _temper(
@@ -123,8 +145,8 @@ def _temper(
     advice = []
     if result.log_evidence_error > _EVIDENCE_ERROR_BELOW:
         advice.append(
-            f"The log evidence is uncertain (± {result.log_evidence_error:.2g}), and then tends to be "
-            "too low. Raise num_samples, the number of particles."
+            f"The log evidence is uncertain (± {result.log_evidence_error:.2g}), and then tends "
+            "to be too low. Raise num_samples, the number of particles."
         )
     if result.least_acceptance < 0.2:
         advice.append(

@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .backends import build_density
-from .batching import map_rows
+from .batching import draw_from, map_rows
 from .compiler.contract import Density
 from .joint import LogJoint, Site
 from .samplers.driver import Chains
@@ -25,6 +25,7 @@ from .samplers.metric import estimate_scale
 _SURVIVING = 0.6  # the effective share of the particles after each reweighting
 _DENSE_UP_TO = 50
 _MOST_LEAPFROGS, _MOST_MOVES, _MOST_TEMPERATURES = 32, 12, 1000
+_STALE_ABOVE = 1.4  # how far a metric may be out of shape before a new step is built for it
 _COLDEST = 1e-30  # not 0, since 0 · log 0 is NaN
 
 
@@ -57,7 +58,7 @@ def prior_particles(joint: LogJoint, number: int, seed: int) -> Tensor:
         is_masked = site["mask"] is not None or hasattr(site["fn"], "_mask")
         try:
             if not (is_weighted or is_masked):
-                return site["fn"].sample()
+                return draw_from(site["fn"])
         except NotImplementedError:
             pass
         raise ValueError(
@@ -147,17 +148,29 @@ class Tempering:
 
     def _hmc(self) -> Hmc:
         scale = torch.nn.functional.pad(self.scale, (0, 1) * self.scale.ndim)  # β does not move
-        steps = min(math.ceil(1.5 / self.step_size), _MOST_LEAPFROGS)  # a quarter of an orbit
-        settings = scale.new_tensor([self.step_size, steps])
-        return Hmc(scale.to(self.dtype), *settings)
+        return Hmc(scale.to(self.dtype))
+
+    def _fit_metric(self) -> float:
+        """Bring the metric's shape up to date, and return the factor that its size is out by."""
+        state = self.chains.state
+        z, gradient = state.position[None, :, :-1], state.gradient[None, :, :-1]
+        scale = estimate_scale(z, gradient, self.scale[None])[0]
+        if scale.ndim == 1:
+            ratios = scale / self.scale
+        else:
+            ratios = torch.linalg.svdvals(torch.linalg.solve(self.scale, scale))
+        if ratios.max() < _STALE_ABOVE * ratios.min():
+            return float(ratios.mean())
+        self.scale = scale
+        self.chains.switch(self._hmc())
+        return 1.0
 
     def _move(self) -> None:
         """Move the particles until their likelihoods have forgotten the resampling."""
-        state, before = self.chains.state, self._log_likelihood()
-        z, gradient = state.position[None, :, :-1], state.gradient[None, :, :-1]
-        self.scale = estimate_scale(z, gradient, self.scale[None])[0]
+        before, stretch = self._log_likelihood(), self._fit_metric()
         for _ in range(_MOST_MOVES // 2):
-            self.chains.switch(self._hmc())
+            length = min(math.ceil(1.5 / self.step_size), _MOST_LEAPFROGS)  # a quarter of an orbit
+            self.chains.set(step_size=stretch * self.step_size, length=length)
             self.chains.run(2)
             acceptance = float(self.chains.state.acceptance_rate.mean())
             self.step_size = min(self.step_size * math.exp(2 * (acceptance - 0.8)), 1.0)

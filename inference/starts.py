@@ -156,9 +156,16 @@ def _no_finite_point(joint: LogJoint, z: Tensor) -> ValueError:
 
 
 def starting_points(
-    density: Callable[[Tensor], tuple[Tensor, Tensor]], proposed: Tensor, known: Tensor, seed: int
+    density: Callable[[Tensor], tuple[Tensor, Tensor]],
+    proposed: Tensor,
+    known: Tensor,
+    seed: int,
+    given: Collection[slice] = (),
 ) -> Tensor:
-    """The proposed points. Each bad one is drawn again, ever closer to a known good one."""
+    """The proposed points. Each bad one is drawn again, ever closer to a known good one.
+
+    In the `given` spans, which hold the user's own values, it is moved right onto the known one.
+    """
     generator = torch.Generator().manual_seed(seed)
     z = proposed.clone()
     for attempt in range(100):
@@ -168,7 +175,10 @@ def starting_points(
             return z
         centre, radius = (0.0, 2.0) if attempt < 20 else (known, 2 * 0.75 ** (attempt - 20))
         z[is_bad] = (centre + _uniform(z.shape, radius, generator).to(z.device))[is_bad].to(z.dtype)
+        for span in given:
+            z[is_bad, span] = known[span].to(z.dtype)
     raise ValueError(
         "The model's gradient is not finite at any start tried. A common cause is torch.where "
         "or a mask around an expression that is NaN or infinite where it is not selected."
+        + (" The init_values may also lie on a cusp." if given else "")
     )

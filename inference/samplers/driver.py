@@ -34,13 +34,10 @@ class Chains:
 
     def switch(self, sampler: Sampler) -> None:
         """Step with another sampler that has the same kind of state."""
-        recordable = dict.fromkeys(("position", "gradient", *sampler.statistics))
-        self.sampler = sampler
+        wanted = dict.fromkeys(("position", "gradient", *sampler.statistics))
+        self.sampler, self._recordable = sampler, [k for k in wanted if k in self.state._fields]
         self._runner = self.density.runner(
-            sampler.step,
-            self.state,
-            sampler.noise(self.density.size),
-            [name for name in recordable if name in self.state._fields],
+            sampler.step, self.state, sampler.noise(self.density.size), self._recordable
         )
 
     def restart(self, positions: Tensor) -> None:
@@ -56,16 +53,25 @@ class Chains:
 
     def run(self, draws: int, thin: int = 1, fields: tuple[str, ...] = ()) -> dict[str, Tensor]:
         """Go on for `draws × thin` draws, and return the fields of each `thin`-th."""
+        if unknown := [name for name in fields if name not in self._recordable]:
+            raise ValueError(f"To record {unknown[0]!r}, name it in the sampler's `statistics`.")
         before = self.bar.n if self.bar is not None else 0
 
         def report(finished: float) -> None:
             if self.bar is not None:
                 self.bar.update(min(before + finished, self.bar.total) - self.bar.n)
 
-        with torch.no_grad():
-            self.state, records = self._runner(
-                self.state, Job(draws, thin, fields, self._streams, report)
-            )
+        job = Job(draws, thin, fields, self._streams, report)
+        try:
+            with torch.no_grad():
+                self.state, records = self._runner(self.state, job)
+        except RuntimeError as error:
+            if not str(error).startswith("vmap:"):
+                raise
+            raise ValueError(
+                "A sampler's step must branch by torch.where, not in Python, take its random "
+                "numbers from `noise`, and not write into tensors."
+            ) from error
         report(draws * thin)
         return records
 

@@ -20,15 +20,15 @@ class HmcState(NamedTuple):
     steps: Tensor
     acceptance_rate: Tensor
     finished: Tensor
+    step_size: Tensor
+    length: Tensor  # of a trajectory, in steps
 
 
 @dataclass(frozen=True)
 class Hmc(Sampler):
-    """The settings are tensors, and so run-time inputs: changing them compiles nothing."""
+    """Set the state's `step_size` and `length` before a run."""
 
     scale: Tensor
-    step_size: Tensor
-    steps: Tensor
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 2
@@ -36,9 +36,8 @@ class Hmc(Sampler):
     def init(self, density: ChainDensity, position: Tensor) -> HmcState:
         value, gradient = density(position)
         zero = torch.zeros_like(value)
-        return HmcState(
-            position, value, gradient, position.expand(3, -1), zero, zero, zero, zero == 0
-        )
+        tip = position.expand(3, -1)
+        return HmcState(position, value, gradient, tip, zero, zero, zero, zero == 0, zero, zero)
 
     def step(self, density: ChainDensity, state: HmcState, noise: Noise) -> HmcState:
         def energy(value: Tensor, momentum: Tensor) -> Tensor:
@@ -47,7 +46,7 @@ class Hmc(Sampler):
         fresh = torch.stack([state.position, state.gradient, noise.normal])
         position, gradient, momentum = where(state.finished, fresh, state.tip)
         first = where(state.finished, energy(state.log_density, noise.normal), state.first_energy)
-        size = (self.step_size * (0.5 + noise.uniform[0])).to(position.dtype)  # so no orbit repeats
+        size = (state.step_size * (0.5 + noise.uniform[0])).to(position.dtype)  # no orbit repeats
         momentum = momentum + 0.5 * size * times(self.scale, gradient, transposed=True)
         position = position + size * times(self.scale, momentum)
         value, gradient = density(position)
@@ -56,7 +55,7 @@ class Hmc(Sampler):
         steps = where(state.finished, 0, state.steps) + 1
         gain = first - energy(value, momentum)
         acceptance = where(gain.isfinite(), gain.clamp(max=0).exp(), 0)
-        finished = (steps >= self.steps) | ~gain.isfinite()
+        finished = (steps >= state.length) | ~gain.isfinite()
         moves = finished & (noise.uniform[1] < acceptance)
         return HmcState(
             where(moves, position, state.position),
@@ -67,4 +66,6 @@ class Hmc(Sampler):
             steps,
             acceptance,
             finished,
+            state.step_size,
+            state.length,
         )
