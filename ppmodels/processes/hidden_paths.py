@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ppmodels.inference.compiler.scan import scan
+from ppmodels.inference.compiler.trace import active_tracer
 from ppmodels.processes.components import near_largest, relative_weights
 
 FORBIDDEN = -1e30  # −∞ would give NaN gradients
+_BLOCK = 256  # steps that are multiplied pairwise at once
 
 Step = tuple[Tensor, ...]
 
@@ -31,6 +33,8 @@ class Chain:
 
 def log_total(chain: Chain, *, dense: bool = False) -> Tensor:
     """log Σₕ w(h). `dense` promises that no move is forbidden, which allows a faster recursion."""
+    if len(chain.mask) > _BLOCK // 2 and active_tracer.get() is None:
+        return _pairwise_total(chain)
     gains = _scaled_gains(chain) if dense else _forward(chain)[1]
     return torch.where(chain.mask, gains, 0.0).sum(0)
 
@@ -96,6 +100,24 @@ def _scaled_gains(chain: Chain) -> Tensor:
     gains = scan(step, _carry(first, chain), chain.inputs)[1]
     steps = torch.arange(len(gains), device=gains.device).view(-1, *[1] * (gains.ndim - 1))
     return gains + torch.where(steps == 0, first_shift, move_shift)
+
+
+def _pairwise_total(chain: Chain) -> Tensor:
+    """`log_total` in few large operations, for long sequences where the loop is not compiled."""
+    states = torch.arange(chain.initial.shape[-1], device=chain.initial.device)
+    stay = torch.where(states[:, None] == states, 0.0, FORBIDDEN)
+    weights, total = chain.initial + chain.emit(*(x[0] for x in chain.inputs)), stay[0, 0]
+    blocks = (x[1:].split(_BLOCK) for x in (chain.mask, *chain.inputs))
+    for is_real, *inputs in zip(*blocks, strict=True):
+        steps = chain.transition + chain.emit(*inputs)[..., None, :]
+        steps = torch.where(is_real[..., None, None], steps, stay)
+        while len(steps) > 1:
+            products = (steps[:-1:2, ..., None] + steps[1::2, ..., None, :, :]).logsumexp(-2)
+            steps = torch.cat([products, steps[-1:]]) if len(steps) % 2 else products
+        weights = (weights[..., None] + steps[0]).logsumexp(-2)
+        gain = weights.logsumexp(-1)
+        weights, total = weights - gain[..., None], total + gain
+    return total
 
 
 def _backward(chain: Chain, *, best_only: bool = False) -> tuple[Tensor, Tensor]:
