@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .backends import build_density
@@ -22,6 +23,8 @@ from .starts import finite_points, prior_points, starting_points
 MEMBERS = 1024
 TRAINING_STEPS = 300
 R_HAT_BELOW, ESS_ABOVE = 1.1, 100
+# A default run that has nearly converged is doubled; one in separate modes would not gain by it.
+_LONGEST, _WORTH_DOUBLING = 4, 1.3
 # Each sampler, with its default warm-up and draws.
 SAMPLERS = {"mclmc": (Mclmc(), 400, 768), "nuts": (Nuts(), 300, 256)}
 
@@ -40,6 +43,7 @@ def draw_committee(
     joint = problem.joint(noncentred=scales.weights)
     sampler_name = sampler_name if joint.size > 1 else "nuts"  # MCLMC needs two dimensions
     sampler, usual_warmup, usual_draws = SAMPLERS[sampler_name]
+    most = draws or _LONGEST * usual_draws
     warmup, draws = usual_warmup if warmup is None else warmup, draws or usual_draws
     thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
 
@@ -55,16 +59,27 @@ def draw_committee(
         chains = Chains(density, sampler, z, np.random.SeedSequence(seed), bar)
         sampler.warm_up(chains, warmup)
         z = chains.run(draws // thin, thin, ("position",))["position"]
+        while True:
+            samples = latent_values(joint, z)
+            values = predictions(samples).unflatten(0, z.shape[:2])
+            mixed, further = _judge_predictions(values, warmup, draws)
+            if not further or mixed["r_hat"] > _WORTH_DOUBLING or 2 * draws > most:
+                break
+            bar.total += draws
+            more = chains.run(draws // thin, thin, ("position",))["position"]
+            z, draws, thin = torch.cat([z, more], 1)[:, 1::2], 2 * draws, 2 * thin
 
-    samples = latent_values(joint, z)
     steps = draws * (sampler.steps_per_draw if isinstance(sampler, Mclmc) else 1)
     found, advice = judge_steps(z, chains.state, steps, is_exact=False)
-    mixed, further = _judge_predictions(
-        predictions(samples).unflatten(0, z.shape[:2]), warmup, draws
-    )
     advice = further + advice
     warn(advice)
-    diagnostics = {"converged": not advice, "sampler": sampler_name, **mixed, **found}
+    diagnostics = {
+        "converged": not advice,
+        "sampler": sampler_name,
+        "draws": draws,
+        **mixed,
+        **found,
+    }
     return Posterior(samples, density.backend, diagnostics | {"advice": advice})
 
 

@@ -1,6 +1,7 @@
 """The Gauss-Newton curvature of a likelihood whose model takes its data row by row."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,24 +39,45 @@ def _fisher_factors(joint: LogJoint, z: Tensor) -> Iterator[Tensor]:
         yield from (torch.autograd.grad(total, copies, retain_graph=True)[0] for total in sums)
 
 
-def well_determined(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Tensor:
-    """MacKay's γ for each coordinate: 1 − posterior variance / prior variance.
+class Curvature(NamedTuple):
+    """Of H, the posterior's curvature in units of the prior's standard deviations."""
+
+    gamma: Tensor  # MacKay's γ for each coordinate: 1 − posterior variance / prior variance
+    log_determinant: float
+
+
+def _outputs_per_row(joint: LogJoint) -> int:
+    (fn,) = (site["fn"] for site in joint.sites.values() if is_data(site))
+    return fn.param_shape[-1] if isinstance(fn, Categorical) else fn.event_shape.numel()
+
+
+def gauss_newton(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Curvature:
+    """H = I + JᵀJ, factorised on the side of J that is shorter.
 
     Past 1,500 coordinates and as many rows, the rows are first added into 1,500 with random signs.
     That keeps the curvature's expectation, and is accurate while Σγ is well below 1,500.
     """
     blocks = (block * prior_spread for block in _fisher_factors(joint, z))
-    if len(z) <= _LARGEST_DENSE:
-        gram = torch.eye(len(z), dtype=z.dtype)
+    outputs = len(joint.args[0]) * _outputs_per_row(joint)
+    if len(z) <= min(_LARGEST_DENSE, outputs):
+        gram = z.new_zeros((len(z), len(z)))
         for block in blocks:
             gram.addmm_(block.T, block)
-        return (1 - torch.linalg.inv(gram).diagonal()).clamp(0, 1)
-    sketch, count = z.new_zeros((_LARGEST_DENSE, len(z))), 0
-    generator = torch.Generator().manual_seed(0)
-    for block in blocks:
-        signs = 2 * torch.randint(2, (len(block), 1), generator=generator) - 1
-        sketch.index_add_(0, torch.arange(count, count + len(block)) % len(sketch), signs * block)
-        count += len(block)
-    sketch = sketch[:count]
-    solved = torch.linalg.solve(torch.eye(len(sketch), dtype=z.dtype) + sketch @ sketch.T, sketch)
-    return (sketch * solved).sum(0).clamp(0, 1)
+        factor = _factor(gram)
+        gamma = 1 - torch.cholesky_inverse(factor).diagonal()
+    else:
+        sketch, count = z.new_zeros((min(_LARGEST_DENSE, outputs), len(z))), 0
+        generator = torch.Generator().manual_seed(0)
+        for block in blocks:
+            signs = 2 * torch.randint(2, (len(block), 1), generator=generator) - 1
+            sketch.index_add_(0, (count + torch.arange(len(block))) % len(sketch), signs * block)
+            count += len(block)
+        factor = _factor(sketch[:count] @ sketch[:count].T)
+        gamma = torch.linalg.solve_triangular(factor, sketch[:count], upper=False).square().sum(0)
+    return Curvature(gamma.nan_to_num(1).clamp(0, 1), 2 * float(factor.diagonal().log().sum()))
+
+
+def _factor(gram: Tensor) -> Tensor:
+    """The Cholesky factor of I + gram. With almost no noise, rounding would swamp the I."""
+    gram.diagonal().mul_(1 + 1e-12).add_(1)
+    return torch.linalg.cholesky_ex(gram).L

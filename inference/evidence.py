@@ -9,14 +9,14 @@ also covers weights with several scales, such as a layer's and an input's.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Independent, Normal, constraints
-from torch.nn.functional import one_hot
 
 from .batching import map_rows
-from .curvature import well_determined
+from .curvature import gauss_newton
 from .joint import LogJoint, Site, is_data, sample_sites
 
 _STEP = 1e-3  # of the finite differences in h
@@ -57,6 +57,14 @@ def _spread(site: Site) -> Tensor | None:
         return None
 
 
+class Assessment(NamedTuple):
+    z: Tensor
+    log_evidence: float  # with log p(h), and up to a constant
+    well_determined: float  # Σγ
+    counts: Tensor  # γ of each scaled weight, and N − Σγ for the noise
+    terms: dict[str, Tensor]
+
+
 class Scales:
     """The scale sites of a model, from a map of each to the Normal sites that it scales."""
 
@@ -72,6 +80,7 @@ class Scales:
             if name not in joint.sites or not _is_normal(joint.sites[name]):
                 raise ValueError(f"A scale is declared for {name!r}, which is not a Normal site.")
         self.weights = [name for name in self.scaled if name in joint.latents]
+        self._noise = {name for name in scales if set(scales[name]) - set(self.weights)}
         self.is_scale = torch.zeros(joint.size, dtype=torch.bool)
         for name in self.names:
             self.is_scale[joint.latents[name].span] = True
@@ -86,32 +95,60 @@ class Scales:
                     spread[latent.span] = known.flatten().nan_to_num(1, 1)
         return spread.masked_fill(self.is_scale, 0)
 
-    def change(self, z: Tensor) -> Tensor:
-        """How far one update moves each scale, at the mode z."""
-        gamma = well_determined(self.joint, z, self.prior_spread(z))
-        counts = torch.cat(
-            [
-                gamma[self.joint.latents[name].span]
-                if name in self.weights
-                else (self.joint.sites[name]["value"].numel() - gamma.sum()).clamp(min=1)[None]
-                for name in self.scaled
-            ]
+    def directions(self) -> list[Tensor]:
+        """Ever freer ways to move the scales, each a matrix of (directions, scales).
+
+        First all the single weight scales move as one, then each alone, and then also those that
+        come in vectors, such as one for each input. Noise scales are always free.
+
+        With classes only the first way is open. The others raise the evidence by sharpening the
+        outputs, which suits moderated predictions but makes a single network overconfident.
+        """
+        spans = [(name, latent.shape.numel()) for name, latent in self.joint.latents.items()]
+        kinds = [(name, size) for name, size in spans if name in self.names for _ in range(size)]
+        is_noise = torch.tensor([name in self._noise for name, _ in kinds])
+        is_single = torch.tensor([size == 1 for _, size in kinds]) & ~is_noise
+        each = torch.eye(len(kinds), dtype=torch.float64)
+        ways = (
+            [torch.cat([each[is_noise], is_single[None].double()])] if is_single.sum() > 1 else []
         )
-        moves = _STEP * one_hot(self.is_scale.nonzero()[:, 0], len(z)).to(z.dtype)
-        here, (up, down) = self._terms(z), (map_rows(self._terms, z + m) for m in (moves, -moves))
-        slopes = (up["log_spread"] - down["log_spread"]) / (2 * _STEP)
-        pull = (up["log_prior"] - down["log_prior"]) / (2 * _STEP)
-        stiffness = (2 * here["log_prior"] - up["log_prior"] - down["log_prior"]) / _STEP**2
-        stiffness = stiffness.clamp(min=1e-2)
+        ways += [each[is_noise | is_single]] if (is_noise | is_single).any() else []
+        ways += [] if (is_noise | is_single).all() else [each]
+        sites = self.joint.sites.values()
+        has_classes = any(is_data(site) and site["fn"].support.is_discrete for site in sites)
+        return ways[:1] if has_classes else ways
+
+    def assess(self, z: Tensor, log_density: float) -> Assessment:
+        """The evidence at the mode z, whose log density has no Jacobian terms."""
+        spread = self.prior_spread(z)
+        gamma, log_determinant = gauss_newton(self.joint, z, spread)
+        counts = [
+            gamma[self.joint.latents[name].span]
+            if name in self.weights
+            else (self.joint.sites[name]["value"].numel() - gamma.sum()).clamp(min=1)[None]
+            for name in self.scaled
+        ]
+        terms = self._terms(z)
+        log_occam = spread[~self.is_scale].log().sum() - log_determinant / 2
+        log_evidence = log_density + float(terms["log_jacobian"] + log_occam)
+        return Assessment(z, log_evidence, float(gamma.sum()), torch.cat(counts), terms)
+
+    def change(self, at: Assessment, directions: Tensor) -> Tensor:
+        """How far one update moves z, along the given directions of the scales."""
+        moves = at.z.new_zeros((len(directions), len(at.z)))
+        moves[:, self.is_scale] = directions
+        both = map_rows(self._terms, at.z + _STEP * torch.cat([moves, -moves]))
+        (wider, narrower), (up, down) = (both[k].chunk(2) for k in ("log_spread", "log_prior"))
+        slopes, pull = (wider - narrower) / (2 * _STEP), (up - down) / (2 * _STEP)
+        stiffness = ((2 * at.terms["log_prior"] - up - down) / _STEP**2).clamp(min=1e-2)
         change = torch.zeros_like(pull)
         for _ in range(10):  # Newton's method, on a concave function
-            squares = here["squares"] * (-2 * change @ slopes).exp()
-            gradient = slopes @ (squares - counts) + pull - stiffness * change
-            move = torch.linalg.solve(
-                2 * (slopes * squares) @ slopes.T + stiffness.diag(), gradient
-            )
+            squares = at.terms["squares"] * (-2 * change @ slopes).exp()
+            gradient = slopes @ (squares - at.counts) + pull - stiffness * change
+            curvature = 2 * (slopes * squares) @ slopes.T + stiffness.diag()
+            move = torch.linalg.solve(curvature, gradient)
             change += move / (2 * move.abs().max()).clamp(min=1)
-        return change / change.abs().max().clamp(min=1)  # γ is only local
+        return change / change.abs().max().clamp(min=1) @ moves  # γ is only local
 
     def _terms(self, z: Tensor) -> dict[str, Tensor]:
         log_spreads, squares = [], []
@@ -122,12 +159,12 @@ class Scales:
                 log_spread, square = fn.stddev.log(), ((site["value"] - fn.mean) / fn.stddev) ** 2
                 log_spreads.append((log_spread.mean() if is_data(site) else log_spread).flatten())
                 squares.append((square.sum() if is_data(site) else square).flatten())
-            priors = [
-                site["fn"].log_prob(site["value"]).sum() + site["log_jacobian"].sum()
-                for site in (sites[name] for name in self.names)
-            ]
+            scales = [sites[name] for name in self.names]
+            log_jacobian = torch.stack([site["log_jacobian"].sum() for site in scales]).sum()
+            priors = [site["fn"].log_prob(site["value"]).sum() for site in scales]
         return {
             "log_spread": torch.cat(log_spreads),
             "squares": torch.cat(squares),
-            "log_prior": torch.stack(priors).sum(),
+            "log_jacobian": log_jacobian,
+            "log_prior": torch.stack(priors).sum() + log_jacobian,
         }

@@ -10,16 +10,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .backends import build_density
-from .evidence import Scales, hyperparameters
+from .evidence import Assessment, Scales, hyperparameters
 from .problem import Problem, latent_values
 from .samplers.driver import Chains
 from .samplers.lbfgs import Lbfgs
 from .starts import finite_points, prior_points, starting_points
 
 _STEPS_PER_ROUND = 60
-_EVIDENCE_ROUNDS = 12
-_CLIMBING_ROUNDS = 40
-MOST_STEPS = _STEPS_PER_ROUND * 2 * (_EVIDENCE_ROUNDS + _CLIMBING_ROUNDS)
+_ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
+MOST_STEPS = _STEPS_PER_ROUND * (3 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Modes:
     log_density: Tensor
     backend: str
     last_gain: float  # in the best log density, over the last round
+    well_determined: float | None  # the number of such weights, where scales were set
     scales_by_evidence: list[str]
     scales_held: list[str]
 
@@ -50,6 +50,7 @@ class ModeSearch:
         z = starting_points(density, z.to(like), points[0].to(like), seed)
         self.chains = Chains(density, Lbfgs(), z, bar=bar)
         self._fixed = z[0].cpu().double()[self.is_fixed]
+        self._well_determined: float | None = None
         self._move_to(self._positions())
 
     def best_mode(self) -> Modes:
@@ -57,16 +58,16 @@ class ModeSearch:
         if self.scales.names:
             self._set_scales()
             self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
-            self._climb(_CLIMBING_ROUNDS // 4)
+            self._climb(_LAST_ROUNDS // 4)
             self._set_scales()
-        return self._climb(_CLIMBING_ROUNDS)
+        return self._finish()
 
     def independent_modes(self) -> Modes:
         """Set the scales, then train every network from a start of its own."""
         if self.scales.names:
             self._set_scales()
             self._move_to(self._fresh())
-        return self._climb(_CLIMBING_ROUNDS)
+        return self._finish()
 
     def _positions(self) -> Tensor:
         return self.chains.state.position.cpu().double().clone()
@@ -85,31 +86,57 @@ class ModeSearch:
         spread = self.scales.prior_spread(z[0]).masked_fill(self.is_fixed, 0)
         self.chains.set(variance=spread.square())
 
-    def _set_scales(self) -> None:
-        for _ in range(_EVIDENCE_ROUNDS):
-            self.chains.run(_STEPS_PER_ROUND)
-            z, best = self._positions(), self._best()
-            change = self.scales.change(z[best])
-            z[best, self.scales.is_scale] += change
-            self._fixed = z[best, self.is_fixed]
-            self._move_to(z)
-            if change.abs().max() < 0.02:
-                return
+    def _assess(self) -> Assessment:
+        self._climb(_ROUNDS_PER_UPDATE, everyone=False)
+        best = self._best()
+        return self.scales.assess(
+            self._positions()[best], float(self.chains.state.log_density[best])
+        )
 
-    def _climb(self, rounds: int) -> Modes:
+    def _set_scales(self) -> None:
+        """Take MacKay's updates only while the evidence really rises.
+
+        They ignore how the curvature moves with the weights. Left alone, they shrink one layer
+        and swell the next without end, though the network and its evidence stay the same.
+        """
+        now = self._assess()
+        for directions in self.scales.directions():
+            boldness = 1.0
+            for _ in range(_UPDATES):
+                change = boldness * self.scales.change(now, directions)
+                if change.abs().max() < 0.01 or boldness < 0.4:
+                    break
+                before, fixed = self._positions(), self._fixed
+                self._fixed = (now.z + change)[self.is_fixed]
+                self._move_to(before.clone())
+                trial = self._assess()
+                if trial.log_evidence > now.log_evidence:
+                    now = trial
+                else:
+                    self._fixed, boldness = fixed, boldness / 2
+                    self._move_to(before)
+        self._well_determined = now.well_determined
+
+    def _climb(self, rounds: int, *, everyone: bool = True) -> float:
+        """Climb until no start, or else the best, gains any more. Returns the best's last gain."""
         for _ in range(rounds):
             before = self.chains.state.log_density
             self.chains.run(_STEPS_PER_ROUND)
             gains = (self.chains.state.log_density - before).nan_to_num(0)
-            if gains.max() < 1e-3:
+            if (gains.max() < 1e-3) if everyone else (gains[self._best()] < 0.05):
                 break
+        return float(gains[self._best()])
+
+    def _finish(self) -> Modes:
+        gain = self._climb(_LAST_ROUNDS)
         values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
-        backend, gain = self.chains.density.backend, float(gains[order[0]])
+        samples = latent_values(self.joint, self._positions()[order, None])
         return Modes(
-            latent_values(self.joint, self._positions()[order, None]),
+            samples,
             values,
-            backend,
+            self.chains.density.backend,
             gain,
+            self._well_determined,
             self.scales.names,
             self.held,
         )

@@ -36,7 +36,7 @@ def machine_code(text: str, target: Target) -> llvm.ExecutionEngine:
         module = llvm.parse_assembly(text, context)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        # The loops are already vector code in their final order, so few passes are worth their time.
+        # The loops are already vector code in their final order, so few passes pay.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()

@@ -21,7 +21,7 @@ _ELEMENTS_PER_BLOCK = 768
 
 @dataclass
 class Stage:
-    """One loop nest, or one operation that writes its own loops; a scan or call with its results."""
+    """One fused nest, or one operation with loops of its own, followed by any results it has."""
 
     nodes: list[Node]
     row_axis: int | None = None  # the loop axis that runs over a block only

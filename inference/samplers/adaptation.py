@@ -37,14 +37,14 @@ def adapt_scale(chains: Running, draws: int) -> None:
 class Averaging(NamedTuple):
     """Nesterov's dual averaging of the log step size, as in Hoffman and Gelman (2014)."""
 
-    count: Tensor
+    draws: Tensor
     shortfall: Tensor  # the mean amount by which acceptance missed its target
     centre: Tensor
     average: Tensor
 
     def updated(self, shortfall: Tensor) -> tuple["Averaging", Tensor]:
         """The state after one more draw, and the step size to try next."""
-        count = self.count + 1
+        count = self.draws + 1
         mean = self.shortfall + (shortfall - self.shortfall) / (count + 10)
         root = count.sqrt()
         log_step = self.centre - root * mean / 0.05

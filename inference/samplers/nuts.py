@@ -6,7 +6,7 @@ points outwards. The dynamics run in coordinates whitened by `scale`, so the mas
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, where
@@ -115,7 +115,7 @@ class Nuts(Sampler):
 
     def _begin_draw(self, s: NutsState, momentum: Tensor) -> NutsState:
         energy = 0.5 * momentum.square().sum(dtype=torch.float64) - s.log_density
-        fresh = {
+        fresh: dict[str, Any] = {
             "tip": torch.stack([s.position, s.gradient, momentum]),
             "tail": torch.stack([s.position, s.gradient, -momentum]),
             "momentum_sum": momentum,
