@@ -159,3 +159,10 @@ def test_fits_come_close_to_the_true_head(method, seed):
     ours = fitted.log_predictive(x[200:].numpy(), c[200:].numpy()).mean()
     best = process.head(x[200:], theta).log_prob(c[200:]).mean()
     assert ours > best - 0.15  # a Gaussian cannot follow the two modes this closely
+
+
+def test_a_fit_that_ends_with_a_poor_z_warns(seed):
+    x = np.random.default_rng(seed).normal(size=(40, 1))
+    regressor = pp.Regressor(ExactGibbs(TANH, draws=64), "map", num_chains=2, progress=False)
+    with pytest.warns(pp.ConvergenceWarning, match="Raise draws"):
+        regressor.fit(x, x[:, 0])

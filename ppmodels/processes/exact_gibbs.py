@@ -110,9 +110,13 @@ class ExactGibbs(Process):
         return self._family._fixed_sites(x, c, sizes, seed)
 
     def _check_fit(self, x: Tensor, theta: Theta) -> None:
+        self._true_posterior(x[:: math.ceil(len(x) / ROWS_CHECKED)], theta)
+
+    def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
         with isolated():
-            head = self.head(x[:: math.ceil(len(x) / ROWS_CHECKED)], theta)
+            head = self.head(x, theta)
         head.warn_if_inexact()
+        return head
 
     @property
     def _family(self) -> Gibbs:

@@ -1,6 +1,7 @@
 """The linear-Gaussian process, whose inversion is the optimal filter, or softmax regression."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Self
 
 import pyro
@@ -33,7 +34,7 @@ class Linear(Process):
     If c is a class, x ~ N(S_c, N), and q(c|x) = softmax(L x + bias) is exact.
 
     θ holds the head, so that L can have a Gaussian prior: Lᵀ as "weight", and C's Cholesky factor
-    as "noise". "x_mean" and "x_root" complete the model, and S, N and A follow from them.
+    as "noise". x's mean and covariance complete the model, and S, N and A follow.
 
     Args:
         prior_scale: weight ~ N(0, scale² / inputs). None gives the scale a LogNormal(0, 1) prior.
@@ -72,8 +73,8 @@ class Linear(Process):
             theta["noise"] = pyro.sample("noise_scale", noise_prior())
         if self.x_distribution == "learnt":
             draw(theta, "x_mean", dist.Normal(0.0, 2.0), inputs)
-            return theta | {"x_root": _draw_root("x", dist.LogNormal(0.0, 1.0), inputs)}
-        return theta | {"x_mean": torch.zeros(inputs), "x_root": torch.eye(inputs)}
+            theta["x_root"] = _draw_root("x", dist.LogNormal(0.0, 1.0), inputs)
+        return theta
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         a = x @ theta["weight"] + theta["bias"]
@@ -82,7 +83,7 @@ class Linear(Process):
         return _normal(a, theta["noise"])
 
     def cause(self, theta: Theta) -> Distribution:
-        L, mean, root = theta["weight"].T, theta["x_mean"], theta["x_root"]
+        L, (mean, root) = theta["weight"].T, _x_moments(theta)
         a = L @ mean + theta["bias"]
         if "noise" not in theta:  # the bias is log Q(c) − log Z(c)
             return dist.Categorical(logits=for_each_class(a + (L @ root).square().sum(-1) / 2))
@@ -90,10 +91,11 @@ class Linear(Process):
         return _normal(a, torch.linalg.cholesky(A).reshape(theta["noise"].shape))
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
-        L, mean, X = theta["weight"].T, theta["x_mean"], _square(theta["x_root"])
+        L, (mean, root) = theta["weight"].T, _x_moments(theta)
+        X = _square(root)
         if "noise" not in theta:
             S = X @ for_each_class(L.T)
-            return dist.MultivariateNormal(mean + S.T[c], scale_tril=theta["x_root"])
+            return dist.MultivariateNormal(mean + S.T[c], scale_tril=root)
         C = _square(theta["noise"])
         S = X @ L.T @ _inverse(C + L @ X @ L.T)
         # Joseph's form of N = X − S A Sᵀ, which stays positive when C is small.
@@ -109,6 +111,15 @@ class Linear(Process):
         if sizes.classes is None and sizes.targets is None and self.noise_covariance is None:
             scales["noise_scale"] = ("c",)
         return scales
+
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Round, wide covariances: from a far bias and a thin one, a chain can stall."""
+        start = {"bias": x.new_zeros(output_count(sizes))}
+        if sizes.classes is None and self.noise_covariance is None:
+            start |= _round_root("noise", sizes.targets or 1)
+        if self.x_distribution == "learnt":
+            start |= {"x_mean": x.mean(0)} | _round_root("x", sizes.inputs)
+        return start
 
     @staticmethod
     def theta_from_model(S: Any, N: Any, A: Any) -> Theta:
@@ -133,8 +144,16 @@ class Linear(Process):
         C = covariance("noise_covariance", self.noise_covariance, c.shape[1])
         return linear_posterior(x, c, C, self.prior_scale / math.sqrt(x.shape[1]), BIAS_SCALE)
 
+    def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
+        return self.head(x, theta)
+
     def _for_objective(self, objective: str) -> Self:
         return clone(self).set_params(x_distribution="learnt") if objective == "joint" else self
+
+    def _checked_theta(self, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
+        """A θ may bring its own "x_mean" and "x_root"."""
+        process = self._for_objective("joint") if "x_root" in given else self
+        return Process._checked_theta(process, given, sizes)
 
     def _view(self, fitted: Fitted) -> LinearFilter | None:
         """The members' mean filter, in the user's units."""
@@ -153,12 +172,26 @@ class Linear(Process):
             raise ValueError("noise_covariance is for a continuous c; classes have no noise term.")
 
 
+def _x_moments(theta: Theta) -> tuple[Tensor, Tensor]:
+    """The mean of x, and the Cholesky factor of its covariance (within a class)."""
+    if "x_root" in theta:
+        return theta["x_mean"], theta["x_root"]
+    ones = torch.ones_like(theta["weight"][:, 0])
+    return 0 * ones, ones.diag()
+
+
 def _draw_root(name: str, spread: dist.TorchDistribution, size: int) -> Tensor:
     """The Cholesky factor of a covariance: a spread for each entry, and their correlations."""
     scale = pyro.sample(f"{name}_scale", spread.expand([size]).to_event(1)).unsqueeze(-1)
     if size == 1:
         return scale
     return scale * pyro.sample(f"{name}_correlation", dist.LKJCholesky(size, torch.tensor(1.0)))
+
+
+def _round_root(name: str, size: int) -> Theta:
+    """The sites of `_draw_root` at the identity."""
+    correlation = {f"{name}_correlation": torch.eye(size)} if size > 1 else {}
+    return {f"{name}_scale": torch.ones(())} | correlation
 
 
 def _normal(mean: Tensor, root: Tensor) -> Distribution:
