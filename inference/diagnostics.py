@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from arviz_stats.base import array_stats  # ArviZ's own numerics, without its plots
 
 
 @cache
@@ -48,5 +49,5 @@ def mixing(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(all="ignore"):
         for k in np.flatnonzero(np.ptp(draws, axis=(0, 1)) != 0):
             column = np.ascontiguousarray(draws[..., k], dtype=np.float64)
-            r_hat[k], ess[k] = arviz().rhat(column), arviz().ess(column)
+            r_hat[k], ess[k] = array_stats.rhat(column), array_stats.ess(column)
     return np.where(np.isnan(r_hat), np.inf, r_hat), np.nan_to_num(ess)
