@@ -46,7 +46,7 @@ def table(sites, name):
 
 
 def emitter(sites, tuning):
-    """From one step's (rows, channels) to log emissions, (class, state, row) or (row, class, state)."""
+    """From one step's inputs to its log emissions, (class, state, row) or (row, class, state)."""
     out = "csr" if tuning.rows_last else "rcs"
     if "emission_shared" in sites:
         logs = jax.nn.log_softmax(table(sites, "emission"))

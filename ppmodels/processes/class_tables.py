@@ -21,10 +21,11 @@ class ClassTable:
     offset: float
     shift: float | None = None
 
-    def draw(self, name: str) -> Tensor:
+    def draw(self, name: str, relevance: Tensor | float = 1.0) -> Tensor:
+        """`relevance` multiplies the spreads of the parts in which the classes differ."""
         table = normal(f"{name}_shared", self.shared, *self.shape[1:])
         for site, (median, shape) in self.offsets(name).items():
-            table = table + normal(site, spread(f"{site}_spread", median), *shape)
+            table = table + normal(site, relevance * spread(f"{site}_spread", median), *shape)
         return table
 
     def offsets(self, name: str) -> dict[str, tuple[float, tuple[int, ...]]]:

@@ -22,9 +22,9 @@ def normal(name: str, scale: Tensor | float, *shape: int) -> Tensor:
     return pyro.sample(name, dist.Normal(0.0, scale).expand(shape).to_event())
 
 
-def spread(name: str, median: float) -> Tensor:
+def spread(name: str, median: float, *shape: int) -> Tensor:
     """A prior scale that the data set."""
-    return pyro.sample(name, dist.LogNormal(math.log(median), 1.0))
+    return pyro.sample(name, dist.LogNormal(math.log(median), 1.0).expand(shape).to_event())
 
 
 class Gaussian(dist.TorchDistribution):

@@ -14,7 +14,7 @@ from ppmodels.inference.options import check_count
 from ppmodels.process import Sizes, Theta
 from ppmodels.processes.class_tables import ClassTable
 from ppmodels.processes.clustering import centred_log, chain_start
-from ppmodels.processes.components import check_covariance, free_entries, normal, scale_of
+from ppmodels.processes.components import check_covariance, free_entries, normal, scale_of, spread
 from ppmodels.processes.fitted_hmm import FittedHMM
 from ppmodels.processes.hidden_chain import HiddenChain
 from ppmodels.processes.hidden_paths import FORBIDDEN
@@ -59,7 +59,9 @@ class HMM(SequenceProcess):
 
     def prior(self, sizes: Sizes) -> Theta:
         classes, steps = self._checked(sizes)
-        table = {name: each.draw(name) for name, each in self._tables(sizes).items()}
+        relevance = spread("position_spread", 1.0, steps, 1, 1) if self.position_dependent else 1.0
+        table = {name: each.draw(name) for name, each in self._chain_tables(classes).items()}
+        table |= {name: each.draw(name, relevance) for name, each in self._emissions(sizes).items()}
         theta = self._restricted(table["initial"], table["transition"])
         if sizes.symbols:
             theta["emission"] = table["emission"]
@@ -81,13 +83,17 @@ class HMM(SequenceProcess):
         return HiddenChain(c, theta, dense=dense, by_position=self.position_dependent)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
-        sites = (site for name, each in self._tables(sizes).items() for site in each.offsets(name))
-        return {f"{site}_spread": (site,) for site in sites}
+        chain, emissions = (
+            tuple(site for name, each in tables.items() for site in each.offsets(name))
+            for tables in (self._chain_tables(self._checked(sizes)[0]), self._emissions(sizes))
+        )
+        scales: dict[str, tuple[str, ...]] = {f"{s}_spread": (s,) for s in chain + emissions}
+        return scales | {"position_spread": emissions} if self.position_dependent else scales
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Gaussians start from k-means. Everything else starts with the classes alike."""
         classes, _ = self._checked(sizes)
-        sites = {site: torch.zeros(()) for (site,) in self.scales(sizes).values()}
+        sites = {site: torch.zeros(()) for site, *_ in self.scales(sizes).values()}
         sites["class_logit"] = centred_log(c.bincount(minlength=classes))
         sites["initial_shared"] = torch.zeros(())
         sites["transition_shared"] = torch.eye(self.states)
@@ -132,18 +138,22 @@ class HMM(SequenceProcess):
     def _view(self, fitted: Fitted) -> FittedHMM:
         return FittedHMM(self.effect, fitted)
 
-    def _tables(self, sizes: Sizes) -> dict[str, ClassTable]:
+    def _chain_tables(self, classes: int) -> dict[str, ClassTable]:
+        return {
+            "initial": ClassTable((classes, self.states), shared=1.0, offset=0.5),
+            "transition": ClassTable((classes, self.states, self.states), shared=2.0, offset=0.5),
+        }
+
+    def _emissions(self, sizes: Sizes) -> dict[str, ClassTable]:
         (classes, steps), states = self._checked(sizes), self.states
         each = (classes, steps, states) if self.position_dependent else (classes, states)
-        tables = {
-            "initial": ClassTable((classes, states), shared=1.0, offset=0.5),
-            "transition": ClassTable((classes, states, states), shared=2.0, offset=0.5),
-        }
         if sizes.symbols:
-            return tables | {"emission": ClassTable((*each, sizes.symbols), 1.0, 0.3, 0.3)}
+            return {"emission": ClassTable((*each, sizes.symbols), 1.0, offset=0.3, shift=0.3)}
         widths, shears = free_entries(self.covariance, sizes.inputs)
-        tables["mean"] = ClassTable((*each, sizes.inputs), 1.0, 0.3, 0.3)
-        tables["log_width"] = ClassTable((*each, widths), 0.4, 0.2, 0.2)
+        tables = {
+            "mean": ClassTable((*each, sizes.inputs), 1.0, offset=0.3, shift=0.3),
+            "log_width": ClassTable((*each, widths), 0.4, offset=0.2, shift=0.2),
+        }
         if shears:
             unit = 1 / math.sqrt(sizes.inputs)
             tables["shear"] = ClassTable((*each, shears), unit, 0.2 * unit, 0.2 * unit)
