@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from ppmodels.estimators import base, members
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
+from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.posterior import Posterior
 from ppmodels.process import Process, Sizes
 from ppmodels.processes.network import Network
@@ -281,7 +282,9 @@ def test_vector_targets_are_scaled_column_by_column(known_draws, table):
     Y = np.stack([y, X[:, 0] / 1000], axis=1)
     regressor = Regressor(Network(4)).fit(X, Y)
     means = Y.mean(0) + Y.std(0) * outputs(regressor, X)
-    stds = Y.std(0) * regressor.posterior_.samples["noise_scale"].reshape(6, 1, -1).numpy()
+    t = {name: v.reshape(6, 1, -1).numpy() for name, v in regressor.posterior_.samples.items()}
+    shares = t["noise_ratio"] / stats.gmean(t["noise_ratio"], axis=-1, keepdims=True)
+    stds = Y.std(0) * t["noise_scale"] * shares
     mean, std = regressor.predict(X, return_std=True)
     np.testing.assert_allclose(regressor.posterior_.c, stats.zscore(Y), atol=1e-12)
     np.testing.assert_allclose(regressor.votes(X), means, rtol=1e-10)
@@ -430,6 +433,16 @@ def test_a_fit_begins_at_the_start_and_keeps_its_fixed_sites(method, seed):
     np.testing.assert_allclose(samples["frequency"], 100, atol=0.15)
     assert samples["origin"].shape == samples["frequency"].shape and (samples["origin"] == 3).all()
     assert regressor.score(x[:, None] + 3, np.sin(100 * x)) > 0.9
+
+
+def test_a_map_regression_that_uses_up_its_data_says_so(seed):
+    X = np.random.default_rng(seed).normal(size=(200, 8))
+    y, regressor = X.sum(1) + X[::-1, 0] / 100, Regressor(Network(()), "map", random_state=seed)
+    with pytest.warns(ConvergenceWarning, match="too narrow"):
+        regressor.fit(X[:12], y[:12])
+    diagnostics = regressor.fit(X, y).posterior_.diagnostics
+    assert diagnostics["well_determined"] == pytest.approx(9, abs=0.1)
+    assert not diagnostics["advice"]
 
 
 def crossed(seed, rows):

@@ -1,6 +1,5 @@
 """The ways to fit a process: to its `conditional`, or under the joint objective to its `model`."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ppmodels.estimators.members import member_outputs
 from ppmodels.inference.committee import draw_committee
-from ppmodels.inference.errors import ConvergenceWarning
+from ppmodels.inference.convergence import warn
 from ppmodels.inference.isolation import isolated
 from ppmodels.inference.modes import MOST_STEPS, ModeSearch
 from ppmodels.inference.posterior import Posterior
@@ -88,20 +87,29 @@ def _modes(problem: Problem, settings: Settings) -> Posterior:
     with progress_bar(settings.method, MOST_STEPS, settings.progress) as bar:
         search = ModeSearch(problem, starts, bar)
         modes = search.best_mode() if is_map else search.independent_modes()
+    converged = modes.last_gain < 0.5 + 1e-3 * len(problem.rows[0])
+    advice = []
+    if not converged:
+        advice.append(
+            f"The network was still improving when training stopped (by {modes.last_gain:.2g} nats "
+            "in its last round). Try a smaller network, or method='committee'."
+        )
+    c, used = problem.rows[1], modes.well_determined or 0.0
+    if is_map and c.is_floating_point() and used > c.numel() / 2:
+        advice.append(
+            f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its spread "
+            "is the noise alone, which will be too narrow on new rows. Use method='committee'."
+        )
+    warn(advice)
     diagnostics = {
-        "converged": modes.last_gain < 0.5 + 1e-3 * len(problem.rows[0]),
+        "converged": converged,
+        "advice": advice,
         "log_density": float(modes.log_density[0]),
         "restarts": starts,
         "priors": "set by the evidence" if modes.scales_by_evidence else "fixed",
         "held_at_prior_median": modes.scales_held,
+        "well_determined": modes.well_determined,
     }
-    if not diagnostics["converged"]:
-        warnings.warn(
-            f"The network was still improving when training stopped (by {modes.last_gain:.2g} nats "
-            "in its last round). Try a smaller network, or method='committee'.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
     kept = 1 if is_map else int(modes.log_density.isfinite().sum())
     samples = {name: values[:kept].clone() for name, values in modes.samples.items()}
     return Posterior(samples, modes.backend, diagnostics)

@@ -82,6 +82,7 @@ def train_guide(
     rows: int = 5000,
     method: str = "map",
     seed: int = 0,
+    progress: bool = True,
 ) -> Classifier | Regressor:
     """Invert `process` at θ by maximising G: fit the head of `guide` to simulated pairs.
 
@@ -96,7 +97,7 @@ def train_guide(
         raise ValueError(f"Class {min(absent)} is in none of the {rows} rows. Simulate more rows.")
     estimator = Regressor if sizes.classes is None else Classifier
     family = process if guide is None else guide
-    return estimator(family, method, random_state=seed).fit(pairs.X, pairs.y)
+    return estimator(family, method, progress=progress, random_state=seed).fit(pairs.X, pairs.y)
 
 
 def _log_q(q: Any, X: Any, y: Any) -> Tensor:
@@ -104,8 +105,8 @@ def _log_q(q: Any, X: Any, y: Any) -> Tensor:
         return torch.from_numpy(_estimator(q).log_predictive(X, y))
     _check_batch(q, _rows(X), "q")
     c = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
-    if c.shape != q.batch_shape + q.event_shape:
-        raise ValueError(f"y has shape {tuple(c.shape)}, but q needs {tuple(q.shape())}.")
+    if c.shape != (shape := (*q.batch_shape, *q.event_shape)):
+        raise ValueError(f"y has shape {tuple(c.shape)}, but q needs {shape}.")
     if isinstance(q, Categorical) and not q.support.check(c).all():
         raise ValueError(f"y must hold class numbers, from 0 to {q.param_shape[-1] - 1}.")
     with in_float64():
