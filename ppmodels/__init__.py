@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .processes.network import Network as Network
     from .processes.perceptron import Perceptron as Perceptron
     from .processes.rbf import RBF as RBF
+    from .sequences import SequenceProcess as SequenceProcess
     from .sizes import Sizes as Sizes
     from .version_spaces.curves import learning_curves as learning_curves
     from .version_spaces.entry import version_space as version_space
@@ -53,6 +54,7 @@ _MODULE_OF = {
     "RBF": ".processes.rbf",
     "Regressor": ".estimators.regressor",
     "Sampler": ".inference.samplers.base",
+    "SequenceProcess": ".sequences",
     "Sizes": ".sizes",
     "candidate_elimination": ".version_spaces.mitchell",
     "compare": ".comparison.compare",

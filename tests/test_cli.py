@@ -54,6 +54,7 @@ def test_json_agrees_with_the_library_whatever_the_order_of_the_test_columns():
         [
             *[sys.executable, "-m", "ppmodels", "compare", "training.csv", "--test", "test.csv"],
             *["--target", "level", "--model", "network", "--seed", "4", "--json"],
+            *["--set", "hidden=3,2"],
         ],
         capture_output=True,
         text=True,
@@ -62,7 +63,7 @@ def test_json_agrees_with_the_library_whatever_the_order_of_the_test_columns():
     printed = json.loads(done.stdout, parse_constant=pytest.fail)
     held_out = test[["u", "v"]], test["level"]
     expected = pp.compare(
-        pp.Network(), training[["u", "v"]], training["level"], test=held_out, seed=4
+        pp.Network((3, 2)), training[["u", "v"]], training["level"], test=held_out, seed=4
     )
     assert (printed["rows"], printed["features"], printed["task"]) == (40, ["u", "v"], "classify")
     assert printed["backend"] == expected.backend
@@ -77,7 +78,7 @@ def test_json_agrees_with_the_library_whatever_the_order_of_the_test_columns():
 def test_table_follows_the_task_folds_and_further_method():
     simulate(20, 0).to_csv("data.csv", index=False)
     options = ["--target", "level", "--task", "regress", "--folds", "2", "--also", "ensemble"]
-    done = ppmodels("compare", "data.csv", *options)
+    done = ppmodels("compare", "data.csv", "--set", "hidden=2", *options)
     assert done.exit_code == 0
     heading, table, verdict = done.stdout.strip().split("\n\n")
     assert heading == "Predicting 'level' (numeric) from 2 features.\n20 rows; scored on 2 folds."

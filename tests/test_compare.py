@@ -251,7 +251,7 @@ NAMED = pd.DataFrame(X6, columns=["u", "v"])
         ({"X": NAMED.assign(town=Y6)}, "'town' is not numeric"),
         ({"X": NAMED.assign(day=pd.date_range("2020", periods=6))}, "'day' is not numeric"),
         ({"X": NAMED[["u", "u"]]}, "two columns named 'u'"),
-        ({"y": X6}, "one column"),
+        ({"y": X6, "task": "classify"}, "one column"),
         ({"y": [*"ababa", np.nan]}, "target is missing"),
         ({"y": ["a"] * 6}, "only one class, 'a'"),
         ({"y": list("abcdef")}, "most occur once"),

@@ -93,7 +93,7 @@ def _gather(table: Table, target: str, symbolic: bool) -> Sequences:
         may_be_aligned = symbolic and name in channels
         refuse_gaps(path, column[~column.isin(_ALIGNMENT_GAPS)] if may_be_aligned else column)
     if not symbolic:
-        problem = "is not a finite number. Only a lone channel may hold symbols"
+        problem = "is not a finite number. Only the --target, or a lone channel, may be text"
         channels = channels.apply(lambda column: require_numbers(path, column, problem))
         channels = channels.astype(float)
     steps = require_numbers(path, cells["step"], "is not a number")

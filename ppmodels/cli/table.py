@@ -65,7 +65,7 @@ def read_cells(path: Path) -> Table:
         detail = str(error).rpartition("error: ")[2].strip()
         raise ValueError(f"{path} has uneven rows ({detail}). {_EXPECTED}") from error
 
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
+    cells = cells.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
     names, body = cells.iloc[0], cells.iloc[1:]
     body = body[(body != "").any(axis=1)]
     if len(names) == 1:

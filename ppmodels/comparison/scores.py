@@ -38,8 +38,7 @@ def score(estimator: Any, X: np.ndarray, y: np.ndarray, splits: list[Split]) -> 
     start = time.perf_counter()
     for training, test in splits:
         fitted = clone(estimator).fit(X[training], y[training])
-        losses[test] = -fitted.log_predictive(X[test], y[test])
-        predictions[test] = fitted.predict(X[test])
+        losses[test], predictions[test] = _losses_and_predictions(fitted, X[test], y[test])
         backends.add(fitted.posterior_.backend)
         converged &= bool(fitted.posterior_.diagnostics.get("converged", True))
     seconds = time.perf_counter() - start
@@ -64,6 +63,13 @@ def score(estimator: Any, X: np.ndarray, y: np.ndarray, splits: list[Split]) -> 
         row_losses=losses,
         impossible_rows=int(impossible.sum()),
     )
+
+
+def _losses_and_predictions(fitted: Any, X: np.ndarray, y: np.ndarray) -> tuple[Any, Any]:
+    if not is_classifier(fitted):
+        return -fitted.log_predictive(X, y), fitted.predict(X)
+    log_q = fitted.predict_log_proba(X)  # one pass for both; every fold trains on every class
+    return -log_q[np.arange(len(y)), y], log_q.argmax(1)
 
 
 def note_impossible_rows(scores: dict[str, Score]) -> list[str]:
