@@ -113,6 +113,14 @@ def test_more_units_than_distinct_rows(seed):
     assert (fitted.predict(X) == y).all()
 
 
+def test_the_map_network_does_not_fit_the_noise(seed):
+    generator = np.random.default_rng(seed)
+    X = generator.normal(size=(600, 4))
+    y = np.sin(1.5 * X[:, 0]) + np.exp(-(X[:, 1] ** 2)) + 0.8 * generator.normal(size=600)
+    fitted = pp.Regressor(RBF(), "map", random_state=seed, **QUICK).fit(X[:100], y[:100])
+    assert -fitted.log_predictive(X[100:], y[100:]).mean() < 1.8  # the noise alone costs 1.2
+
+
 def test_each_target_has_its_own_noise(seed):
     generator = np.random.default_rng(seed)
     X = generator.uniform(-2, 2, (300, 1))

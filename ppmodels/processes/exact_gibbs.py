@@ -97,7 +97,8 @@ class ExactGibbs(Process):
         return float(G.mean()), float(G.std()) / math.sqrt(rows)
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
-        return self._family.start(x, c, sizes, seed)
+        start = self._family.start(x, c, sizes, seed)
+        return {name: value for name, value in start.items() if name not in UNUSED}
 
     def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         self._check_settings(sizes)

@@ -97,6 +97,9 @@ class RBF(Gibbs):
         spread = x.new_tensor(math.exp(USUAL_LOG_DEPARTURE))
         common = x.new_full((self._width_count(inputs),), self._usual_log_width(inputs))
         start = {f"scale_{name}": spread for name in self._departures(inputs)}
+        if sizes.classes is None:
+            # All noise at first. From less, the units fit single rows and stay on them.
+            start["noise_scale"] = x.new_ones(())
         return start | {"log_common_width": common}
 
     def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
