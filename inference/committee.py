@@ -1,5 +1,6 @@
 """The Bayes committee: posterior draws, from chains that start at trained networks."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .backends import build_density
-from .convergence import judge_steps, warn
+from .convergence import judge_steps
 from .diagnostics import mixing
+from .errors import ConvergenceWarning
 from .evidence import Scales
 from .posterior import Posterior
 from .problem import Problem, latent_values
@@ -58,6 +60,10 @@ def draw_committee(
         z = training.state.position
         chains = Chains(density, sampler, z, np.random.SeedSequence(seed), bar)
         sampler.warm_up(chains, warmup)
+        if isinstance(sampler, Mclmc):
+            # A network can drift into a sharper region long after warm-up. The step size follows,
+            # but over hundreds of steps, so that it does not depend on where the chain is now.
+            chains.set(adapting=True, adapted_steps=1e5)
         z = chains.run(draws // thin, thin, ("position",))["position"]
         while True:
             samples = latent_values(joint, z)
@@ -72,7 +78,8 @@ def draw_committee(
     steps = draws * (sampler.steps_per_draw if isinstance(sampler, Mclmc) else 1)
     found, advice = judge_steps(z, chains.state, steps, is_exact=False)
     advice = further + advice
-    warn(advice)
+    for message in advice:
+        warnings.warn(message, ConvergenceWarning, stacklevel=6)  # the caller of `fit`
     diagnostics = {
         "converged": not advice,
         "sampler": sampler_name,
