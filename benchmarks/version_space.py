@@ -1,13 +1,13 @@
 """Version spaces and decisions, against BoTorch, the theory and exact answers."""
 
 import math
-import resource
 import time
 import warnings
 
 import harness
 import numpy as np
 import torch
+from memory import megabytes
 from scipy import stats
 
 import ppmodels as pp
@@ -36,7 +36,7 @@ def speed():
     """Our time is the whole call. BoTorch is given its start, and its burn-in is not timed."""
     from botorch.utils.probability.lin_ess import LinearEllipticalSliceSampler
 
-    pp.version_space(*teacher(3, 5))  # loads the machine code and ArviZ
+    pp.version_space(*teacher(3, 5), progress=False)  # loads the machine code and ArviZ
     print("inputs × patterns   median bulk ESS a second: ours, BoTorch, ratio (target 1,000)")
     for inputs, patterns in [(20, 40), (100, 500)]:
         X, y = teacher(inputs, patterns)
@@ -86,11 +86,7 @@ def large_run():
     X, y = teacher(200, 20_000)
     space, seconds = timed(pp.version_space, X, y, progress=False)
     assert np.all(space.shares(X)[np.arange(len(y)), (y > 0).astype(int)] == 1)
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
-        seconds,
-        space.diagnostics,
-    )
+    return megabytes("VmHWM"), seconds, space.diagnostics
 
 
 def memory():

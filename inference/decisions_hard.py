@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from scipy.special import expit
 from .progress import progress_bar
 
 Labels = NDArray[np.intp]
-Floats = NDArray[np.float64]
+Floats = NDArray[Any]  # NumPy's stubs take a weighted bincount for integers
 
 MOST_LABELLINGS = 2**22
 TIE = 1e-12  # masses this close differ only by rounding
@@ -139,7 +139,9 @@ def _transform(values: Floats, sizes: Sequence[int]) -> Floats:
             groups.append([])
         groups[-1].append(size)
     for group in groups:
-        matrix = reduce(np.kron, map(_mirror, group), np.ones((1, 1)))
+        matrix: Floats = np.ones((1, 1))
+        for size in group:
+            matrix = np.kron(matrix, _mirror(size))
         values = (values.reshape(len(matrix), -1).T @ matrix).ravel()
     return values
 

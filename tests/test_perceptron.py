@@ -1,6 +1,9 @@
 import pickle
+import warnings
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from scipy import optimize, special, stats
@@ -92,6 +95,18 @@ def test_decide_takes_any_fitted_committee():
     assert list(pp.decide(space, "joint", X=-X[:5]).labels) == list(by_votes.labels)
     with pytest.raises(ValueError, match="X="):
         pp.decide(classifier)
+
+
+def test_a_subclass_is_fitted_under_its_own_prior():
+    class Positive(pp.Perceptron):
+        def prior(self, sizes):
+            return {"weight": pyro.sample("weight", dist.LogNormal(torch.zeros(2), 1).to_event(1))}
+
+    X, y = simulated(pp.Perceptron(), 20, 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pp.FallbackWarning)
+        classifier = fitted(Positive(noise=1.0), "map", X, y, num_chains=2)
+    assert torch.all(classifier.posterior_.samples["weight"] > 0)
 
 
 def test_what_a_perceptron_cannot_do_is_named():

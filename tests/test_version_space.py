@@ -303,6 +303,12 @@ def test_bad_input_is_named(X, y, options, message):
         pp.version_space(X, y, **options)
 
 
+def test_a_noisy_volume_of_many_rows_is_refused():
+    space = pp.version_space(*teacher(2, 1001, 0), 1, noise=3.0, progress=False)
+    with pytest.raises(ValueError, match="1000 rows"):
+        space.log_volume()
+
+
 def test_queries_must_have_the_training_columns():
     table = pd.DataFrame(np.eye(4), columns=list("abcd"))
     space = pp.version_space(table, [0, 1, 0, 1])

@@ -104,7 +104,7 @@ def _advance(a: Floats, b: Floats, cos: float, sin: float, kick: float, row: Flo
         margin = margin if margin > _ON_THE_WALL else _ON_THE_WALL  # or rounding leaks through
         speed = b[n] * cos - a[n] * sin + kick * row[n]
         a[n], b[n] = margin, speed
-        best = max(best, (np.float64(-speed / margin).view(np.int64) & ~mask) | n)
+        best = max(best, int(np.float64(-speed / margin).view(np.int64)) & ~mask | n)
     return best & mask if best >= 0 else -1
 
 

@@ -15,6 +15,7 @@ TARGET_ERROR = 0.05
 _PILOT, _FEWEST = 512, 4096
 _MOST_WORK = 6e10  # margins updated: about half a minute on one core
 _MOST_NUMBERS = 2**24
+_MOST_NOISY_PATTERNS = 1000
 _JOBS = 16
 
 
@@ -22,6 +23,11 @@ def cone_volumes(cone: Cone, particles: int | None, seed: int, progress: bool) -
     """`particles=None` lets a small run say how many reach the target error, within a budget."""
     normals, noise = cone.unit_walls()
     if cone.noise:
+        if len(normals) > _MOST_NOISY_PATTERNS:
+            raise ValueError(
+                f"With noise each row adds a dimension, so volumes stop at {_MOST_NOISY_PATTERNS} "
+                "rows. For the evidence, give the process's `conditional` to sample(method='smc')."
+            )
         normals = np.hstack([normals, np.diag(noise)])
 
     def run(count: int, stream: int) -> tuple[Volumes, float]:

@@ -76,15 +76,21 @@ class Perceptron(Process):
     def standardise_inputs(self) -> bool:  # type: ignore[override]
         return self.fit_intercept
 
-    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior:
+    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior | None:
         from ppmodels.inference.version_space.perceptrons import fit  # numba is slow to import
 
+        if not self._is_a_cone():
+            return None
         self._check(sizes)
         if settings.device != "cpu":
             raise ValueError("A Perceptron is fitted on the CPU: leave device at 'cpu'.")
         counts = settings.num_chains, settings.num_warmup, settings.num_samples
         data = x.numpy(), c.numpy(), self.fit_intercept, self.noise
         return fit(*data, settings.method, *counts, settings.seed, settings.progress)
+
+    def _is_a_cone(self) -> bool:
+        """The exact methods do not read `prior` or `head`, so overriding either forgoes them."""
+        return type(self).prior is Perceptron.prior and type(self).head is Perceptron.head
 
     def _check(self, sizes: Sizes) -> None:
         if not (isinstance(self.noise, Real) and 0 <= float(self.noise) < math.inf):

@@ -47,9 +47,9 @@ def learning_curves(
                 wrong = _wrong_votes(round(alpha * inputs), inputs, num_samples, generator)
                 errors.append([_error(wrong, n, num_samples) for n in (*members, num_samples)])
                 bar.update()
-            for size, own in zip((*members, None), np.transpose(errors), strict=True):
-                theory = generalisation_error(alpha, size)
-                rows.append((alpha, size or math.inf, own.mean(), stats.sem(own), theory))
+            for voters, own in zip((*members, None), np.transpose(errors), strict=True):
+                theory = generalisation_error(alpha, voters)
+                rows.append((alpha, voters or math.inf, own.mean(), stats.sem(own), theory))
     return pd.DataFrame(rows, columns=["alpha", "members", "error", "standard_error", "theory"])
 
 

@@ -60,7 +60,7 @@ def version_space(
     process._check_inputs(x, sizes)
     family = Family(process, sizes, labels, list(X.columns) if hasattr(X, "columns") else None)
     effort = Effort(num_samples, num_particles, seed, progress)
-    if isinstance(process, Perceptron):
+    if isinstance(process, Perceptron) and process._is_a_cone():
         process._check(sizes)
         return PerceptronSpace(family, x, torch.tensor(c), effort)
     return NetworkSpace(family, x, torch.tensor(c), effort)

@@ -32,7 +32,7 @@ _BAYES_POINT: dict[str, Any] = {
 def plot_learning_curves(curves: pd.DataFrame, ax: "Axes | None" = None) -> "Axes":
     """Draw the result of `learning_curves`: measurements, ± 2 standard errors, over the theory."""
     ax = _axes(ax)
-    alphas = np.linspace(0, 1.05 * curves["alpha"].max(), 25)
+    alphas = 1.05 * curves["alpha"].max() * np.linspace(0, 1, 25) ** 2
     for k, (members, rows) in enumerate(curves.groupby("members")):
         size = None if np.isinf(members) else int(members)
         name = {1: "Gibbs: one draw", None: "Bayes: whole space"}.get(size, f"majority of {size}")
