@@ -83,7 +83,8 @@ def main():
     print("| Target | Mean | Standard deviation | MCLMC warned |\n|---|---|---|---|")
     for name in arguments.case:
         reference = unfolded_funnel if name == "funnel" else TARGETS[name]
-        exact, _ = draws(reference, arguments.draws // 2, target_accept_prob=0.9)
+        count = arguments.draws // (20 if name == "network" else 2)  # its trees are deep
+        exact, _ = draws(reference, count, target_accept_prob=0.9, num_warmup=min(count, 1000))
         found, converged = draws(TARGETS[name], arguments.draws, method="mclmc", thin=2)
         scores = [(x - exact.mean((0, 1))) / exact.std((0, 1)) for x in (found, exact)]
         means = [x.mean(1) for x in scores]

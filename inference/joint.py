@@ -296,7 +296,10 @@ class LogJoint:
             name: site["value"]
             for name, site in sites.items()
             if name in self.latents
-            or (is_deterministic(site) and site["value"].shape == self.sites[name]["value"].shape)
+            or (
+                is_deterministic(site)
+                and site["value"].shape == self.sites.get(name, site)["value"].shape
+            )
         }
 
     def latent_values(self, z: Tensor) -> dict[str, Tensor]:

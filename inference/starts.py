@@ -12,6 +12,7 @@ import numpy as np
 import pyro
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Independent
 
 from .isolation import isolated
 from .joint import LogJoint, Site, is_data, sample_sites
@@ -79,6 +80,15 @@ def first_points(joint: LogJoint, chains: int, seed: int, values: Mapping[str, A
     return torch.stack([_placed(joint, row, values) for row in z])
 
 
+def _median(fn: Distribution) -> Tensor:
+    if isinstance(fn, Independent):
+        return _median(fn.base_dist)
+    with suppress(NotImplementedError):
+        return fn.icdf(torch.full(fn.batch_shape + fn.event_shape, 0.5))
+    with isolated(seed=0):  # the same in every row
+        return fn.sample((1001,)).median(0).values
+
+
 def prior_points(
     joint: LogJoint, number: int, seed: int, held: Collection[str] = (), start: Start | None = None
 ) -> Tensor:
@@ -87,10 +97,7 @@ def prior_points(
     def choose(proposed: Mapping[str, Tensor], site: Site) -> Tensor:
         if site["name"] in proposed:
             return _given(joint, site, proposed[site["name"]])
-        if site["name"] not in held:
-            return site["fn"].sample()
-        with isolated(seed=0):  # the same in every row
-            return site["fn"].sample((1001,)).median(0).values
+        return _median(site["fn"]) if site["name"] in held else site["fn"].sample()
 
     points = []
     for own in np.random.default_rng(seed).integers(2**31, size=number).tolist():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .base import Running
-from .metric import estimate_scale
+from .metric import dense_if_useful, estimate_scale
 
 _MOST_KEPT = 500  # draws that a window holds at once, however long it is
 
@@ -31,7 +31,9 @@ def adapt_scale(chains: Running, draws: int) -> None:
     thin = math.ceil(draws / _MOST_KEPT)
     chains.run(draws % thin)
     window = chains.run(draws // thin, thin, ("position", "gradient"))
-    chains.set(scale=estimate_scale(window["position"], window["gradient"], chains.state.scale))
+    z, gradient = window["position"], window["gradient"]
+    scale = estimate_scale(z, gradient, chains.state.scale)
+    chains.set(scale=dense_if_useful(z, gradient, scale) if scale.ndim == 3 else scale)
 
 
 class Averaging(NamedTuple):

@@ -29,6 +29,26 @@ def estimate_scale(z: Tensor, gradient: Tensor, old: Tensor) -> Tensor:
     return scale[..., None] * _power(shape, 0.5)
 
 
+def dense_if_useful(z: Tensor, gradient: Tensor, scale: Tensor) -> Tensor:
+    """Each chain's dense scale, unless it fits hardly better than a diagonal one, and badly.
+
+    On a curved ridge, as in a network, one window's correlations are wrong in the next, and cause
+    divergences. The fit is the correlation of whitened draws and gradients: 1 for a Gaussian.
+    """
+    diagonal = estimate_scale(z, gradient, scale.norm(dim=-1)).diag_embed()
+    z, gradient = (x.double() - x.double().mean(1, keepdim=True) for x in (z, gradient))
+
+    def fit(root: Tensor) -> Tensor:
+        white, slope = (
+            torch.linalg.solve_ex(root, z.mT)[0].mT.flatten(1),
+            (gradient @ root).flatten(1),
+        )
+        return -(white * slope).sum(1) / (white.norm(dim=1) * slope.norm(dim=1))
+
+    is_useful = fit(scale) > (3 * fit(diagonal)).clamp(max=0.5)
+    return torch.where(is_useful[:, None, None], scale, diagonal)
+
+
 def _covariance(x: Tensor) -> Tensor:
     """Shrunk towards its diagonal, the more so the fewer draws there are."""
     draws, size = x.shape[1:]

@@ -78,7 +78,9 @@ def test_the_error_of_the_evidence_is_the_size_of_its_misses(make, seed):
     ]
     misses = np.array([run.log_evidence - target.log_evidence for run in runs])
     errors = np.array([run.log_evidence_error for run in runs])
-    assert 0.5 < np.sqrt((misses**2).mean() / (errors**2).mean()) < 1.7
+    ratio = np.sqrt((misses**2).mean() / (errors**2).mean())
+    print(f"misses over errors: {ratio:.2f}; largest miss {abs(misses).max():.2f}")
+    assert 0.5 < ratio < 1.7
 
 
 def test_smc_with_few_particles_asks_for_more(seed):
