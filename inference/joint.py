@@ -292,14 +292,12 @@ class LogJoint:
         """The latent and the deterministic sites at z."""
         with self.context(z):
             sites = sample_sites(self.run_at(z, enumerated=self.enumerates))
+        usual = sites | self.sites  # a Python branch may make a site that the first run did not
         return {
             name: site["value"]
             for name, site in sites.items()
             if name in self.latents
-            or (
-                is_deterministic(site)
-                and site["value"].shape == self.sites.get(name, site)["value"].shape
-            )
+            or (is_deterministic(site) and site["value"].shape == usual[name]["value"].shape)
         }
 
     def latent_values(self, z: Tensor) -> dict[str, Tensor]:
