@@ -211,4 +211,6 @@ def test_the_joint_objective_is_linear_discriminant_analysis(seed):
     process = Linear(prior_scale=100.0)
     ours = pp.Classifier(process, "map", objective="joint", random_state=seed, **QUICK).fit(x, y)
     peer = LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)
-    np.testing.assert_allclose(ours.predict_proba(x), peer.predict_proba(x), atol=5e-3)
+    logistic = LogisticRegression().fit(x, y)
+    near, far = (abs(q.predict_proba(x) - peer.predict_proba(x)).mean() for q in (ours, logistic))
+    assert near < 2e-3 < far / 5
