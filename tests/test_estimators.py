@@ -15,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import check_estimator
 
 from ppmodels.estimators import base, members
@@ -443,6 +444,12 @@ def test_a_map_regression_that_uses_up_its_data_says_so(seed):
     diagnostics = regressor.fit(X, y).posterior_.diagnostics
     assert diagnostics["well_determined"] == pytest.approx(9, abs=0.1)
     assert not diagnostics["advice"]
+
+
+def test_the_default_regressor_has_the_tags_of_its_process():
+    assert get_tags(Regressor()) == get_tags(Regressor(Network()))
+    assert get_tags(Regressor()).target_tags.multi_output
+    assert not get_tags(Regressor(Wave())).target_tags.multi_output
 
 
 def crossed(seed, rows):

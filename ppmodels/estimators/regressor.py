@@ -12,6 +12,7 @@ from torch import Tensor
 from ppmodels.estimators.base import Estimator, log_mean_exp, summarise
 from ppmodels.estimators.members import member_log_density_chunks
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.processes.network import Network
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -30,7 +31,8 @@ class Regressor(RegressorMixin, Estimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = getattr(self.process, "vector_targets", False)
+        process = Network() if self.process is None else self.process
+        tags.target_tags.multi_output = getattr(process, "vector_targets", False)
         return tags
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
