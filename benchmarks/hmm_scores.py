@@ -1,9 +1,9 @@
 """Test accuracy and log loss of the default HMM committee on three public sets of sequences.
 
-The peers are fitted in this run: one hmmlearn model of 5 states for each class, the best of three
-seeds by test log loss, and logistic regression on each channel's mean and standard deviation
-(for splice, on the base at each position). On splice, the emissions depend on the position, and
-the rare codes for an uncertain base all become N.
+The peers are fitted in this run: one hmmlearn model of 5 states for each class, and logistic
+regression on each channel's mean and standard deviation (for splice, on the base at each position).
+hmmlearn's loss varies widely with the seed, so three are shown. On splice, our emissions depend on
+the position, and the rare codes for an uncertain base all become N.
 """
 
 import logging
@@ -22,6 +22,7 @@ import ppmodels as pp
 
 CASES = ["japanese_vowels", "basic_motions", "splice"]
 BASES = "ACGTN"
+SHORT = {"num_chains": 8, "num_warmup": 80, "num_samples": 32}
 
 
 def read_sequences(data, name):
@@ -58,26 +59,32 @@ def logistic(X, y, X_test):
     return model.fit(train, y).predict_log_proba(test)
 
 
-def scores(log_q, c):
-    return np.mean(log_q.argmax(1) == c), -log_q[np.arange(len(c)), c].mean()
+def show(name, method, log_q, c):
+    accuracy, loss = np.mean(log_q.argmax(1) == c), abs(log_q[np.arange(len(c)), c].mean())
+    print(f"{name:18}{method:18}{accuracy:8.3f}{loss:10.3f}", flush=True)
 
 
 def main():
     parser = harness.parser(__doc__, cases=CASES)
     parser.add_argument("--method", default="committee")
     parser.add_argument("--objective", default="conditional")
+    parser.add_argument("--short", action="store_true", help="8 chains of 80 + 32 draws")
+    parser.add_argument("--peers-only", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     harness.describe_machine("hmmlearn", "scikit-learn")
-    print(f"{'accuracy / loss':16}{'hmmlearn':>16}{'logistic':>16}{'ours':>16}  ours / peers' loss")
+    print(f"{'':36}accuracy  log loss")
     for name in options.case:
         (X, y), (X_test, y_test) = (
             read_sequences(options.data, f"{name}_{part}") for part in ("train", "test")
         )
         c = np.searchsorted(np.unique(y), y_test)
-        seeds = [scores(hmmlearn_for_each_class(X, y, X_test, seed), c) for seed in range(3)]
-        rows = [min(seeds, key=lambda pair: pair[1]), scores(logistic(X, y, X_test), c)]
+        for seed in range(3):
+            show(name, f"hmmlearn, seed {seed}", hmmlearn_for_each_class(X, y, X_test, seed), c)
+        show(name, "logistic", logistic(X, y, X_test), c)
+        if options.peers_only:
+            continue
         start = time.process_time()
         ours = pp.Classifier(
             pp.HMM(position_dependent=name == "splice"),
@@ -85,15 +92,14 @@ def main():
             objective=options.objective,
             progress=False,
             random_state=options.seed,
+            **(SHORT if options.short else {}),
         ).fit(X, y)
         trained = time.process_time()
-        rows.append(scores(ours.predict_log_proba(X_test), c))
+        show(name, "ours", ours.predict_log_proba(X_test), c)
         print(
-            f"{name:16}{''.join(f'{accuracy:8.3f} /{loss:6.3f}' for accuracy, loss in rows)}  "
-            f"{rows[2][1] / rows[0][1]:.2f}, {rows[2][1] / rows[1][1]:.2f}; CPU seconds: fit "
-            f"{trained - start:.0f}, predict {time.process_time() - trained:.0f}"
-            f"{'' if ours.posterior_.diagnostics['converged'] else '; not converged'}",
-            flush=True,
+            f"{'':18}CPU seconds: fit {trained - start:.0f}, predict "
+            f"{time.process_time() - trained:.0f}"
+            f"{'' if ours.posterior_.diagnostics['converged'] else '; not converged'}"
         )
 
 

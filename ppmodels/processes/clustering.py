@@ -64,8 +64,7 @@ def mixture_start(
             sites, log_joint = _fit_weights(targets, shares)
         pool = Gaussian(mean, scale_of(log_width, shear, x.shape[1], covariance))
         shares = (log_joint + pool.log_prob(x[:, None])).softmax(1)
-    shared = log_width.mean(0)
-    sites |= {"mean": mean, "log_width_shared": shared, "log_width": log_width - shared}
+    sites |= {"mean": mean, "log_width": log_width}
     return sites if shear is None else sites | {"shear": shear}
 
 

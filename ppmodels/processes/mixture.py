@@ -109,11 +109,9 @@ class Mixture(Process):
         return self.family is None
 
     def _gaussians(self, count: int, inputs: int) -> Theta:
-        """The widths along an input scatter about one that all components share."""
         widths, shears = free_entries(self.covariance, inputs)
         mean = normal("mean", spread("mean_spread", 1.0), count, inputs)
-        log_width = normal("log_width_shared", 1.0, widths)
-        log_width = log_width + normal("log_width", spread("width_spread", 0.5), count, widths)
+        log_width = normal("log_width", spread("width_spread", 0.5), count, widths)
         shear = None
         if shears:
             shear = normal("shear", spread("shear_spread", 1 / math.sqrt(inputs)), count, shears)
