@@ -124,18 +124,22 @@ def _transfer_group(code: Code, port: str, span: Span, rows: str, group: str, *,
 
 
 def write_evaluate(module: Module, size: int, dtype: DType) -> int:
-    """`evaluate` runs a density on chains start to stop. Returns the bytes that its ports take."""
+    """`evaluate` runs a density on one group of chains. Returns the bytes that its ports take.
+
+    They lie at the start of `scratch`, and the workspace follows them.
+    """
     width = math.ceil(module.lanes * BYTES[dtype] * size / 64) * 64
+    ports = 2 * width + math.ceil(module.lanes / 8) * 64
     vector, scalar = Span(0, size, dtype), Span(0, 1, "float64")
-    pointers = [f"ptr %{name}" for name in ("z", "values", "gradients", "ports", "work", "table")]
-    with module.function("evaluate", [*pointers, "i64 %start", "i64 %stop"]) as code:
-        z, gradient, value = (code.address("%ports", Index(k * width)) for k in range(3))
-        with code.loop("%stop", "%start", module.lanes) as group:
-            _transfer_group(code, z, vector, "%z", group, out=False)
-            _call_kernel(code, z, value, gradient)
-            _transfer_group(code, value, scalar, "%values", group, out=True)
-            _transfer_group(code, gradient, vector, "%gradients", group, out=True)
-    return 2 * width + 8 * module.lanes
+    pointers = [f"ptr %{name}" for name in ("z", "values", "gradients", "scratch", "table")]
+    with module.function("evaluate", [*pointers, "i64 %group", "i64 %stop"]) as code:
+        z, gradient, value = (code.address("%scratch", Index(k * width)) for k in range(3))
+        code.do(f"%work = getelementptr i8, ptr %scratch, i64 {ports}")
+        _transfer_group(code, z, vector, "%z", "%group", out=False)
+        _call_kernel(code, z, value, gradient)
+        _transfer_group(code, value, scalar, "%values", "%group", out=True)
+        _transfer_group(code, gradient, vector, "%gradients", "%group", out=True)
+    return ports
 
 
 ADVANCE_POINTERS = (

@@ -2,8 +2,7 @@
 
 import ctypes
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 
 import numpy as np
@@ -21,11 +20,11 @@ from .graph import Array, DType, apply, where
 from .harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance, write_evaluate
 from .kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PORTS, write_kernel
 from .memory import graph_dtype
+from .sharing import BOARD_LENGTH, write_sharing
 from .threads import pool, shares
 from .trace import tracing
 
 MAX_WORKSPACE = 2**30  # bytes, for each thread
-_WORTH_A_THREAD = 1.5e-4  # seconds
 _REPORT_EVERY = 0.1
 
 
@@ -40,15 +39,16 @@ class _Program:
     def buffer(self, port: int, offset: int, x: Array) -> Buffer:
         return self.storage.packed(PORTS[port], offset, x.squeeze().shape, x.dtype)
 
+    def function(self, name: str, pointers: int, counts: int) -> Callable[..., None]:
+        kinds = [*[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * counts]
+        return ctypes.CFUNCTYPE(None, *kinds)(self.engine.get_function_address(name))
+
     def link(self, name: str, pointers: int, counts: int) -> None:
         self.workspace = self.storage.workspace
         if self.workspace > MAX_WORKSPACE:
             raise NotLowerable(f"a workspace of {self.workspace / 2**30:.1f} GB for each thread")
         self.engine = machine.machine_code(self.module.text(), self.target)
-        signature = ctypes.CFUNCTYPE(
-            None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * counts
-        )
-        self.entry = signature(self.engine.get_function_address(name))
+        self.entry = self.function(name, pointers, counts)
         self._data = self.storage.table
         self._table = np.array(
             [x if isinstance(x, int) else x.ctypes.data for x in self._data], np.int64
@@ -59,6 +59,15 @@ class _Program:
 
 def _scratch(size: int) -> Tensor:
     return torch.zeros(size + 64, dtype=torch.uint8, device="cpu")  # torch aligns to 64 bytes
+
+
+class _Team:
+    """The memory of one caller and its helpers."""
+
+    def __init__(self, scratch_bytes: int) -> None:
+        self.board, self.own = _scratch(8 * BOARD_LENGTH), _scratch(scratch_bytes)
+        self.spare: list[Tensor] = []
+        self.helping: list[None] = []  # a list, since append and pop are atomic
 
 
 class NativeDensity(Density):
@@ -72,37 +81,39 @@ class NativeDensity(Density):
         program.storage.buffers[variable.node] = program.buffer(0, 0, variable)
         outputs = [(x, program.buffer(port, 0, x)) for port, x in enumerate((value, slope), 1)]
         write_kernel(program.module, program.storage, outputs)
-        self._ports = write_evaluate(program.module, self.size, variable.dtype)
-        program.link("evaluate", pointers=6, counts=2)
-        self._spare: list[Tensor] = []
-        self._seconds_per_chain = 0.0
+        ports = write_evaluate(program.module, self.size, variable.dtype)
+        write_sharing(program.module)
+        program.link("lead", pointers=6, counts=1)
+        self._help = program.function("help", pointers=3, counts=0)
+        self._scratch_bytes = ports + program.workspace
+        self._teams: list[_Team] = []  # idle ones; callers in several threads each take their own
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        z, chains = z.contiguous(), z.shape[0]
-        assert z.dtype == self.dtype and z.shape[1] == self.size
+        z, (chains, size), program = z.contiguous(), z.shape, self.program
+        assert z.dtype == self.dtype and size == self.size
         values, gradients = torch.from_numpy(np.empty(chains)), torch.empty_like(z)
-        tensors = z, values, gradients
-        if chains * self._seconds_per_chain < _WORTH_A_THREAD:
-            self._evaluate(tensors, range(chains))
-        else:
-            mine, *others = shares(chains, self.program.lanes)
-            futures = [pool().submit(self._evaluate, tensors, share) for share in others]
-            self._evaluate(tensors, mine)
-            for future in futures:
-                future.result()
+        try:
+            team = self._teams.pop()
+        except IndexError:
+            team = _Team(self._scratch_bytes)
+        for _ in range(
+            len(team.helping) + 1, min(torch.get_num_threads(), -(-chains // program.lanes))
+        ):
+            team.helping.append(None)
+            pool().submit(self._join, team)
+        arrays = z.data_ptr(), values.data_ptr(), gradients.data_ptr()
+        program.entry(team.board.data_ptr(), team.own.data_ptr(), program.table, *arrays, chains)
+        self._teams.append(team)
         return values, gradients
 
-    def _evaluate(self, tensors: tuple[Tensor, Tensor, Tensor], chains: range) -> None:
-        program, (z, values, gradients) = self.program, tensors
+    def _join(self, team: "_Team") -> None:
         try:
-            scratch = self._spare.pop()
+            scratch = team.spare.pop()
         except IndexError:
-            scratch = _scratch(program.workspace + self._ports)
-        work, started = scratch.data_ptr(), time.perf_counter()
-        addresses = z.data_ptr(), values.data_ptr(), gradients.data_ptr(), work + program.workspace
-        program.entry(*addresses, work, program.table, chains.start, chains.stop)
-        self._seconds_per_chain = (time.perf_counter() - started) / len(chains)
-        self._spare.append(scratch)
+            scratch = _scratch(self._scratch_bytes)
+        self._help(team.board.data_ptr(), scratch.data_ptr(), self.program.table)
+        team.spare.append(scratch)
+        team.helping.pop()
 
     def runner(
         self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]

@@ -1,6 +1,7 @@
 """Random graphs against torch, and what must not change a kernel or its results."""
 
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -155,6 +156,22 @@ def test_results_do_not_depend_on_threads():
     for result in results:
         torch.testing.assert_close(result, results[0], rtol=0, atol=0)
     assert density(z[20:21])[0] == results[0][0][20]
+
+
+def test_callers_in_several_threads_get_their_own_results():
+    density, z, before = native(network(70), normal(21)), normal(64, 21), torch.get_num_threads()
+    expected = eager(network(70), z)
+
+    def call(chains):
+        for _ in range(30):
+            torch.testing.assert_close(density(z[:chains]), tuple(x[:chains] for x in expected))
+
+    try:
+        torch.set_num_threads(3)
+        with ThreadPoolExecutor(4) as callers:
+            list(callers.map(call, range(1, 65, 7)))
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_folds_share_one_kernel_and_one_size_of_workspace():
