@@ -60,13 +60,14 @@ class OwnComponents:
                 f"two of them have batch shape {tuple(pool.batch_shape)} and event shape "
                 f"{tuple(pool.event_shape)}. Check the shapes of the priors."
             )
-        bounds = pool.support
+        support: Any = pool.support
+        bounds = support
         while isinstance(bounds, constraints.independent):
             bounds = bounds.base_constraint
         ends = (getattr(bounds, f"{end}_bound", None) for end in ("lower", "upper"))
         if not bounds.is_discrete and any(isinstance(end, Tensor) for end in ends):
             return  # the support moves with the parameters
-        allowed = pool.support.check(x.unsqueeze(-2)).any(-1)
+        allowed = support.check(x.unsqueeze(-2)).any(-1)
         if not allowed.all():
             row = int(torch.nonzero(~allowed)[0])
             raise ValueError(
