@@ -1,9 +1,12 @@
 """Gradients a second in float32: the native back end, tuned JAX and eager Pyro.
 
+Ours is timed in a compiled loop, as JAX is, and also with one Python call for each gradient.
+
 Pin it to the cores to be compared, as in `taskset -c 0 python benchmarks/gradients.py`.
 """
 
 from statistics import median
+from typing import NamedTuple
 
 import harness
 import jax
@@ -16,6 +19,26 @@ from pyro.infer.mcmc.util import initialize_model
 from pyro.ops.integrator import potential_grad
 
 import ppmodels as pp
+from ppmodels.inference.samplers.driver import Chains
+
+
+class CreepState(NamedTuple):
+    position: torch.Tensor
+    total: torch.Tensor
+
+
+class Creep(pp.Sampler):
+    """The loop that JAX runs: each step depends on the last, and the values are kept."""
+
+    def noise(self, size):
+        return 0, 0
+
+    def init(self, density, position):
+        return CreepState(position, density(position)[0])
+
+    def step(self, density, state, noise):
+        value, gradient = density(state.position)
+        return CreepState(state.position + 1e-12 * gradient, state.total + value)
 
 
 def check_same_density(value, gradient, expected_value, expected_gradient):
@@ -66,7 +89,19 @@ def measure(shape, kind, repeats, seconds, peers_only):
         density = pp.log_density(model, x, c, backend="native")
         values, gradients = density(z)
         check_same_density(values[0].item(), gradients[0].numpy(), *expected)
-        runs["ours"] = lambda: len(density(z)[0])
+        points = z.repeat(len(harness.CORES), 1)  # JAX, too, has 16 chains on each core
+        count, chains = len(points), Chains(density._latest, Creep(), points)
+        steps = max(2, 400_000_000 // (shape.rows * z.shape[1] * len(z)))
+
+        def in_a_loop():
+            chains.run(steps)
+            return steps * count
+
+        def from_python():
+            density(points)
+            return count
+
+        runs |= {"loop": in_a_loop, "call": from_python}
 
     # Taking turns spreads the machine's slow spells over all sides.
     rounds = [
@@ -87,20 +122,18 @@ def main():
     torch.set_num_threads(len(harness.CORES))
     pyro.enable_validation(False)
     harness.describe_machine("jax", "pyro-ppl")
-    print(f"{'case':17}{'Pyro':>7}{'tuned JAX':>11}{'ours':>11}  ours / JAX (range)  JAX's best")
+    print(
+        f"{'case':17}{'Pyro':>7}{'tuned JAX':>11}{'ours, loop / JAX':>24}{'ours, call / JAX':>24}"
+    )
     for case in options.case:
         for kind in options.model:
             rates, best = measure(
                 networks.SHAPES[case], kind, options.repeats, options.seconds, options.peers_only
             )
-            ours = rates.get("ours", [np.nan])
-            ratios = np.divide(ours, rates[best])
-            print(
-                f"{case:9}{kind:8}{median(rates['Pyro']):7,.0f}{median(rates[best]):11,.0f}"
-                f"{median(ours):11,.0f}  {median(ratios):5.2f} "
-                f"({ratios.min():.2f}-{ratios.max():.2f})   {best}",
-                flush=True,
-            )
+            line = f"{case:9}{kind:8}{median(rates['Pyro']):7,.0f}{median(rates[best]):11,.0f}"
+            for ours in (rates[name] for name in ("loop", "call") if name in rates):
+                line += f"{median(ours):18,.0f}{median(np.divide(ours, rates[best])):6.2f}"
+            print(f"{line}  {best}", flush=True)
 
 
 if __name__ == "__main__":
