@@ -52,8 +52,6 @@ def _kick(velocity: Tensor, gradient: Tensor, time: Tensor) -> tuple[Tensor, Ten
 class Mclmc(Sampler):
     energy_variance: float = 5e-4
     steps_per_draw: int = 4
-    persistence: float = 1.0  # the distance over which the velocity is forgotten, over √d
-    adapts_scale: bool = True
 
     statistics = ("log_density", "step_size", "energy_error")
 
@@ -82,7 +80,8 @@ class Mclmc(Sampler):
 
     def step(self, density: ChainDensity, state: MclmcState, noise: Noise) -> MclmcState:
         size, step_size, scale = len(state.position), state.step_size, state.scale
-        fading = 2 * self.steps_per_draw * step_size / (self.persistence * math.sqrt(size))
+        # The velocity is forgotten over a distance of √d.
+        fading = 2 * self.steps_per_draw * step_size / math.sqrt(size)
         jolt = torch.where(state.finished, (torch.expm1(fading.clamp(max=20)) / size).sqrt(), 0)
         start = state.velocity + jolt * noise.normal
         start = start / start.norm()
@@ -121,7 +120,7 @@ class Mclmc(Sampler):
         chains.set(adapting=True)
         for length, learns_scale in windows(draws, last=draws // 5):
             chains.set(adapted_steps=0)
-            if learns_scale and self.adapts_scale:
+            if learns_scale:
                 before = chains.state.scale
                 adapt_scale(chains, length)
                 shrinkage = (before / chains.state.scale).log().mean(-1).exp()
