@@ -17,6 +17,7 @@ class Settings:
     num_samples: int | None = None
     backend: str = "auto"
     device: str = "cpu"
+    n_jobs: int | None = None
     progress: bool = True
     seed: int = 0
 

@@ -8,22 +8,21 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, clone
-from sklearn.utils import check_array, check_random_state
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ppmodels.estimators.encoding import learn_encoding
+from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.members import member_chunks, member_output_chunks, member_thetas
 from ppmodels.estimators.methods import fit_posterior
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.targets import checked_target
 from ppmodels.fitted import Fitted
 from ppmodels.process import Process, in_float64
 from ppmodels.processes.network import Network
-from ppmodels.sequences import SequenceProcess
 from ppmodels.settings import Settings
 from ppmodels.sizes import Sizes
 
@@ -47,6 +46,7 @@ class Estimator(BaseEstimator):
         num_samples: int | None = None,
         backend: str = "auto",
         device: str = "cpu",
+        n_jobs: int | None = None,
         progress: bool = True,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -59,6 +59,7 @@ class Estimator(BaseEstimator):
         self.num_samples = num_samples
         self.backend = backend
         self.device = device
+        self.n_jobs = n_jobs
         self.progress = progress
         self.random_state = random_state
 
@@ -88,7 +89,7 @@ class Estimator(BaseEstimator):
     def _fit(self, X: Any, y: Any) -> None:
         self.process_ = self._checked_process()
         self._encoding = learn_encoding(self.process_, X)
-        x = self._encoded(X, reset=True)
+        x = encode(self, X, reset=True)
         c = self._fit_target(self._checked_target(y, len(x)))
         self.sizes_: Sizes = replace(
             self._encoding.sizes,
@@ -105,6 +106,7 @@ class Estimator(BaseEstimator):
             num_samples=self.num_samples,
             backend=self.backend,
             device=self.device,
+            n_jobs=self.n_jobs,
             progress=self.progress,
             seed=_seed(self.random_state),
         )
@@ -136,38 +138,12 @@ class Estimator(BaseEstimator):
         return process._for_objective(self.objective)
 
     def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        # As objects, because NumPy turns a NaN among strings into the label "nan".
-        if np.any(pd.isna(np.asarray(y, dtype=object))):
-            raise ValueError("Input y contains NaN or a missing value.")
-        y = check_array(y, dtype=None, ensure_2d=False, input_name="y")
         takes_vectors = self._task == "regress" and self.process_.vector_targets
-        if y.ndim == 1 or y.shape[1] == 1:
-            y = column_or_1d(y, warn=not takes_vectors)
-        elif not takes_vectors:
-            raise ValueError(
-                f"y should be a 1d array, not of shape {y.shape}: {type(self).__name__} with "
-                f"{type(self.process_).__name__} takes one target."
-            )
-        if len(y) != rows:
-            raise ValueError(f"X has {rows} rows, but y has {len(y)}.")
-        return y
-
-    def _encoded(self, X: Any, *, reset: bool) -> Tensor:
-        """X as the process's x, with its columns recorded or else checked against the record."""
-        if isinstance(self.process_, SequenceProcess):
-            return self._encoding(X)
-        # Wrong names explain a bad table better than the NaNs that they leave behind.
-        columns = X if hasattr(X, "columns") else np.empty((0, self.process_.prepare(X).shape[-1]))
-        validate_data(self, columns, reset=reset, skip_check_array=True)
-        return self._encoding(X)
+        return checked_target(self, y, rows, takes_vectors)
 
     def _inputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        x = self._encoded(X, reset=False)
+        x = encode(self, X, reset=False)
         self.process_._check_inputs(x, self.sizes_)
         return x
 

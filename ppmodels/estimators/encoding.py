@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from ppmodels.estimators.scaling import Scaling
@@ -65,6 +67,16 @@ def learn_encoding(process: Process, X: Any) -> TableEncoding | SequenceEncoding
     real_steps = x[x[..., -1] > 0][:, :-1]
     scaling = Scaling.of(real_steps) if process.standardise_inputs and not alphabet else None
     return SequenceEncoding(sizes, scaling, alphabet, channel_names(X))
+
+
+def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
+    """X as the process's x, with its columns recorded or else checked against the record."""
+    process = estimator.process_
+    if not isinstance(process, SequenceProcess):
+        # Wrong names explain a bad table better than the NaNs that they leave behind.
+        columns = X if hasattr(X, "columns") else np.empty((0, process.prepare(X).shape[-1]))
+        validate_data(estimator, columns, reset=reset, skip_check_array=True)
+    return estimator._encoding(X)
 
 
 def _scaled(x: Tensor, scaling: Scaling | None) -> Tensor:
