@@ -1,0 +1,63 @@
+"""The largest problems that a fit takes on. Nothing heavy is imported, so a file reader can ask."""
+
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 10_000
+MAX_VALUES = 100_000_000  # 800 MB in float64
+MAX_CLASSES = 1_000
+MAX_WEIGHTS = 200_000  # a committee's 1,024 draws then take 1.6 GB
+MAX_STEPS = 100_000
+
+_MINIBATCHES = "or train a network by minibatches, in PyTorch or scikit-learn's MLPClassifier"
+
+
+def check_table(rows: int, columns: int) -> None:
+    """Refuse a training table that is too large. Count the columns after any one-hot encoding."""
+    if rows > MAX_ROWS:
+        raise ValueError(
+            f"There are {rows:,} rows, and the limit is {MAX_ROWS:,}. Fit to a random sample of "
+            f"them, {_MINIBATCHES}."
+        )
+    if columns > MAX_COLUMNS:
+        raise ValueError(
+            f"There are {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Reduce them first, "
+            "with scikit-learn's SelectKBest or PCA."
+        )
+    if rows * columns > MAX_VALUES:
+        raise ValueError(
+            f"{rows:,} rows of {columns:,} columns are {rows * columns:,} values, and the limit is "
+            f"{MAX_VALUES:,}. Fit to a random sample of the rows or to fewer columns, "
+            f"{_MINIBATCHES}."
+        )
+
+
+def check_sequences(rows: int, steps: int, channels: int) -> None:
+    """Refuse sequences that are too many or too long, each being padded to the longest's steps."""
+    check_table(rows, channels)
+    if steps > MAX_STEPS:
+        raise ValueError(
+            f"The longest sequence has {steps:,} steps, and the limit is {MAX_STEPS:,}. Cut the "
+            "long sequences into windows, or average neighbouring steps."
+        )
+    if (values := rows * steps * channels) > MAX_VALUES:
+        raise ValueError(
+            f"{rows:,} sequences, padded to the longest one's {steps:,} steps of {channels:,} "
+            f"channels, are {values:,} values, and the limit is {MAX_VALUES:,}. Cut the longest "
+            "sequences into windows, or pass fewer sequences at a time."
+        )
+
+
+def check_classes(classes: int) -> None:
+    if classes > MAX_CLASSES:
+        raise ValueError(
+            f"The target has {classes:,} classes, and the limit is {MAX_CLASSES:,}. If it is a "
+            "quantity, use regression; otherwise merge the rare classes."
+        )
+
+
+def check_weights(weights: int) -> None:
+    """`weights` may count only some of the model's."""
+    if weights > MAX_WEIGHTS:
+        raise ValueError(
+            f"The model has at least {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Use "
+            f"fewer hidden units, components, states or columns, {_MINIBATCHES}."
+        )
