@@ -1,17 +1,50 @@
-"""Spread groups of chains over threads. Native code holds no GIL."""
+"""Who gets the cores: groups of chains, whose native code holds no GIL, or torch and BLAS.
 
+A chain's result does not depend on the thread that runs it. A long sum or a factorisation that is
+split between threads is rounded differently for each count, and a fit magnifies that.
+"""
+
+import ctypes
 import math
 import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
+
+_allowed: ContextVar[int | None] = ContextVar("allowed", default=None)
+_LOCK = threading.Lock()
+_callers = 0  # threads that are inside `single_threaded`
+_blas_limits = ExitStack()
+
+
+def thread_count() -> int:
+    """How many threads this process may keep busy: torch's count, or a worker's share."""
+    if allowed := _allowed.get():
+        return allowed
+    worker = dask_worker()  # Dask tells torch 1, however many cores the worker was given
+    return worker.state.nthreads if worker else torch.get_num_threads()
+
+
+def dask_worker() -> Any:
+    """The Dask worker whose task this thread is running, if any."""
+    try:
+        return sys.modules["distributed"].get_worker()
+    except (KeyError, AttributeError, ValueError):
+        return None
 
 
 def shares(chains: int, lanes: int, per_thread: int = 1) -> list[range]:
-    """Runs of whole groups of lanes. Torch's thread count is followed, and never set."""
+    """Runs of whole groups of lanes."""
     groups = math.ceil(chains / lanes)
-    size = lanes * math.ceil(groups / (torch.get_num_threads() * per_thread))
+    size = lanes * math.ceil(groups / (thread_count() * per_thread))
     return [range(start, min(start + size, chains)) for start in range(0, chains, size)]
 
 
@@ -21,4 +54,72 @@ def _pool(process: int, workers: int) -> ThreadPoolExecutor:
 
 
 def pool() -> ThreadPoolExecutor:
-    return _pool(os.getpid(), torch.get_num_threads())  # a forked process has lost the threads
+    """One for the whole process, so that several fits at once share the cores."""
+    return _pool(os.getpid(), thread_count())  # a forked process has lost the threads
+
+
+@contextmanager
+def single_threaded(most: int | None = None) -> Iterator[None]:
+    """Keep torch, OpenMP and BLAS to this thread. Chains keep `thread_count()`, up to `most`."""
+    with ExitStack() as undo:
+        if _allowed.get() is None:
+            undo.enter_context(_one_blas_thread())
+        count = thread_count()
+        undo.callback(_allowed.reset, _allowed.set(min(count, most or count)))
+        undo.enter_context(_torch_threads(1))
+        yield
+
+
+def all_threads() -> AbstractContextManager[None]:
+    """Give torch back this thread's part of the cores, for work that is mostly large products."""
+    allowed = _allowed.get() or 1
+    return nullcontext() if allowed == 1 else _torch_threads(allowed // max(_callers, 1) or 1)
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """For this thread alone. `torch.set_num_threads` would also reach threads that start later."""
+    torch.get_num_threads()  # torch sets a thread's count on first use, which must not come later
+    set_mkl = _mkl_setter()
+    with _libraries("openmp").limit(limits=count):
+        before = set_mkl(count)
+        try:
+            yield
+        finally:
+            set_mkl(before)
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """NumPy's BLAS has one count for the whole process, so the last thread out restores it."""
+    global _callers
+    with _LOCK:
+        if not _callers:
+            _blas_limits.enter_context(_libraries("blas").limit(limits=1))
+        _callers += 1
+    try:
+        yield
+    finally:
+        with _LOCK:
+            _callers -= 1
+            if not _callers:
+                _blas_limits.close()
+
+
+@cache
+def _mkl_setter() -> Callable[[int], int]:
+    """Torch links MKL into itself, where threadpoolctl does not look."""
+    try:
+        return ctypes.CDLL(torch._C.__file__).MKL_Set_Num_Threads_Local
+    except (AttributeError, OSError):
+        return lambda count: 0
+
+
+def _libraries(api: str) -> ThreadpoolController:
+    return _loaded_libraries(len(sys.modules)).select(user_api=api)
+
+
+@lru_cache(maxsize=1)
+def _loaded_libraries(modules: int) -> ThreadpoolController:
+    """The search takes 30 ms, so it is repeated only after an import."""
+    return ThreadpoolController()
