@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 .PHONY: demo test studies lint bench
 
 demo: .venv/has-package
-	$(BIN)/ppmodels demo
+	$(BIN)/ppmodels demo --report report.html
 
 test: .venv/has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow"
