@@ -10,7 +10,7 @@ from ..estimators.classifier import Classifier
 from ..estimators.regressor import Regressor
 from ..process import Process
 from ..sequences import SequenceProcess
-from .inputs import check_table, check_targets, join_targets, note_row_counters
+from .inputs import check_table, check_targets, join_targets
 from .result import Comparison
 from .scores import note_impossible_rows, score
 from .sequences import check_sequences, keep_unscorable_in_training
@@ -53,9 +53,8 @@ def compare(
     if isinstance(process, SequenceProcess):
         inputs, features = check_sequences(X, X_test, process._takes_symbols())
     else:
-        table = check_table(X, X_test)
+        table, notes = check_table(X, X_test)
         inputs, features = table.to_numpy(), list(table.columns)
-        notes += note_row_counters(table.iloc[: len(X)])
 
     rows, vectors = len(X), process.vector_targets and task != "classify"
     targets = check_targets(y, rows, "training", vectors=vectors)

@@ -4,18 +4,59 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api import types
+from numpy.typing import NDArray
+
+from .. import limits
+from ..estimators.cells import is_real, match_categories, require_numbers
+from ..estimators.column_kinds import note_gaps, settle_columns
+from ..estimators.columns import as_table, encode_columns, learn_columns, note_pooling
 
 
-def check_table(X: Any, X_test: Any) -> pd.DataFrame:
-    """Return the training and then the test rows, as finite floats under the training columns."""
-    inputs = _check_inputs(X, "training")
+def check_table(X: Any, X_test: Any) -> tuple[pd.DataFrame, list[str]]:
+    """Return the training and then the test rows, and notes on their columns.
+
+    The training rows settle which columns are kept, and which are numbers and which categories,
+    so that every fold treats a column alike.
+    """
+    given = _check_inputs(X, "training")
+    limits.check_table(*given.shape)
+    training, _, notes = settle_columns(given)
+    columns = learn_columns(training, list(training.columns))
+    limits.check_table(len(given), sum(len(column.input_names) for column in columns))
+    notes += note_gaps(training) + note_pooling(columns) + _note_idle_columns(training)
     if X_test is None:
-        return inputs
-    by_name = isinstance(X, pd.DataFrame) and isinstance(X_test, pd.DataFrame)
-    return pd.concat(
-        [inputs, _match_columns(_check_inputs(X_test, "test"), inputs, by_name=by_name)]
-    )
+        return training.reset_index(drop=True), notes
+    test = _check_inputs(X_test, "test")
+    if not (hasattr(X, "columns") and hasattr(X_test, "columns")):
+        test = _match_columns(test, given, by_name=False)
+    try:
+        test = read_like(test, training)
+    except ValueError as error:
+        raise ValueError(f"In the test data: {error}") from None
+    notes += [f"In the test data: {note}" for note in encode_columns(columns, test)[1]]
+    kinds = {name: float if is_real(column) else object for name, column in training.items()}
+    joined = pd.concat([training.astype(kinds), test], ignore_index=True)
+    return joined.astype({n: "category" for n, kind in kinds.items() if kind is object}), notes
+
+
+def read_like(table: pd.DataFrame, settled: pd.DataFrame) -> pd.DataFrame:
+    """The columns that the settled table has, as numbers or text just as they are there."""
+    read = {}
+    for name, column in settled.items():
+        if name not in table:
+            raise ValueError(f"Column {name!r} is only in the training data.")
+        read[name] = (
+            require_numbers(table[name], "is not a number, unlike the column in training")
+            if is_real(column)
+            else match_categories(table[name], column.cat.categories)
+        )
+    return pd.DataFrame(read)
+
+
+def encode_fold(table: pd.DataFrame, training: NDArray[Any]) -> NDArray[np.float64]:
+    """Every row of a checked table as finite numbers, by what the training rows show. Unscaled."""
+    columns = learn_columns(table.iloc[training], list(table.columns))
+    return np.asarray(encode_columns(columns, table)[0], dtype=float)
 
 
 def check_targets(y: Any, rows: int, part: str, *, vectors: bool = False) -> pd.DataFrame:
@@ -48,17 +89,9 @@ def join_targets(training: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
 def _check_inputs(X: Any, part: str) -> pd.DataFrame:
     if np.ndim(X) != 2:
         raise ValueError(f"The {part} inputs must be a dense table of shape (rows, features).")
-    inputs = _as_frame(X).rename(columns=str)
-    if len(inputs) < 2 or inputs.columns.empty:
+    if np.shape(X)[0] < 2 or np.shape(X)[1] < 1:
         raise ValueError(f"The {part} data need at least two rows and one feature.")
-    if inputs.columns.has_duplicates:
-        name = inputs.columns[inputs.columns.duplicated()][0]
-        raise ValueError(f"The {part} data have two columns named {name!r}.")
-    for name, column in inputs.items():
-        _check_complete(column, f"The {part} column {name!r}")
-        if not is_real(column):
-            raise ValueError(f"The {part} column {name!r} is not numeric. Encode it or drop it.")
-    return inputs.astype(float)
+    return as_table(X)
 
 
 def _match_columns(test: pd.DataFrame, training: pd.DataFrame, *, by_name: bool) -> pd.DataFrame:
@@ -76,17 +109,15 @@ def _match_columns(test: pd.DataFrame, training: pd.DataFrame, *, by_name: bool)
     return test[training.columns]
 
 
-def note_row_counters(inputs: pd.DataFrame) -> list[str]:
-    """In a table sorted by its target, a row number gives the answer away."""
-    return [
-        f"Column {name!r} counts the rows. Drop it unless it is a real feature."
-        for name, column in inputs.items()
-        if (column.diff().iloc[1:] == 1).all()
-    ]
-
-
-def is_real(column: pd.Series) -> bool:
-    return bool(types.is_numeric_dtype(column) and not types.is_complex_dtype(column))
+def _note_idle_columns(table: pd.DataFrame) -> list[str]:
+    notes = []
+    for name, column in table.items():
+        if column.nunique(dropna=False) == 1:
+            notes.append(f"Column {name!r} is constant, so it tells nothing.")
+        elif is_real(column) and (column.astype(float).diff().iloc[1:] == 1).all():
+            # In a table sorted by its target, a row number gives the answer away.
+            notes.append(f"Column {name!r} counts the rows. Drop it unless it is a real feature.")
+    return notes
 
 
 def _as_frame(values: Any) -> pd.DataFrame:

@@ -1,11 +1,16 @@
 """Decide whether the targets are classes or quantities, and encode them for fitting."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from ..process import Process
-from .inputs import is_real
+from ..estimators.cells import is_real
+from ..estimators.targets import note_similar_classes as note_similar_classes
+
+if TYPE_CHECKING:
+    from ..process import Process
 
 _MOST_NUMBERED_CLASSES = 20
 _FEWEST_ROWS_PER_NUMBERED_CLASS = 3
@@ -33,7 +38,7 @@ def infer_task(targets: pd.Series) -> tuple[str, str]:
     return "regress", f"Assumed regression, {reason}. Set the task to change that."
 
 
-def choose_task(targets: pd.DataFrame, process: Process) -> tuple[str, str]:
+def choose_task(targets: pd.DataFrame, process: "Process") -> tuple[str, str]:
     """As `infer_task`, but within what the process can do."""
     if targets.shape[1] > 1:
         return "regress", "Assumed regression, because the target has several columns."
@@ -74,14 +79,3 @@ def as_classes(targets: pd.Series, training_rows: int) -> tuple[np.ndarray, list
             f"(such as {classes[0]!r}). Check which column is the target, and the task."
         )
     return codes, [str(label) for label in classes]
-
-
-def note_similar_classes(classes: list[str]) -> list[str]:
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        spellings.setdefault(name.strip().casefold(), []).append(name)
-    return [
-        f"Labels {' and '.join(map(repr, names))} were taken as different classes."
-        for names in spellings.values()
-        if len(names) > 1
-    ]

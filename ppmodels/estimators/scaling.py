@@ -1,9 +1,12 @@
 """Shift and scale columns to mean 0 and variance 1, whatever their units."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+_VALUES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,26 @@ class Scaling:
         rounding = 64 * torch.finfo(torch.float64).eps
         if values.is_floating_point():
             rounding = max(rounding, 2 * torch.finfo(values.dtype).eps)
-        table = values.double().flatten(0, -2)
+        table = values.flatten(0, -2)
+        low, high = table.amin(0).double(), table.amax(0).double()
         # In units of its largest entry, a column's squares neither overflow nor vanish.
-        unit = table.abs().amax(0)
+        unit = torch.maximum(-low, high)
         unit = torch.where(unit > 0, unit, 1.0)
-        table = table / unit
-        constant = table.amax(0) - table.amin(0) <= rounding
-        spread = torch.where(constant, rounding, table.std(0, correction=0))
-        return cls(table.mean(0) * unit, spread * unit, constant)
+        mean = _mean(table, lambda rows: rows / unit)
+        variance = _mean(table, lambda rows: (rows / unit - mean).square())
+        constant = high / unit - low / unit <= rounding
+        return cls(mean * unit, torch.where(constant, rounding, variance.sqrt()) * unit, constant)
+
+    @classmethod
+    def of_inputs(cls, table: Tensor) -> "Scaling":
+        """As `of`, but the two values of an indicator are set 2 apart, however rare one is.
+
+        At unit variance, a category with one row in a thousand would be an input of 32.
+        """
+        scaling, low, high = cls.of(table), table.amin(0).double(), table.amax(0).double()
+        others = _mean(table, lambda rows: ((rows != low) & (rows != high)).double())
+        indicator = (others == 0) & ~scaling.constant
+        return replace(scaling, scale=torch.where(indicator, high / 2 - low / 2, scaling.scale))
 
     @classmethod
     def none(cls, columns: int) -> "Scaling":
@@ -40,3 +55,12 @@ class Scaling:
 
     def restore(self, standardised: Tensor) -> Tensor:
         return self.mean + self.scale * standardised
+
+
+def _mean(table: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """The mean of a function of the rows, in blocks so that the table is never copied."""
+    blocks = table.split(max(1, _VALUES_AT_ONCE // table.shape[1]))
+    total = torch.zeros(table.shape[1], dtype=torch.float64, device=table.device)
+    for rows in blocks:
+        total += function(rows.double()).sum(0)
+    return total / len(table)

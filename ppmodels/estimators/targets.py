@@ -1,12 +1,16 @@
 """Check the y that an estimator is given."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 from sklearn.utils.validation import column_or_1d
+
+from ppmodels.estimators.cells import spellings
 
 
 def checked_target(estimator: Any, y: Any, rows: int, takes_vectors: bool) -> NDArray[Any]:
@@ -27,3 +31,17 @@ def checked_target(estimator: Any, y: Any, rows: int, takes_vectors: bool) -> ND
     if len(y) != rows:
         raise ValueError(f"X has {rows} rows, but y has {len(y)}.")
     return y
+
+
+def warn_of_similar_labels(classes: NDArray[Any]) -> None:
+    for note in note_similar_classes([label for label in classes if isinstance(label, str)]):
+        warnings.warn(note, DataConversionWarning, stacklevel=2)
+
+
+def note_similar_classes(classes: list[str]) -> list[str]:
+    return [
+        f"Labels {' and '.join(repr(str(name)) for name in names)} differ only in case or spaces, "
+        "but were taken as different classes."
+        for names in spellings(classes).values()
+        if len(names) > 1
+    ]
