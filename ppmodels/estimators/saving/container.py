@@ -1,0 +1,114 @@
+"""One safetensors file, with a JSON document, a format version and a checksum in its header."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
+
+FORMAT = 1
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+def write(path: Path, document: Any, arrays: Arrays) -> None:
+    text = json.dumps(document, allow_nan=False, separators=(",", ":"))
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    header = {"ppmodels_format": str(FORMAT), "model": text, "sha256": _checksum(text, arrays)}
+    _replace(path, safetensors.numpy.save(arrays, header))
+
+
+def read(path: Path) -> tuple[Any, Arrays]:
+    with path.open("rb") as file:
+        header, start = _header(path, file)
+        _check_version(path, header["ppmodels_format"])
+        content = start + file.read()  # not mapped: the file may be overwritten while it is in use
+    try:
+        arrays = safetensors.numpy.load(content)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is truncated or damaged ({error}). Copy or save the model again."
+        ) from None
+    if "model" not in header or header.get("sha256") != _checksum(header["model"], arrays):
+        raise ValueError(
+            f"{path} was damaged or altered after it was saved: its checksum does not match. "
+            "Copy or save the model again."
+        )
+    try:
+        return json.loads(header["model"]), arrays
+    except (ValueError, RecursionError):
+        raise ValueError(f"{path} is not a model saved by ppmodels: it holds no JSON.") from None
+
+
+def _header(path: Path, file: BinaryIO) -> tuple[dict[str, str], bytes]:
+    """The metadata, and the bytes read so far. A foreign file is refused before it is read."""
+    foreign = f"{path} is not a model saved by ppmodels"
+    start = file.read(10)
+    length = int.from_bytes(start[:8], "little")
+    if len(start) < 10:
+        raise ValueError(f"{path} is empty or truncated: it has only {len(start)} bytes.")
+    if start[8:] != b'{"' or not 2 <= length <= _LONGEST_HEADER:
+        is_pickle = start.startswith((b"\x80", b"PK"))
+        hint = " It looks like a pickle or a zip archive, which `load` never opens."
+        raise ValueError(f"{foreign}.{hint if is_pickle else ''}")
+    start += file.read(length - 2)
+    if len(start) < 8 + length:
+        raise ValueError(f"{path} is truncated: it ends inside its header. Copy or save it again.")
+    try:
+        header = json.loads(start[8:]).get("__metadata__")
+    except (ValueError, RecursionError):
+        raise ValueError(f"{foreign}, or is damaged: its header is not JSON.") from None
+    if not isinstance(header, dict) or "ppmodels_format" not in header:
+        raise ValueError(f"{foreign}: it is a safetensors file of some other program.")
+    return header, start
+
+
+def _check_version(path: Path, version: Any) -> None:
+    if not (isinstance(version, str) and version.isdecimal() and int(version) > 0):
+        raise ValueError(f"{path} is damaged: its format version is {version!r}.")
+    if int(version) > FORMAT:
+        raise ValueError(
+            f"{path} was saved by a newer ppmodels, in format {version}; this one reads up to "
+            f"format {FORMAT}. Upgrade with: pip install --upgrade ppmodels"
+        )
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        little = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        digest.update(json.dumps([name, little.dtype.str, array.shape]).encode())
+        digest.update(little.tobytes())
+    return digest.hexdigest()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Whatever fails, and whoever is reading, the path holds all of the old file or of the new."""
+    target = Path(os.path.realpath(path))  # a link is written through
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} is a folder or a device. Give the name of a file.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    # Not from tempfile, whose files only their owner may read.
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, temporary)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()
