@@ -1,42 +1,85 @@
 """The Gauss-Newton curvature of a likelihood whose model takes its data row by row."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical
+from torch.distributions import Categorical, Independent, MultivariateNormal, Normal
 
-from .joint import LogJoint, is_data, sample_sites
+from .jacobians import linearise
+from .joint import LogJoint
 
-_ELEMENTS_PER_CHUNK = 2**19
 _LARGEST_DENSE = 1500
+_ROWS_SAMPLED = 10_000
 
 
-def _fisher_factors(joint: LogJoint, z: Tensor) -> Iterator[Tensor]:
-    """Blocks of rows of a J with JᵀJ = the Fisher information. The model's args are its rows."""
+def fisher_outputs(fn: Any, value: Tensor) -> list[Tensor]:
+    """Functions of the weights whose Jacobian J has JᵀJ = the Fisher information of one row.
 
-    def outputs(z: Tensor, *row: Tensor) -> Tensor:
-        one = joint.with_arguments([x[None] for x in row], joint.kwargs)
-        with one.context(z):
-            (fn,) = (site["fn"] for site in sample_sites(one.run_at(z)).values() if is_data(site))
-            if not isinstance(fn, Categorical):
-                return (fn.mean / fn.stddev.detach()).flatten()
-            roots = (0.5 * fn.logits.detach()).exp()
-            if fn.param_shape[-1] == 2:
-                return roots.prod(-1) * fn.logits.diff().flatten()
-            return (roots * fn.logits).flatten()
+    A Gaussian has two: one for its mean, and one for its spread. A head with no closed form has
+    its log density, whose squared gradient is the information on average over the data.
+    """
+    if isinstance(fn, Categorical):
+        roots = (0.5 * fn.logits.detach()).exp()
+        if fn.param_shape[-1] == 2:
+            return [roots.prod(-1) * fn.logits.diff().flatten()]
+        return [roots * fn.logits]
+    if isinstance(fn, MultivariateNormal):
+        root = fn.scale_tril
+        white = torch.linalg.solve_triangular(root.detach(), root, upper=False)
+        mean = torch.linalg.solve_triangular(root.detach(), fn.mean[..., None], upper=False)
+        row, column = torch.tril_indices(*root.shape[-2:])
+        return [mean, white[..., row, column] * torch.where(row == column, math.sqrt(2), 1.0)]
+    if isinstance(base := fn.base_dist if isinstance(fn, Independent) else fn, Normal):
+        return [base.loc / base.scale.detach(), math.sqrt(2) * base.scale.log()]
+    return [fn.log_prob(value)]
 
-    chunk = max(16, _ELEMENTS_PER_CHUNK // len(z))
-    for rows in zip(*(x.split(chunk) for x in joint.args), strict=True):
-        with torch.enable_grad():
-            copies = z.expand(len(rows[0]), -1).clone().requires_grad_()  # one gradient a row
-            try:
-                values = torch.vmap(outputs)(copies, *rows)
-            except RuntimeError:  # the model branches on values
-                values = torch.stack([outputs(*row) for row in zip(copies, *rows, strict=True)])
-            sums = values.sum(0).unbind()
-        yield from (torch.autograd.grad(total, copies, retain_graph=True)[0] for total in sums)
+
+class Information(NamedTuple):
+    """The Fisher information, in units of the prior, with a part for each of `fisher_outputs`."""
+
+    parts: list[Tensor]
+    is_square: bool  # whether each part is JᵀJ; otherwise it is J, which is then the shorter
+    is_sketched: bool
+
+
+def information(
+    joint: LogJoint,
+    z: Tensor,
+    whiten: Callable[[Tensor], Tensor],
+    largest: int,
+    fixed: tuple[str, ...] = (),
+) -> Information:
+    """Memory is bounded by `largest` × the weights, however many rows there are.
+
+    Past `largest` weights and as many rows of J, those rows are added into `largest` with random
+    signs. That keeps the expectation of JᵀJ, and is accurate while Σγ is well below `largest`.
+    """
+    chunks = (
+        [whiten(part.jacobian) for part in parts if part.jacobian is not None]
+        for parts in linearise(joint, z, fisher_outputs, fixed)
+    )
+    first = next(chunks)
+    if not first:
+        return Information([z.new_zeros((1, len(z)))], False, False)
+    heights = [len(joint.args[0]) * block.shape[1] for block in first]
+    is_square = len(z) <= min(largest, sum(heights))
+    parts = [z.new_zeros((len(z) if is_square else min(h, largest), len(z))) for h in heights]
+    generator, done = torch.Generator().manual_seed(0), 0
+    for blocks in chain([first], chunks):
+        for part, block in zip(parts, blocks, strict=True):
+            rows = block.flatten(0, 1)
+            if is_square:
+                part.addmm_(rows.T, rows)
+            else:
+                signs = 2 * torch.randint(2, (len(rows), 1), generator=generator) - 1
+                places = done * block.shape[1] + torch.arange(len(rows))
+                part.index_add_(0, places % len(part), signs * rows)
+        done += len(blocks[0])
+    return Information(parts, is_square, not is_square and max(heights) > largest)
 
 
 class Curvature(NamedTuple):
@@ -44,37 +87,37 @@ class Curvature(NamedTuple):
 
     gamma: Tensor  # MacKay's γ for each coordinate: 1 − posterior variance / prior variance
     log_determinant: float
-
-
-def _outputs_per_row(joint: LogJoint) -> int:
-    (fn,) = (site["fn"] for site in joint.sites.values() if is_data(site))
-    return fn.param_shape[-1] if isinstance(fn, Categorical) else fn.event_shape.numel()
+    gamma_of_mean: float  # the share of Σγ that the mean has used up, rather than the spread
 
 
 def gauss_newton(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Curvature:
-    """H = I + JᵀJ, factorised on the side of J that is shorter.
-
-    Past 1,500 coordinates and as many rows, the rows are first added into 1,500 with random signs.
-    That keeps the curvature's expectation, and is accurate while Σγ is well below 1,500.
-    """
-    blocks = (block * prior_spread for block in _fisher_factors(joint, z))
-    outputs = len(joint.args[0]) * _outputs_per_row(joint)
-    if len(z) <= min(_LARGEST_DENSE, outputs):
-        gram = z.new_zeros((len(z), len(z)))
-        for block in blocks:
-            gram.addmm_(block.T, block)
-        factor = _factor(gram)
-        gamma = 1 - torch.cholesky_inverse(factor).diagonal()
+    """H = I + JᵀJ, for a search over scales: a long table is stood for by a sample of its rows."""
+    sample = sampled_rows(joint)
+    unit = prior_spread * math.sqrt(len(joint.args[0]) / len(sample.args[0]))
+    fixed = tuple(name for name, latent in joint.latents.items() if not unit[latent.span].any())
+    parts, is_square, _ = information(sample, z, lambda J: J.mul_(unit), _LARGEST_DENSE, fixed)
+    if is_square:
+        factor = _factor(torch.stack(parts).sum(0))
+        covariance = torch.cholesky_inverse(factor)
+        gamma = 1 - covariance.diagonal()
+        of_spread = sum(float((covariance * part).sum()) for part in parts[1:])
     else:
-        sketch, count = z.new_zeros((min(_LARGEST_DENSE, outputs), len(z))), 0
-        generator = torch.Generator().manual_seed(0)
-        for block in blocks:
-            signs = 2 * torch.randint(2, (len(block), 1), generator=generator) - 1
-            sketch.index_add_(0, (count + torch.arange(len(block))) % len(sketch), signs * block)
-            count += len(block)
-        factor = _factor(sketch[:count] @ sketch[:count].T)
-        gamma = torch.linalg.solve_triangular(factor, sketch[:count], upper=False).square().sum(0)
-    return Curvature(gamma.nan_to_num(1).clamp(0, 1), 2 * float(factor.diagonal().log().sum()))
+        J = torch.cat(parts)
+        factor = _factor(J @ J.T)
+        gamma = torch.linalg.solve_triangular(factor, J, upper=False).square().sum(0)
+        last = factor[len(parts[0]) :, len(parts[0]) :]  # a Schur complement's factor
+        of_spread = float((1 - torch.cholesky_inverse(last).diagonal()).sum())
+    gamma = gamma.nan_to_num(1).clamp(0, 1)
+    log_determinant = 2 * float(factor.diagonal().log().sum())
+    return Curvature(gamma, log_determinant, float(gamma.sum()) - of_spread)
+
+
+def sampled_rows(joint: LogJoint) -> LogJoint:
+    """The model on at most 10,000 of its rows, the same ones every time."""
+    if (count := len(joint.args[0])) <= _ROWS_SAMPLED:
+        return joint
+    rows = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_ROWS_SAMPLED]
+    return joint.with_arguments([x[rows] for x in joint.args], joint.kwargs)
 
 
 def _factor(gram: Tensor) -> Tensor:

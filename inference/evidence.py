@@ -5,10 +5,11 @@ With h the scales, and γ held at its value at the mode w, each update maximises
     Σ_i −γ_i log σ_i(h) − w_i² / 2σ_i(h)²    −(N − Σγ) log σ(h) − Σ residual² / 2σ(h)²    + log p(h)
 
 For one scale to a group and a flat p(h) this is α = γ / |w|² and β = (N − Σγ) / Σ residual². It
-also covers weights with several scales, such as a layer's and an input's.
+also covers weights with several scales, such as a layer's and an input's. Weights that shape only
+the noise use up no residuals, so they are left out of N − Σγ.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,6 +71,7 @@ class Scales:
 
     def __init__(self, joint: LogJoint, scales: Mapping[str, Sequence[str]]) -> None:
         self.joint, self.names = joint, list(scales)
+        self._one_row = joint.with_arguments([x[:1] for x in joint.args], joint.kwargs)
         self.scaled = list(dict.fromkeys(name for names in scales.values() for name in names))
         for name in self.names:
             if name not in joint.latents:
@@ -81,28 +83,33 @@ class Scales:
                 raise ValueError(f"A scale is declared for {name!r}, which is not a Normal site.")
         self.weights = [name for name in self.scaled if name in joint.latents]
         self._noise = {name for name in scales if set(scales[name]) - set(self.weights)}
-        self.is_scale = torch.zeros(joint.size, dtype=torch.bool)
-        for name in self.names:
-            self.is_scale[joint.latents[name].span] = True
+        self.is_scale = self.mask(self.names)
+
+    def mask(self, names: Collection[str]) -> Tensor:
+        """Which coordinates of z belong to these sites."""
+        result = torch.zeros(self.joint.size, dtype=torch.bool)
+        for name in names:
+            result[self.joint.latents[name].span] = True
+        return result
 
     def prior_spread(self, z: Tensor) -> Tensor:
         """Each coordinate's prior standard deviation; 1 where that is unknown, 0 for a scale."""
         spread = torch.ones_like(z)
         with self.joint.context(z):
-            sites = sample_sites(self.joint.run_at(z))
+            sites = sample_sites(self._one_row.run_at(z))
             for name, latent in self.joint.latents.items():
                 if _is_real(sites[name]) and (known := _spread(sites[name])) is not None:
                     spread[latent.span] = known.flatten().nan_to_num(1, 1)
         return spread.masked_fill(self.is_scale, 0)
 
-    def directions(self) -> list[Tensor]:
+    def directions(self, *, every: bool = False) -> list[Tensor]:
         """Ever freer ways to move the scales, each a matrix of (directions, scales).
 
         First all the single weight scales move as one, then each alone, and then also those that
         come in vectors, such as one for each input. Noise scales are always free.
 
-        With classes only the first way is open. The others raise the evidence by sharpening the
-        outputs, which suits moderated predictions but makes a single network overconfident.
+        With classes only the first way is open, unless `every` way is asked for. The others raise
+        the evidence by sharpening the outputs, which makes a single network overconfident.
         """
         spans = [(name, latent.shape.numel()) for name, latent in self.joint.latents.items()]
         kinds = [(name, size) for name, size in spans if name in self.names for _ in range(size)]
@@ -116,16 +123,16 @@ class Scales:
         ways += [] if (is_noise | is_single).all() else [each]
         sites = self.joint.sites.values()
         has_classes = any(is_data(site) and site["fn"].support.is_discrete for site in sites)
-        return ways[:1] if has_classes else ways
+        return ways[:1] if has_classes and not every else ways
 
     def assess(self, z: Tensor, log_density: float) -> Assessment:
         """The evidence at the mode z, whose log density has no Jacobian terms."""
         spread = self.prior_spread(z)
-        gamma, log_determinant = gauss_newton(self.joint, z, spread)
+        gamma, log_determinant, gamma_of_mean = gauss_newton(self.joint, z, spread)
         counts = [
             gamma[self.joint.latents[name].span]
             if name in self.weights
-            else (self.joint.sites[name]["value"].numel() - gamma.sum()).clamp(min=1)[None]
+            else z.new_tensor([max(self.joint.sites[name]["value"].numel() - gamma_of_mean, 1)])
             for name in self.scaled
         ]
         terms = self._terms(z)

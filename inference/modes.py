@@ -38,9 +38,7 @@ class ModeSearch:
         self.problem, self.joint, self.scales = problem, joint, Scales(joint, scales)
         points = finite_points(joint, seed)
         self.held = sorted(hyperparameters(joint, points[0]) - set(scales))
-        self.is_fixed = self.scales.is_scale.clone()
-        for name in self.held:
-            self.is_fixed[joint.latents[name].span] = True
+        self.is_fixed = self.scales.mask([*scales, *self.held])
 
         def log_posterior(z: Tensor) -> Tensor:
             return joint.total(joint.scored(z), jacobian=lambda site: False)
@@ -69,6 +67,16 @@ class ModeSearch:
             self._move_to(self._fresh())
         return self._finish()
 
+    def mode_with_every_scale_free(self) -> Modes | None:
+        """Go on from `best_mode` to relevance determination; None if it has already done that."""
+        if not self.scales.names:
+            return None
+        further = self.scales.directions(every=True)[len(self.scales.directions()) :]
+        if not further:
+            return None
+        self._set_scales(further[-1:])
+        return self._finish(_ROUNDS_PER_UPDATE)
+
     def _positions(self) -> Tensor:
         return self.chains.state.position.cpu().double().clone()
 
@@ -93,14 +101,14 @@ class ModeSearch:
             self._positions()[best], float(self.chains.state.log_density[best])
         )
 
-    def _set_scales(self) -> None:
+    def _set_scales(self, ways: list[Tensor] | None = None) -> None:
         """Take MacKay's updates only while the evidence really rises.
 
         They ignore how the curvature moves with the weights. Left alone, they shrink one layer
         and swell the next without end, though the network and its evidence stay the same.
         """
         now = self._assess()
-        for directions in self.scales.directions():
+        for directions in ways or self.scales.directions():
             boldness = 1.0
             for _ in range(_UPDATES):
                 change = boldness * self.scales.change(now, directions)
@@ -127,8 +135,8 @@ class ModeSearch:
                 break
         return float(gains[self._best()])
 
-    def _finish(self) -> Modes:
-        gain = self._climb(_LAST_ROUNDS)
+    def _finish(self, rounds: int = _LAST_ROUNDS) -> Modes:
+        gain = self._climb(rounds)
         values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
         samples = latent_values(self.joint, self._positions()[order, None])
         return Modes(

@@ -39,7 +39,14 @@ class Process(BaseEstimator):
     """
 
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
-    methods: ClassVar[tuple[str, ...]] = ("committee", "map", "ensemble")
+    methods: ClassVar[tuple[str, ...]] = (
+        "committee",
+        "map",
+        "laplace",
+        "ensemble",
+        "early_stopping",
+        "variational",
+    )
     objectives: ClassVar[tuple[str, ...]] = ("conditional", "joint")
     """The joint objective needs `cause` and `effect` to be normalised and differentiable."""
     vector_targets: ClassVar[bool] = False

@@ -1,10 +1,12 @@
 """How to fit a process: the estimators' arguments, checked."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 from ppmodels.inference.backends import check_backend
 from ppmodels.inference.committee import SAMPLERS
 from ppmodels.inference.options import check_count
+from ppmodels.inference.variational import GUIDES
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,9 @@ class Settings:
     num_chains: int | None = None
     num_warmup: int | None = None
     num_samples: int | None = None
+    validation_fraction: float = 0.2
+    guide: str = "diagonal"
+    batch_size: int | None = None
     backend: str = "auto"
     device: str = "cpu"
     n_jobs: int | None = None
@@ -24,7 +29,13 @@ class Settings:
     def __post_init__(self) -> None:
         if self.sampler not in SAMPLERS:
             raise ValueError(f"sampler must be one of {list(SAMPLERS)}, not {self.sampler!r}.")
-        for name, least in (("num_chains", 1), ("num_warmup", 0), ("num_samples", 1)):
+        if self.guide not in list(GUIDES):
+            raise ValueError(f"guide must be one of {list(GUIDES)}, not {self.guide!r}.")
+        fraction = self.validation_fraction
+        if not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
+            raise ValueError(f"validation_fraction must lie between 0 and 1, not {fraction!r}.")
+        counts = {"num_chains": 1, "num_warmup": 0, "num_samples": 1, "batch_size": 1}
+        for name, least in counts.items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
         check_backend(self.backend, self.device)

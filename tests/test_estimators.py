@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from ppmodels.estimators import base, members
 from ppmodels.estimators.classifier import Classifier
+from ppmodels.estimators.methods import Fit
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.posterior import Posterior
@@ -66,7 +67,8 @@ def known_draws(monkeypatch):
     """Fitting returns six draws from the prior, with the data and settings that it was given."""
 
     def fit_posterior(process, x, c, sizes, settings):
-        return SimpleNamespace(samples=prior_draws(process, sizes), x=x, c=c, settings=settings)
+        samples = prior_draws(process, sizes)
+        return Fit(SimpleNamespace(samples=samples, x=x, c=c, settings=settings))
 
     monkeypatch.setattr(base, "fit_posterior", fit_posterior)
 

@@ -2,26 +2,35 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, clone
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.members import member_chunks, member_output_chunks, member_thetas
 from ppmodels.estimators.methods import fit_posterior
+from ppmodels.estimators.moderated import Moderated, gaussian_at
+from ppmodels.estimators.relevance import shares_by_column, squared_slopes
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.size import check_size
 from ppmodels.estimators.targets import checked_target
 from ppmodels.fitted import Fitted
-from ppmodels.process import Process, in_float64
+from ppmodels.inference.compiler.threads import single_threaded
+from ppmodels.inference.convergence import warn
+from ppmodels.inference.laplace import LARGEST_DENSE, Evidence, Gaussian
+from ppmodels.inference.posterior import Posterior
+from ppmodels.process import Process, Theta, in_float64
 from ppmodels.processes.network import Network
 from ppmodels.settings import Settings
 from ppmodels.sizes import Sizes
@@ -33,6 +42,10 @@ class Estimator(BaseEstimator):
     _task: ClassVar[str]
     _target_scaling: Scaling | None = None
     _log_class_weights: Tensor | None = None
+    _gaussian: Gaussian | None = None
+    _evidence: Evidence | None = None
+    _relevance: Tensor | None = None
+    _restarts: tuple[Theta, Tensor] | None = None
 
     def __init__(
         self,
@@ -44,6 +57,9 @@ class Estimator(BaseEstimator):
         num_chains: int | None = None,
         num_warmup: int | None = None,
         num_samples: int | None = None,
+        validation_fraction: float = 0.2,
+        guide: str = "diagonal",
+        batch_size: int | None = None,
         backend: str = "auto",
         device: str = "cpu",
         n_jobs: int | None = None,
@@ -57,11 +73,20 @@ class Estimator(BaseEstimator):
         self.num_chains = num_chains
         self.num_warmup = num_warmup
         self.num_samples = num_samples
+        self.validation_fraction = validation_fraction
+        self.guide = guide
+        self.batch_size = batch_size
         self.backend = backend
         self.device = device
         self.n_jobs = n_jobs
         self.progress = progress
         self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        prepare = getattr(type(self.process), "prepare", Process.prepare)
+        tags.input_tags.allow_nan = prepare is Process.prepare  # such tables are imputed
+        return tags
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. Those of the default process, such as `process__hidden`, count too."""
@@ -73,9 +98,40 @@ class Estimator(BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to the rows of X. If that fails or is interrupted, the estimator is as it was."""
         fitted = copy.copy(self)
-        fitted._fit(X, y)
+        with single_threaded():
+            fitted._fit(X, y)
         self.__dict__ = fitted.__dict__
         return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted estimator to one file, which `load` reads."""
+        from ppmodels.estimators.saving import save  # it imports the subclasses
+
+        save(self, path)
+
+    @property
+    def input_names_(self) -> list[str]:
+        """A name for each input that the process sees, such as "age" or "deck=C"."""
+        check_is_fitted(self)
+        return self._encoding.input_names
+
+    @property
+    def evidence_(self) -> Evidence:
+        """The log evidence, log Occam factor and well-determined weights of a Laplace fit."""
+        check_is_fitted(self)
+        if self._evidence is None:
+            raise AttributeError("evidence_ needs a fit with method='laplace'.")
+        return self._evidence
+
+    @property
+    def relevance_(self) -> "pd.Series[float]":
+        """Each column's share of the prediction's slope, once the evidence has set every scale."""
+        check_is_fitted(self)
+        if self._relevance is None:
+            raise AttributeError(
+                "relevance_ needs a fit with method='laplace', and inputs that are not symbols."
+            )
+        return shares_by_column(self._relevance, self._encoding.input_columns)
 
     @property
     def model_(self) -> Any:
@@ -96,6 +152,7 @@ class Estimator(BaseEstimator):
             classes=None if c.is_floating_point() else int(c.max()) + 1,
             targets=c.shape[1] if c.ndim == 2 else None,
         )
+        check_size(self.process_, self.sizes_, len(x))
         self.process_._check_inputs(x, self.sizes_)
         self._settings = Settings(
             method=self.method,
@@ -104,17 +161,63 @@ class Estimator(BaseEstimator):
             num_chains=self.num_chains,
             num_warmup=self.num_warmup,
             num_samples=self.num_samples,
+            validation_fraction=self.validation_fraction,
+            guide=self.guide,
+            batch_size=self.batch_size,
             backend=self.backend,
             device=self.device,
             n_jobs=self.n_jobs,
             progress=self.progress,
             seed=_seed(self.random_state),
         )
-        self.posterior_ = fit_posterior(self.process_, x, c, self.sizes_, self._settings)
+        fit = fit_posterior(self.process_, x, c, self.sizes_, self._settings)
+        self.posterior_, self._restarts = fit.posterior, fit.restarts
+        self._gaussian = self._evidence = self._relevance = None
+        if self.method == "laplace" and fit.freed is not None:
+            self._moderate(x, c)
+            self._relevance = squared_slopes(self.process_, self.sizes_, fit.freed, x, c)
         last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
         thetas = member_thetas(self.process_, self.sizes_, last)
         with in_float64():
             self.process_._check_fit(x, {name: values[0] for name, values in thetas.items()})
+
+    def _moderate(self, x: Tensor, c: Tensor) -> None:
+        """Turn a MAP fit into a Laplace fit."""
+        mode = self.posterior_
+        self._gaussian, found = gaussian_at(self.process_, self.sizes_, mode, x, c)
+        scaling = self._target_scaling
+        units = 0.0 if scaling is None else len(c) * float(scaling.scale.log().sum())
+        self._evidence = replace(
+            found,
+            log_evidence=found.log_evidence - units,
+            log_likelihood=found.log_likelihood - units,
+        )
+        advice = []
+        if found.curvature == "sketched" and found.well_determined > LARGEST_DENSE / 3:
+            advice.append(
+                f"The curvature of {found.weights} weights was sketched in {LARGEST_DENSE} "
+                f"directions, too few for {found.well_determined:.0f} well-determined weights. The "
+                "evidence is too high and the predictions are too wide. Use a smaller network."
+            )
+        warn(advice)
+        diagnostics = mode.diagnostics | {
+            "converged": mode.diagnostics["converged"] and not advice,
+            "advice": mode.diagnostics["advice"] + advice,
+            "well_determined": found.well_determined,
+            "curvature": found.curvature,
+        }
+        self.posterior_ = Posterior(mode.samples, mode.backend, diagnostics)
+        self.posterior_.log_evidence = self._evidence.log_evidence
+
+    def _moderated(self, X: Any, y: Any) -> Self:
+        """From a MAP fit and its training data, the Laplace fit, though without `relevance_`."""
+        twin = copy.copy(self)
+        twin.method, twin._settings = "laplace", replace(self._settings, method="laplace")
+        twin._checked_process()
+        with single_threaded():
+            x = twin._inputs(X)
+            twin._moderate(x, twin._fit_target(twin._checked_target(y, len(x))))
+        return twin
 
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         """Learn how y becomes c, and return c."""
@@ -134,6 +237,10 @@ class Estimator(BaseEstimator):
             raise ValueError(
                 f"{type(process).__name__} has no objective {self.objective!r}: "
                 f"choose from {process.objectives}."
+            )
+        if (self.method, self.objective) == ("laplace", "joint"):
+            raise ValueError(
+                "method='laplace' linearises the head q(c|x), so it needs objective='conditional'."
             )
         return process._for_objective(self.objective)
 
@@ -171,8 +278,21 @@ class Estimator(BaseEstimator):
 
     def _summarise(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce the members' outputs chunk by chunk. `summary` puts rows on its first axis."""
+        if laplace := self._laplace():
+            return summarise(laplace.member_chunks(x), summary, len(x))
         chunks = member_output_chunks(self.process_, self.sizes_, self.posterior_.samples, x)
         return summarise(chunks, summary, len(x))
+
+    def _summarise_predictive(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
+        """The same, for outputs whose equal mixture is the prediction: Laplace has a closed form."""
+        if laplace := self._laplace():
+            return summarise(laplace.predictive_chunks(x), summary, len(x))
+        return self._summarise(x, summary)
+
+    def _laplace(self) -> Moderated | None:
+        if self._gaussian is None:
+            return None
+        return Moderated(self.process_, self.sizes_, self.posterior_.samples, self._gaussian)
 
 
 def summarise(chunks: Iterable[Tensor], summary: Callable[[Tensor], Tensor], rows: int) -> Tensor:

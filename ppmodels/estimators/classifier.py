@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ppmodels.estimators.base import Estimator, log_mean_exp
 from ppmodels.estimators.members import member_class_priors
+from ppmodels.estimators.targets import warn_of_similar_labels
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -22,19 +23,26 @@ class Classifier(ClassifierMixin, Estimator):
 
     Args:
         process: How the data arise. None means `Network()`.
-        method: "committee" (posterior draws), "map" (one network) or "ensemble" (networks trained
-            from independent starts).
+        method: "committee" (posterior draws), "map" (one network), "laplace" (that network with
+            moderated outputs), "ensemble" (networks trained from independent starts),
+            "early_stopping" or "variational".
         objective: "conditional" fits q(c|x); "joint" fits Q(x, c), as a generative baseline.
         sampler: The committee's: "mclmc", or "nuts", which is slower and exact.
-        num_chains, num_warmup, num_samples: None takes the method's default.
+        num_chains, num_warmup, num_samples: None takes the method's default. For "variational"
+            the last two are the steps of SVI and the draws from its guide.
+        validation_fraction: The share of rows that "early_stopping" holds out.
+        guide: The covariance of the "variational" Gaussian: "diagonal", "low_rank" or "full".
+        batch_size: Rows in a "variational" step. None means all, or 1,024 of more than 8,192.
         backend: "auto", "native" or "torch".
         device: Where to fit. Predictions are made on the CPU, in float64.
+        n_jobs: How many processes share the work, as in joblib.
         progress: Whether long fits show a progress bar.
         random_state: The same integer gives the same fit. None leaves global generators alone.
 
     Attributes:
         classes_: The labels, sorted.
         posterior_: The members' parameters, for standardised inputs, and the diagnostics.
+        evidence_, relevance_: Of a "laplace" fit: the evidence, and each column's relevance.
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
     """
 
@@ -47,7 +55,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
         """The log of `predict_proba`, finite even where that underflows to zero."""
-        return self._summarise(self._inputs(X), self._log_mean).numpy()
+        return self._summarise_predictive(self._inputs(X), self._log_mean).numpy()
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
         """(rows, classes) mean probabilities and, if asked, their spread over the members."""
@@ -60,7 +68,10 @@ class Classifier(ClassifierMixin, Estimator):
             variance = (shares * (weighted.softmax(-1) - mean).square()).sum(0)
             return torch.stack([mean, variance.sqrt()], -1)
 
-        mean, spread = self._summarise(self._inputs(X), mean_and_spread).unbind(-1)
+        x = self._inputs(X)
+        mean, spread = self._summarise(x, mean_and_spread).unbind(-1)
+        if self._gaussian is not None:
+            mean = self._summarise_predictive(x, self._log_mean).exp()
         return mean.numpy(), spread.numpy()
 
     def votes(self, X: Any, soft: bool = False) -> NDArray[Any]:
@@ -83,7 +94,7 @@ class Classifier(ClassifierMixin, Estimator):
                     f"y has the label {label!r}, which was not seen in training. "
                     f"The classes are {list(index)}."
                 )
-        log_q = self._summarise(x, self._log_mean).numpy()
+        log_q = self._summarise_predictive(x, self._log_mean).numpy()
         return log_q[np.arange(len(x)), [index[label] for label in labels]]
 
     def with_class_prior(self, prior: Any) -> Self:
@@ -97,9 +108,8 @@ class Classifier(ClassifierMixin, Estimator):
         log_prior = _class_weights(prior, self.classes_.tolist()).log()
         if self._settings.objective == "joint":
             # A generative fit's Q(c) may be fixed, and so need not follow the frequencies.
-            trained = member_class_priors(self.process_, self.sizes_, self.posterior_.samples).mean(
-                0
-            )
+            samples = self.posterior_.samples
+            trained = member_class_priors(self.process_, self.sizes_, samples).mean(0)
         else:
             trained = self._class_frequencies
         swapped = copy.copy(self)
@@ -115,6 +125,7 @@ class Classifier(ClassifierMixin, Estimator):
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         check_classification_targets(y)
         self.classes_, c = np.unique(y, return_inverse=True)
+        warn_of_similar_labels(self.classes_)
         if len(self.classes_) == 1:
             raise ValueError(
                 f"y has only one class, {self.classes_.tolist()[0]!r}; at least two are needed."

@@ -1,45 +1,64 @@
 """The ways to fit a process: to its `conditional`, or under the joint objective to its `model`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
 from torch import Tensor
 
+from ppmodels.estimators.holdout import validation_rows
 from ppmodels.estimators.members import member_outputs
 from ppmodels.inference.committee import draw_committee
 from ppmodels.inference.convergence import warn
+from ppmodels.inference.early_stopping import stop_early
 from ppmodels.inference.isolation import isolated
-from ppmodels.inference.modes import MOST_STEPS, ModeSearch
+from ppmodels.inference.modes import MOST_STEPS, Modes, ModeSearch
 from ppmodels.inference.posterior import Posterior
 from ppmodels.inference.problem import Problem
 from ppmodels.inference.progress import progress_bar
+from ppmodels.inference.variational import fit_guide
 from ppmodels.process import Process, Theta
 from ppmodels.settings import Settings
 from ppmodels.sizes import Sizes
 
-METHODS = ("committee", "map", "ensemble")
+METHODS = ("committee", "map", "ensemble", "laplace", "early_stopping", "variational")
 CHAINS = 16  # two AVX2 cores' worth
 ROWS_JUDGED = 32
 
 
-def fit_posterior(
-    process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings
-) -> Posterior:
+class Fit(NamedTuple):
+    """For "laplace" this is the MAP fit, around which the estimator then puts a Gaussian."""
+
+    posterior: Posterior
+    restarts: tuple[Theta, Tensor] | None = None  # a MAP fit's modes, and their log densities
+    freed: Theta | None = None  # the mode once the evidence has set every scale on its own
+
+
+def fit_posterior(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Fit:
     """Fit to standardised data, and warn if the result is doubtful."""
     if (own := process._own_fit(x, c, sizes, settings)) is not None:
-        return own
+        return Fit(own)
     if settings.method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, not {settings.method!r}.")
+    if settings.method == "early_stopping":
+        is_held = validation_rows(c, settings.validation_fraction, settings.seed)
+        held_out, x, c = (x[is_held], c[is_held]), x[~is_held], c[~is_held]
     with isolated(seed=settings.seed):
         fixed = process._fixed_sites(x, c, sizes, settings.seed)
     problem = _problem(process, x, c, sizes, settings, fixed)
     if settings.method == "committee":
         posterior = _committee(problem, process, sizes, settings, fixed)
+    elif settings.method == "early_stopping":
+        posterior = stop_early(problem, held_out, settings.num_chains or CHAINS, settings.progress)
+        warn(posterior.diagnostics["advice"])
+    elif settings.method == "variational":
+        counts = settings.batch_size, settings.num_warmup, settings.num_samples
+        posterior = fit_guide(problem, settings.guide, *counts, settings.progress)
+        warn(posterior.diagnostics["advice"])
     else:
-        posterior = _modes(problem, settings)
+        return _modes(problem, settings, fixed)
     posterior.samples = _with_fixed(posterior.samples, fixed)
-    return posterior
+    return Fit(posterior)
 
 
 def _problem(
@@ -66,7 +85,7 @@ def _scales(
 ) -> dict[str, tuple[str, ...]]:
     left_out = set(fixed)
     if settings.objective == "joint":
-        if settings.method != "committee":
+        if settings.method not in ("committee", "variational"):
             return {}  # the evidence is found from the head's curvature, which is not this fit's
         left_out.add("c")
     scales = {
@@ -81,12 +100,13 @@ def _with_fixed(samples: Theta, fixed: Theta) -> Theta:
     return samples | {name: value.expand(*draws, *value.shape) for name, value in fixed.items()}
 
 
-def _modes(problem: Problem, settings: Settings) -> Posterior:
-    is_map = settings.method == "map"
-    starts = settings.num_chains or (CHAINS if is_map else CHAINS - 1)  # odd, so votes cannot tie
+def _modes(problem: Problem, settings: Settings, fixed: Theta) -> Fit:
+    is_single = settings.method != "ensemble"
+    starts = settings.num_chains or (CHAINS if is_single else CHAINS - 1)  # odd: votes cannot tie
     with progress_bar(settings.method, MOST_STEPS, settings.progress) as bar:
         search = ModeSearch(problem, starts, bar)
-        modes = search.best_mode() if is_map else search.independent_modes()
+        modes = search.best_mode() if is_single else search.independent_modes()
+        freed = search.mode_with_every_scale_free() if settings.method == "laplace" else None
     converged = modes.last_gain < 0.5 + 1e-3 * len(problem.rows[0])
     advice = []
     if not converged:
@@ -95,12 +115,13 @@ def _modes(problem: Problem, settings: Settings) -> Posterior:
             "in its last round). Try a smaller network, or method='committee'."
         )
     c, used = problem.rows[1], modes.well_determined or 0.0
-    if is_map and c.is_floating_point() and used > c.numel() / 2:
+    if settings.method == "map" and c.is_floating_point() and used > c.numel() / 2:
         advice.append(
             f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its spread "
             "is the noise alone, which will be too narrow on new rows. Use method='committee'."
         )
     warn(advice)
+    scales = {*modes.scales_by_evidence, *modes.scales_held}
     diagnostics = {
         "converged": converged,
         "advice": advice,
@@ -108,11 +129,21 @@ def _modes(problem: Problem, settings: Settings) -> Posterior:
         "restarts": starts,
         "priors": "set by the evidence" if modes.scales_by_evidence else "fixed",
         "held_at_prior_median": modes.scales_held,
+        "fitted_sites": [name for name in modes.samples if name not in scales],
         "well_determined": modes.well_determined,
     }
-    kept = 1 if is_map else int(modes.log_density.isfinite().sum())
-    samples = {name: values[:kept].clone() for name, values in modes.samples.items()}
-    return Posterior(samples, modes.backend, diagnostics)
+
+    def best(found: Modes, count: int) -> Theta:
+        return _with_fixed(
+            {k: values[:count].clone() for k, values in found.samples.items()}, fixed
+        )
+
+    finite = int(modes.log_density.isfinite().sum())
+    if not is_single:
+        return Fit(Posterior(best(modes, finite), modes.backend, diagnostics))
+    restarts = best(modes, finite), modes.log_density[:finite]
+    posterior = Posterior(best(modes, 1), modes.backend, diagnostics)
+    return Fit(posterior, restarts, best(freed or modes, 1))
 
 
 def _committee(

@@ -23,6 +23,7 @@ class Regressor(RegressorMixin, Estimator):
 
     Attributes:
         posterior_: The members' parameters, for standardised X and y, and the diagnostics.
+        evidence_, relevance_: Of a "laplace" fit: the evidence, and each column's relevance.
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
     """
 
@@ -37,7 +38,7 @@ class Regressor(RegressorMixin, Estimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, if asked, its standard deviation, which includes the noise."""
-        mean, std = self._summarise(self._inputs(X), _mixture_moments).unbind(-1)
+        mean, std = self._summarise_predictive(self._inputs(X), _mixture_moments).unbind(-1)
         prediction = self._target_scaling.restore(mean).numpy()
         if return_std:
             return prediction, (self._target_scaling.scale * std).numpy()
@@ -57,8 +58,11 @@ class Regressor(RegressorMixin, Estimator):
                 f"y has {values[0].numel()} columns, but in training it had {targets}."
             )
         c = self._target_scaling.standardise(values)
-        samples = self.posterior_.samples
-        chunks = member_log_density_chunks(self.process_, self.sizes_, samples, x, c)
+        if laplace := self._laplace():
+            chunks = laplace.log_density_chunks(x, c)
+        else:
+            samples = self.posterior_.samples
+            chunks = member_log_density_chunks(self.process_, self.sizes_, samples, x, c)
         log_jacobian = self._target_scaling.scale.log().sum()
         return (summarise(chunks, log_mean_exp, len(x)) - log_jacobian).numpy()
 

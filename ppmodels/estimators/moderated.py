@@ -1,0 +1,94 @@
+"""The Laplace method for a process: a Gaussian around its MAP network, and what that predicts."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ppmodels.estimators.members import member_log_density_chunks
+from ppmodels.inference.joint import LogJoint
+from ppmodels.inference.laplace import Evidence, Gaussian, approximate
+from ppmodels.inference.moderation import Outputs, linearised_outputs, member_noise
+from ppmodels.inference.posterior import Posterior
+from ppmodels.process import Process
+from ppmodels.sizes import Sizes
+
+Samples = Mapping[str, Tensor]
+
+
+def weights_model(
+    process: Process, sizes: Sizes, mode: Samples, free: Collection[str], x: Tensor, c: Tensor
+) -> LogJoint:
+    """The conditional, with every site but the free ones held at the mode and hidden."""
+    held = {name: values[0, 0] for name, values in mode.items() if name not in free}
+    model: Any = poutine.block(poutine.condition(process.conditional, data=held), hide=list(held))
+    return LogJoint(model if held else process.conditional, (x, c), {"sizes": sizes})
+
+
+def gaussian_at(
+    process: Process, sizes: Sizes, mode: Posterior, x: Tensor, c: Tensor
+) -> tuple[Gaussian, Evidence]:
+    """Around the network of a MAP fit. The evidence is that of the standardised c."""
+    joint = weights_model(process, sizes, mode.samples, mode.diagnostics["fitted_sites"], x, c)
+    z = joint.unconstrain(lambda site: mode.samples[site["name"]][0, 0])
+    gaussian, evidence = approximate(joint, z)
+    count = getattr(process, "_log_equivalent_modes", lambda sizes: None)
+    return gaussian, replace(evidence, log_equivalent_modes=count(sizes))
+
+
+@dataclass(frozen=True)
+class Moderated:
+    """Predictions, a few rows at a time, in the shapes of `member_outputs`."""
+
+    process: Process
+    sizes: Sizes
+    mode: Samples
+    gaussian: Gaussian
+
+    def predictive_chunks(self, x: Tensor) -> Iterator[Tensor]:
+        """The prediction itself, as a single member."""
+        for outputs in self._outputs(x):
+            if self.sizes.classes is not None:
+                yield outputs.log_probabilities()[None]
+            else:
+                yield self._moments(outputs.mean[None], outputs.predictive_root())
+
+    def member_chunks(self, x: Tensor) -> Iterator[Tensor]:
+        """Linearised networks drawn from the Gaussian. Each has the noise of the mode."""
+        noise = member_noise(self.gaussian)
+        for outputs in self._outputs(x):
+            if outputs.noise_root is None:
+                yield outputs.members(noise).log_softmax(-1)
+            else:
+                yield self._moments(outputs.members(noise), outputs.noise_root)
+
+    def log_density_chunks(self, x: Tensor, c: Tensor) -> Iterator[Tensor]:
+        """The head, stretched about its mean to the predictive covariance: exact for a Gaussian."""
+        start = 0
+        for outputs in self._outputs(x):
+            assert outputs.noise_root is not None
+            rows = slice(start, start := start + len(outputs.mean))
+            wide, narrow = outputs.predictive_root(), outputs.noise_root
+            gap = c[rows].reshape(outputs.mean.shape) - outputs.mean
+            gap = narrow @ torch.linalg.solve_triangular(wide, gap[..., None], upper=False)
+            moved = (outputs.mean + gap[..., 0]).reshape(c[rows].shape)
+            chunks = member_log_density_chunks(self.process, self.sizes, self.mode, x[rows], moved)
+            stretch = (wide.diagonal(0, -2, -1) / narrow.diagonal(0, -2, -1)).log().sum(-1)
+            yield torch.cat(list(chunks), 1) - stretch
+
+    def _outputs(self, x: Tensor) -> Iterator[Outputs]:
+        if self.sizes.classes is not None:
+            unused = torch.zeros(len(x), dtype=torch.int64)
+        else:
+            shape = () if self.sizes.targets is None else (self.sizes.targets,)
+            unused = torch.zeros((len(x), *shape), dtype=torch.float64)
+        sites = self.gaussian.sites
+        joint = weights_model(self.process, self.sizes, self.mode, sites, x[:1], unused[:1])
+        return linearised_outputs(joint.with_arguments((x, unused), joint.kwargs), self.gaussian)
+
+    def _moments(self, means: Tensor, root: Tensor) -> Tensor:
+        moments = torch.stack(torch.broadcast_tensors(means, root.norm(dim=-1)), -1)
+        return moments if self.sizes.targets else moments[:, :, 0]
