@@ -4,12 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import plots as plots
+    from .comparison import studies as studies
     from .comparison.compare import compare as compare
+    from .comparison.report import write_report as write_report
     from .estimators.classifier import Classifier as Classifier
     from .estimators.objective import cross_entropy as cross_entropy
     from .estimators.objective import relative_entropy as relative_entropy
     from .estimators.objective import train_guide as train_guide
+    from .estimators.ranking import rank_by_evidence as rank_by_evidence
     from .estimators.regressor import Regressor as Regressor
+    from .estimators.saving import load as load
     from .inference.compiler.scan import scan as scan
     from .inference.decisions import decide as decide
     from .inference.density import log_density as log_density
@@ -35,7 +40,6 @@ if TYPE_CHECKING:
     from .version_spaces.curves import learning_curves as learning_curves
     from .version_spaces.entry import version_space as version_space
     from .version_spaces.mitchell import candidate_elimination as candidate_elimination
-    from .version_spaces.plots import plot_learning_curves as plot_learning_curves
 
 # Names load on first use, so that `ppmodels --help` does not wait for torch.
 _MODULE_OF = {
@@ -63,19 +67,24 @@ _MODULE_OF = {
     "fit_hidden_layer": ".processes.least_squares",
     "fit_output_layer": ".processes.least_squares",
     "learning_curves": ".version_spaces.curves",
+    "load": ".estimators.saving",
     "log_density": ".inference.density",
-    "plot_learning_curves": ".version_spaces.plots",
+    "rank_by_evidence": ".estimators.ranking",
     "relative_entropy": ".estimators.objective",
     "sample": ".inference.sampling",
     "scan": ".inference.compiler.scan",
     "train_guide": ".estimators.objective",
     "version_space": ".version_spaces.entry",
     "webb_lowe": ".processes.least_squares",
+    "write_report": ".comparison.report",
 }
-__all__ = list(_MODULE_OF)
+_NAMESPACES = {"plots": ".plots", "studies": ".comparison.studies"}
+__all__ = [*_MODULE_OF, *_NAMESPACES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _NAMESPACES:
+        return import_module(_NAMESPACES[name], __name__)
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_MODULE_OF[name], __name__), name)

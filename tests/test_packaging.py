@@ -71,4 +71,4 @@ def test_installed_demo_runs_beside_a_users_inference_module(tmp_path, distribut
 
 @pytest.mark.parametrize("name", pp.__all__)
 def test_public_names_load(name):
-    assert getattr(pp, name).__name__ == name
+    assert getattr(pp, name).__name__.rpartition(".")[2] == name

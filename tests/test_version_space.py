@@ -262,7 +262,7 @@ def test_measured_learning_curves_follow_the_theory(seed):
     assert curves["standard_error"].max() < 0.015
     assert np.all(np.diff(curves["error"].to_numpy().reshape(3, 5)[:, :4]) < 0)
     ax = Figure().subplots()
-    assert pp.plot_learning_curves(curves, ax) is ax
+    assert pp.plots.learning_curves(curves, ax=ax) is ax
     assert len(ax.get_legend().texts) == 5
 
 

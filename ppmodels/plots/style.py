@@ -9,8 +9,23 @@ COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F
 BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, YELLOW = COLOURS
 GREY = "#BBBBBB"
 MARKERS = "osD^vPX"
+LEGEND: dict[str, Any] = {
+    "loc": "best",
+    "fontsize": "small",
+    "title_fontsize": "small",
+    "framealpha": 0.85,
+    "edgecolor": "none",
+}
 
-_METHODS = ["committee", "map", "laplace", "ensemble", "variational", "early_stopping"]
+_MORE_COLOURS = ["#332288", "#882255", "#999933"]  # Paul Tol's, which are as safe
+_METHODS = {
+    "committee": "Committee",
+    "map": "MAP network",
+    "laplace": "Laplace approximation",
+    "ensemble": "Ensemble",
+    "variational": "Variational fit",
+    "early_stopping": "Early stopping",
+}
 _LONGEST_LABEL = 40
 
 
@@ -34,13 +49,31 @@ def plain(label: object) -> str:
 
 
 def series_style(index: int) -> dict[str, Any]:
-    """A colour and a marker. The first 49 pairs differ."""
-    turn, place = divmod(index, len(COLOURS))
-    return {"color": COLOURS[place], "marker": MARKERS[(place + turn) % len(MARKERS)]}
+    """A colour and a marker. The first 70 pairs differ."""
+    colours = COLOURS + _MORE_COLOURS
+    return {"color": colours[index % len(colours)], "marker": MARKERS[index % len(MARKERS)]}
 
 
 def method_style(name: str, index: int = 0) -> dict[str, Any]:
     """A method's colour and marker, the same in every plot. Others, such as baselines, are grey."""
     if name in _METHODS:
-        return series_style(_METHODS.index(name))
+        return series_style(list(_METHODS).index(name))
     return {"color": "0.45", "marker": "x+1234"[index % 6]}
+
+
+def method_title(name: str) -> str:
+    return _METHODS.get(name, plain(name))
+
+
+def distinct_styles(methods: list[str]) -> list[dict[str, Any]]:
+    """The methods' own styles, unless two curves would then look alike."""
+    if len(set(methods)) < len(methods):
+        return [series_style(k) for k in range(len(methods))]
+    return [method_style(name, k) for k, name in enumerate(methods)]
+
+
+def legend_above(ax: "Axes", columns: int, low: float, high: float) -> None:
+    """A legend with room of its own, above data that reach from `low` up to `high`."""
+    ax.update_datalim([(0, high + 0.16 * (high - low))], updatex=False)
+    ax.autoscale_view(scalex=False)
+    ax.legend(ncols=columns, columnspacing=1.2, **LEGEND | {"loc": "upper left"})

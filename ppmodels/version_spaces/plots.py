@@ -1,21 +1,18 @@
-"""Pictures of a version space and of learning curves, in Okabe and Ito's colours."""
+"""A picture of a version space."""
 
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from ppmodels.inference.version_space.theory import generalisation_error
+from ppmodels.plots.style import COLOURS, GREY, axes, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Floats = NDArray[np.float64]
 
-_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
-_OTHERS = "#BBBBBB"
 _PIXELS = 500
 _WALL: dict[str, Any] = {"color": "0.55", "lw": 0.6}
 _QUERY: dict[str, Any] = {"color": "black", "lw": 0.8, "ls": "--"}
@@ -29,41 +26,18 @@ _BAYES_POINT: dict[str, Any] = {
 }
 
 
-def plot_learning_curves(curves: pd.DataFrame, ax: "Axes | None" = None) -> "Axes":
-    """Draw the result of `learning_curves`: measurements, ± 2 standard errors, over the theory."""
-    ax = _axes(ax)
-    alphas = 1.05 * curves["alpha"].max() * np.linspace(0, 1, 25) ** 2
-    for k, (members, rows) in enumerate(curves.groupby("members")):
-        size = None if np.isinf(members) else int(members)
-        name = {1: "Gibbs: one draw", None: "Bayes: whole space"}.get(size, f"majority of {size}")
-        colour, marker = _COLOURS[k % len(_COLOURS)], "osD^vPX"[k % len(_COLOURS)]
-        ax.plot(alphas, [generalisation_error(a, size) for a in alphas], color=colour, lw=1)
-        bars = 2 * rows["standard_error"]
-        ax.errorbar(rows["alpha"], rows["error"], bars, fmt=marker, color=colour, ms=4, label=name)
-    ax.set(xlabel="patterns per input, α", ylabel="generalisation error", xlim=(0, None))
-    ax.set_ylim(bottom=0)
-    ax.legend(title="points: measured; lines: theory", frameon=False)
-    return ax
-
-
 def plot_cells(
     patterns: Floats, queries: Floats, draws: Floats, classes: NDArray[Any], ax: "Axes | None"
 ) -> "Axes":
     """The directions w with patterns·w > 0, coloured by the labels that they give the queries."""
     if (size := patterns.shape[1]) not in (2, 3):
         raise ValueError(f"Only 2 or 3 weights, the bias included, can be drawn, not {size}.")
-    ax = _axes(ax)
+    ax = axes(ax)
     directions = draws / np.linalg.norm(draws, axis=1, keepdims=True)
     (_plot_arc if size == 2 else _plot_patch)(ax, patterns, queries, directions, classes)
     ax.set_aspect("equal")
     ax.legend(title="labels: share", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
-
-
-def _axes(ax: "Axes | None") -> "Axes":
-    from matplotlib import pyplot
-
-    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
 
 
 def _cells(ax: "Axes", w: Floats, queries: Floats, classes: NDArray[Any]) -> NDArray[np.intp]:
@@ -73,12 +47,12 @@ def _cells(ax: "Axes", w: Floats, queries: Floats, classes: NDArray[Any]) -> NDA
     keys = np.ascontiguousarray(packed).view(f"V{packed.shape[1]}").ravel()
     _, first, cell, counts = np.unique(keys, True, True, True)
     order = np.argsort(-counts, kind="stable")
-    for colour, k in zip(_COLOURS, order, strict=False):
-        labels = " ".join(map(str, classes[signs[first[k], 1:].astype(int)])) or "version space"
+    for colour, k in zip(COLOURS, order, strict=False):
+        labels = " ".join(map(plain, classes[signs[first[k], 1:].astype(int)])) or "version space"
         ax.fill([], [], color=colour, label=f"{labels}: {counts[k] / len(w):.0%}")
-    if len(rest := order[len(_COLOURS) :]):
-        ax.fill([], [], color=_OTHERS, label=f"{len(rest)} more: {counts[rest].sum() / len(w):.0%}")
-    return np.minimum(np.argsort(order)[cell], len(_COLOURS))
+    if len(rest := order[len(COLOURS) :]):
+        ax.fill([], [], color=GREY, label=f"{len(rest)} more: {counts[rest].sum() / len(w):.0%}")
+    return np.minimum(np.argsort(order)[cell], len(COLOURS))
 
 
 def _plot_arc(
@@ -93,7 +67,7 @@ def _plot_arc(
     cuts = np.r_[0, np.flatnonzero(np.diff(colours)) + 1, len(colours)]
     for start, stop in pairwise(cuts):
         wedge = np.r_[0, edges[start : stop + 1]]
-        ax.fill(wedge.real, wedge.imag, color=[*_COLOURS, _OTHERS][colours[start]], lw=0)
+        ax.fill(wedge.real, wedge.imag, color=[*COLOURS, GREY][colours[start]], lw=0)
     circle = np.exp(1j * np.linspace(0, 2 * np.pi, 200))
     ax.plot(circle.real, circle.imag, color="black", lw=0.8)
     for rows, style in ((patterns, _WALL), (queries, _QUERY)):
@@ -128,7 +102,7 @@ def _plot_patch(
         reach *= 1.5
     image = np.full(u.shape, np.nan)
     image[inside] = _cells(ax, w[inside], queries, classes)
-    colours = ListedColormap([*_COLOURS, _OTHERS])
+    colours = ListedColormap([*COLOURS, GREY])
     extent = (-reach, reach, -reach, reach)
     ax.imshow(
         image, colours, vmin=-0.5, vmax=7.5, extent=extent, origin="lower", interpolation="none"

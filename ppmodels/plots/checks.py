@@ -1,0 +1,76 @@
+"""Checks of the arguments that several plots take."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+
+def check_kind(estimator: Any, *kinds: str) -> str:
+    """Which of `kinds`, "classifier" or "regressor", this fitted estimator of ours is."""
+    from sklearn.utils.validation import check_is_fitted
+
+    from ppmodels.estimators.base import Estimator
+
+    if isinstance(estimator, Estimator):
+        kind = "classifier" if estimator._task == "classify" else "regressor"
+        if kind in kinds:
+            check_is_fitted(estimator)
+            return kind
+    wanted = " or ".join(f"pp.{kind.title()}" for kind in kinds)
+    raise TypeError(f"This plot needs a fitted {wanted}, not a {type(estimator).__name__}.")
+
+
+def takes_tables(estimator: Any) -> bool:
+    from ppmodels.sequences import SequenceProcess
+
+    return not isinstance(estimator.process_, SequenceProcess)
+
+
+def check_takes_tables(estimator: Any) -> None:
+    if not takes_tables(estimator):
+        raise ValueError("Sequences have no features to draw against; only a table does.")
+
+
+def check_count(name: str, value: Any, least: int = 0) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def class_numbers(classifier: Any, X: Any, y: Any) -> NDArray[np.intp]:
+    """Each row's place in `classes_`."""
+    labels = np.asarray(y, dtype=object).ravel()
+    _check_rows(X, labels)
+    numbers = pd.Index(classifier.classes_, dtype=object).get_indexer(
+        pd.Index(labels, dtype=object)
+    )
+    if (numbers < 0).any():
+        raise ValueError(
+            f"y has the label {labels[numbers < 0][0]!r}, which was not seen in training."
+        )
+    return numbers
+
+
+def check_target(estimator: Any, target: int) -> None:
+    targets = estimator.sizes_.targets or 1
+    if not isinstance(target, Integral) or not 0 <= target < targets:
+        raise ValueError(f"target must be a position from 0 to {targets - 1}, not {target!r}.")
+
+
+def target_values(regressor: Any, X: Any, y: Any) -> NDArray[np.float64]:
+    """y as (rows, targets)."""
+    values = np.asarray(y, dtype=float)
+    _check_rows(X, values)
+    values = values.reshape(len(values), -1)
+    if values.shape[1] != (targets := regressor.sizes_.targets or 1):
+        raise ValueError(f"y has {values.shape[1]} columns, but in training it had {targets}.")
+    if not np.isfinite(values).all():
+        raise ValueError("y holds a missing or infinite value.")
+    return values
+
+
+def _check_rows(X: Any, y: NDArray[Any]) -> None:
+    if y.ndim == 0 or len(y) != len(X):
+        raise ValueError(f"X has {len(X)} rows, but y has {len(y) if y.ndim else 0}.")

@@ -1,0 +1,39 @@
+"""The evidence for each of several processes."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppmodels.plots import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from ppmodels.estimators.ranking import Ranking
+
+
+def evidence(ranking: "Ranking", *, ax: "Axes | None" = None) -> "Axes":
+    """Draw the result of `rank_by_evidence`, with the processes in the order given.
+
+    Each one's log evidence lies below its best fit's log likelihood by the Occam penalty.
+    """
+    from ppmodels.estimators.ranking import Ranking
+
+    if not isinstance(ranking, Ranking):
+        raise TypeError(f"Give the result of rank_by_evidence, not a {type(ranking).__name__}.")
+    table, ax = ranking.to_frame(), style.axes(ax)
+    places = np.arange(len(table))
+    fit, support = table["log_likelihood"].to_numpy(float), table["log_evidence"].to_numpy(float)
+    ax.plot(support, places, "o-", color=style.BLUE, zorder=3, label="log evidence")
+    ax.hlines(places, support, fit, color=style.GREY, lw=3, label="Occam penalty")
+    ax.plot(fit, places, "s", color=style.ORANGE, label="log likelihood of the best fit")
+    best = [int(np.argmin(table["rank"]))]
+    ring = {"ms": 13, "mfc": "none", "mec": "black", "zorder": 4}
+    ax.plot(support[best], best, "o", label="most evidence", **ring)
+    if (doubtful := ~table["converged"].to_numpy(bool)).any():
+        cross = {"ms": 11, "color": style.VERMILION, "zorder": 4}
+        ax.plot(support[doubtful], places[doubtful], "x", label="did not converge", **cross)
+    ax.set_yticks(places, [style.plain(name) for name in table.index])
+    ax.set(xlabel="nats", ylim=(len(table) - 0.5, -0.5 - 0.2 * len(table)))  # room for the legend
+    ax.legend(ncols=2, **style.LEGEND | {"loc": "upper center"})
+    return ax
