@@ -11,6 +11,7 @@ from torch import Tensor
 from .compiler.contract import Density
 from .compiler.graph import Array, Node, ordered
 from .compiler.native import NativeDensity
+from .compiler.terms import PRODUCT
 from .compiler.torch_backend import EagerDensity, TorchDensity
 from .compiler.trace import tracing
 from .errors import FallbackWarning, NotLowerable, NotTraceable
@@ -57,7 +58,7 @@ def _suits_blas(value: Array) -> bool:
 def _is_large(node: Node) -> bool:
     if node.op == "cholesky":
         return node.shape[-1] >= _LAPACK_SIDE
-    if node.op != "dot":
+    if node.term != PRODUCT:
         return False
     a, b = node.args
     rows, columns = (

@@ -1,6 +1,6 @@
 """Processes whose rows are sequences, and the packing of ragged sequences into one tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 from torch import Tensor
 
+from ppmodels import limits
+from ppmodels.inference.compiler.trace import is_readable
 from ppmodels.process import Process
 from ppmodels.sizes import Sizes
 
 Alphabet = tuple[Any, ...]
 _SYMBOL_KINDS = {"string", "bytes", "integer", "boolean", "mixed-integer"}
+# A further group of lengths is compiled too, so it must save this many steps, and this share.
+_MOST_GROUPS, _LEAST_STEPS_SAVED, _LEAST_SHARE_SAVED = 4, 400, 0.08
 
 
 class SequenceProcess(Process):
@@ -53,6 +57,33 @@ class SequenceProcess(Process):
         return replace(super()._inferred_sizes(x, c), symbols=symbols)
 
 
+def by_length(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """function(x), which has one result for each row, with less work spent on the padding."""
+    if x.shape[0] * x.shape[1] <= _LEAST_STEPS_SAVED or not is_readable(x):
+        return function(x)
+    lengths = (x[..., -1] > 0).sum(1)
+    order = lengths.argsort(stable=True)
+    groups = _length_groups(np.array(lengths[order].tolist()))
+    if len(groups) == 1:
+        return function(x[:, : groups[0][-1]])
+    rows = order.split([len(group) for group in groups])
+    results = [function(x[own, : group[-1]]) for own, group in zip(rows, groups, strict=True)]
+    return torch.cat(results)[order.argsort()]
+
+
+def _length_groups(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    """Sorted lengths, cut again and again wherever that saves the most padding."""
+    groups = [lengths]
+    while len(groups) < _MOST_GROUPS:
+        savings = [np.arange(1, len(group) + 1) * (group[-1] - group) for group in groups]
+        best = int(np.argmax([saving.max() for saving in savings]))
+        steps = sum(len(group) * group[-1] for group in groups)
+        if savings[best].max() < max(_LEAST_STEPS_SAVED, _LEAST_SHARE_SAVED * steps):
+            break
+        groups[best : best + 1] = np.split(groups[best], [savings[best].argmax() + 1])
+    return groups
+
+
 def unpack(x: Tensor) -> list[NDArray[Any]]:
     """The sequences in x, each (steps, channels), or (steps,) of indices into the alphabet."""
     values = x[..., :-1] if x.is_floating_point() else x[..., 0]
@@ -68,6 +99,7 @@ def pack(sequences: list[NDArray[Any]], alphabet: Alphabet | None) -> Tensor:
         index = {symbol: number for number, symbol in enumerate(alphabet)}
         sequences = [_numbered(sequence, row, index) for row, sequence in enumerate(sequences)]
     shape = len(sequences), max(map(len, sequences)), sequences[0].shape[1] + 1
+    limits.check_sequences(*shape[:2], shape[2] - 1)
     x = np.zeros(shape, np.result_type(*{sequence.dtype for sequence in sequences}))
     for row, sequence in zip(x, sequences, strict=True):
         row[: len(sequence), :-1], row[: len(sequence), -1] = sequence, 1

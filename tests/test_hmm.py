@@ -184,7 +184,8 @@ def test_pairwise_products_of_long_sequences_agree_with_the_loop(symbols, topolo
     x = simulated.x * (torch.arange(30) < torch.tensor([[1], [9], [14], [30]]))[..., None]
     effect = process.effect(CLASSES, simulated.theta)
     looped = effect.log_prob(x[:, None])
-    monkeypatch.setattr(hidden_paths, "_BLOCK", 7)
+    monkeypatch.setattr(hidden_paths, "_LONG", 7)
+    monkeypatch.setattr(hidden_paths, "_TERMS_AT_ONCE", 500)
     monkeypatch.delattr(hidden_paths, "scan")
     torch.testing.assert_close(effect.log_prob(x[:, None]), looped)
 

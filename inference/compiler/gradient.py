@@ -28,6 +28,7 @@ from .structure import (
     take,
     total,
 )
+from .terms import Term, evaluate
 
 Flow = tuple[Array, Array]  # an operand, and the cotangent that reaches it
 
@@ -91,6 +92,17 @@ def _over_operand(node: Node, x: Array, leading: int = 0) -> Array:
     return x.arrange([*range(leading), *axes], (*x.shape[:leading], *shape))
 
 
+def _through_term(term: Term, args: Sequence[Array], g: Array) -> Iterator[Flow]:
+    if isinstance(term, int):
+        yield args[term], g
+        return
+    op, *parts = term
+    flows = _POINTWISE[op](g, None, *(evaluate(part, args) for part in parts))
+    for part, flow in zip(parts, flows, strict=True):
+        assert flow is not None
+        yield from _through_term(part, args, flow)
+
+
 def _flows(node: Node, g: Array) -> Iterator[Flow]:
     y, args = whole(node), node.args
     match node.op:
@@ -102,8 +114,7 @@ def _flows(node: Node, g: Array) -> Iterator[Flow]:
         case "sum":
             yield args[0], _over_operand(node, g)
         case "dot":
-            yield args[0], _over_operand(node, g) * args[1]
-            yield args[1], _over_operand(node, g) * args[0]
+            yield from _through_term(node.term, args, _over_operand(node, g))
         case "max":
             is_top = apply("eq", args[0], _over_operand(node, y)).to(g.dtype)
             share = g / total(is_top, node.detail).squeeze()

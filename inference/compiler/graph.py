@@ -60,6 +60,7 @@ class Node:
     shape: Shape
     dtype: DType
     detail: Any = None
+    term: Any = None  # what a `dot` adds up
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +83,11 @@ class Array:
     @property
     def is_constant(self) -> bool:
         return self.node.op in ("data", "literal")
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all chains have the same values, even if those are known only at run time."""
+        return self.is_constant or (self.node.op == "input" and self.node.detail)
 
     @property
     def is_whole(self) -> bool:
@@ -221,13 +227,15 @@ def whole(node: Node, shape: Shape | None = None) -> Array:
     return Array(node, arrange(len(node.shape), axes, shape))
 
 
-def make(op: str, args: Iterable[Array], shape: Shape, dtype: DType, detail: Any = None) -> Array:
-    key = (op, tuple(args), squeezed(shape), dtype, detail)
+def make(
+    op: str, args: Iterable[Array], shape: Shape, dtype: DType, detail: Any = None, term: Any = None
+) -> Array:
+    key = (op, tuple(args), squeezed(shape), dtype, detail, term)
     return whole(_NODES.get(key) or _NODES.setdefault(key, Node(*key)), shape)
 
 
-def placeholder(shape: Shape, dtype: DType) -> Array:
-    return whole(Node("input", (), squeezed(shape), dtype), shape)
+def placeholder(shape: Shape, dtype: DType, *, is_shared: bool = False) -> Array:
+    return whole(Node("input", (), squeezed(shape), dtype, is_shared), shape)
 
 
 def literal(value: float, dtype: DType) -> Array:

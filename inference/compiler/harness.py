@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .assembler import BYTES, SCALARS, Code, Index, Module
 from .buffers import Storage
@@ -139,6 +139,26 @@ def write_evaluate(module: Module, size: int, dtype: DType) -> int:
         _call_kernel(code, z, value, gradient)
         _transfer_group(code, value, scalar, "%values", "%group", out=True)
         _transfer_group(code, gradient, vector, "%gradients", "%group", out=True)
+    return ports
+
+
+def write_map(module: Module, fields: Port, result: Span) -> int:
+    """`map` runs the kernel on members start to stop. Returns the bytes that its ports take.
+
+    `sources` points to one matrix for each field, with a row for each member.
+    """
+    ports = fields.bytes + math.ceil(module.lanes * BYTES[result.stored] * result.length / 64) * 64
+    pointers = [f"ptr %{name}" for name in ("sources", "results", "scratch", "table")]
+    with module.function("map", [*pointers, "i64 %start", "i64 %stop"]) as code:
+        output = code.address("%scratch", Index(fields.bytes))
+        code.do(f"%work = getelementptr i8, ptr %scratch, i64 {ports}")
+        with code.loop("%stop", "%start", module.lanes) as group:
+            for k, span in fields.spans.items():
+                rows = code.value(f"load ptr, ptr {code.address('%sources', Index(8 * k))}")
+                port = code.address("%scratch", Index(span.offset))
+                _transfer_group(code, port, replace(span, offset=0), rows, group, out=False)
+            _call_kernel(code, "%scratch", output, "null")
+            _transfer_group(code, output, result, "%results", group, out=True)
     return ports
 
 

@@ -150,22 +150,25 @@ class _Writer:
     def _scan(self, node: Node, results: Mapping[int, Buffer]) -> None:
         loop: Loop = node.detail
         code, storage, count = self.code, self.storage, len(loop.carries)
-        scratch = self._scratch([*loop.carries, *loop.carries])
-        current, following = (
-            [storage.buffers[n] for n in half] for half in (scratch[:count], scratch[count:])
-        )
+        scratch = self._scratch([carry.expand((2, *carry.shape)) for carry in loop.carries])
+
+        def carries(turn: str) -> list[Buffer]:
+            """Each carry has two buffers, which take turns to be read and to be written."""
+            return [storage.buffers[pair].at([Index.of(turn)]) for pair in scratch]
 
         def copy(sources: Sequence[Buffer], targets: Mapping[int, Buffer]) -> None:
             for k, source in enumerate(sources):
                 if k in targets:
-                    Space(code, scratch[k].shape).copy(source, targets[k])
+                    Space(code, scratch[k].shape[1:]).copy(source, targets[k])
 
-        copy([storage.of(arg) for arg in node.args[:count]], dict(enumerate(current)))
+        copy([storage.of(arg) for arg in node.args[:count]], dict(enumerate(carries("0"))))
         length: int | str = loop.length
         if loop.length >= MANY_ROWS:
             length = table_entry(code, storage.entry(loop.length))
-        with code.loop(length) as time, self._inside(time):
-            now = [Index.of(time)]
+        with code.loop(length) as time:
+            odd = code.value(f"and i64 {time}, 1")
+            turns = odd, code.value(f"xor i64 {odd}, 1")
+            now, (current, following) = [Index.of(time)], map(carries, turns)
             slices = [
                 storage.of(arg).at(now) for arg in node.args[count : count + len(loop.slices)]
             ]
@@ -178,9 +181,9 @@ class _Writer:
                 for k, y in enumerate(loop.emitted, count)
                 if k in results
             ]
-            self.graph([*emitted, *zip(loop.updates, following, strict=True)])
-            copy(following, dict(enumerate(current)))
-        copy(current, results)
+            with self._inside(time, *turns):
+                self.graph([*emitted, *zip(loop.updates, following, strict=True)])
+        copy(carries(code.value(f"and i64 {length}, 1")), results)
         for slot in bound:
             del storage.buffers[slot]
         for spare in scratch:

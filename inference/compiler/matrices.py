@@ -7,12 +7,14 @@ from itertools import product
 from .assembler import Code, Index, Vec, select
 from .buffers import Buffer, Space, Storage
 from .graph import Node
+from .terms import PRODUCT, evaluate
 
 _REGISTERS = 16
+_FOR_ARITHMETIC = 4  # registers left free if a term is more than a product
 _LATENCY = 4  # cycles before an accumulator can take another term
 
 
-def _best_tile(rows: int, columns: int) -> tuple[int, int]:
+def _best_tile(rows: int, columns: int, registers: int) -> tuple[int, int]:
     """The tile of sums, held in registers, that takes fewest cycles: two loads or FMAs each."""
 
     def parts(extent: int, size: int) -> list[tuple[int, int]]:
@@ -26,22 +28,23 @@ def _best_tile(rows: int, columns: int) -> tuple[int, int]:
         )
 
     tiles = product(range(1, min(rows, 12) + 1), range(1, min(columns, 12) + 1))
-    return min(((m, n) for m, n in tiles if m * n + min(m, n) < _REGISTERS), key=cycles)
+    return min(((m, n) for m, n in tiles if m * n + min(m, n) < registers), key=cycles)
 
 
 def emit_dot(node: Node, space: Space, storage: Storage) -> None:
     kept = range(len(node.shape))
-    left, right = (storage.of(arg) for arg in node.args)
+    operands = [storage.of(arg) for arg in node.args]
 
     def extent(axis: int | None) -> int:
         return 1 if axis is None else space.block if axis == space.row_axis else node.shape[axis]
 
-    # Along `down` the right operand is reused, and along `across` the left.
-    down, across = (
-        max((k for k in kept if not other.strides[k] and own.strides[k]), key=extent, default=None)
-        for own, other in ((left, right), (right, left))
-    )
-    height, width = _best_tile(extent(down), extent(across))
+    # Along `across` the first operand is reused, and along `down` another.
+    first, *rest = operands
+    reuses = [k for k in kept if first.strides[k] and not all(x.strides[k] for x in rest)]
+    down = max(reuses, key=extent, default=None)
+    across = max((k for k in kept if not first.strides[k]), key=extent, default=None)
+    spare = 0 if node.term == PRODUCT else _FOR_ARITHMETIC
+    height, width = _best_tile(extent(down), extent(across), _REGISTERS - spare)
     others = [k for k in kept if k not in (down, across)]
     for fixed in space.over(others, unroll=1):
         for rows in [[Index()]] if down is None else space.tiles(down, height):
@@ -53,18 +56,12 @@ def emit_dot(node: Node, space: Space, storage: Storage) -> None:
                 at = [
                     dict(zip(others, fixed, strict=True)) | {down: i, across: j} for i, j in pairs
                 ]  # type: ignore[dict-item]
-                _tile(
-                    node,
-                    space,
-                    left,
-                    right,
-                    storage.buffers[node],
-                    [[a[k] for k in kept] for a in at],
-                )
+                places = [[a[k] for k in kept] for a in at]
+                _tile(node, space, operands, storage.buffers[node], places)
 
 
 def _tile(
-    node: Node, space: Space, left: Buffer, right: Buffer, target: Buffer, places: list[list[Index]]
+    node: Node, space: Space, operands: list[Buffer], target: Buffer, places: list[list[Index]]
 ) -> None:
     code, zero = space.code, space.code.constant(-0.0, node.dtype)
     slots = [code.slot(zero.kind) for _ in places]
@@ -73,9 +70,10 @@ def _tile(
     for term in space.over(node.detail, unroll=1):
         loaded: dict[Buffer, Vec] = {}
         for slot, place in zip(slots, places, strict=True):
-            factors = [buffer.at([*place, *term]) for buffer in (left, right)]
+            factors = [buffer.at([*place, *term]) for buffer in operands]
             loaded.update((x, x.load(code)) for x in factors if x not in loaded)
-            (code.load(slot, node.dtype) + loaded[factors[0]] * loaded[factors[1]]).store(slot)
+            value = evaluate(node.term, [loaded[x] for x in factors])
+            (code.load(slot, node.dtype) + value).store(slot)
     for slot, place in zip(slots, places, strict=True):
         value = code.load(slot, node.dtype)
         target.store(

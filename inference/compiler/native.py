@@ -21,14 +21,14 @@ from .harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance, writ
 from .kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PORTS, write_kernel
 from .memory import graph_dtype
 from .sharing import BOARD_LENGTH, write_sharing
-from .threads import pool, shares
+from .threads import pool, shares, thread_count
 from .trace import tracing
 
 MAX_WORKSPACE = 2**30  # bytes, for each thread
 _REPORT_EVERY = 0.1
 
 
-class _Program:
+class Program:
     """A module being written, and then its machine code with the table that feeds it."""
 
     def __init__(self, dtype: DType) -> None:
@@ -50,14 +50,14 @@ class _Program:
         self.engine = machine.machine_code(self.module.text(), self.target)
         self.entry = self.function(name, pointers, counts)
         self._data = self.storage.table
-        self._table = np.array(
+        self.entries = np.array(
             [x if isinstance(x, int) else x.ctypes.data for x in self._data], np.int64
         )
-        self.table = self._table.ctypes.data
+        self.table = self.entries.ctypes.data
         del self.module, self.storage
 
 
-def _scratch(size: int) -> Tensor:
+def scratch_memory(size: int) -> Tensor:
     return torch.zeros(size + 64, dtype=torch.uint8, device="cpu")  # torch aligns to 64 bytes
 
 
@@ -65,7 +65,7 @@ class _Team:
     """The memory of one caller and its helpers."""
 
     def __init__(self, scratch_bytes: int) -> None:
-        self.board, self.own = _scratch(8 * BOARD_LENGTH), _scratch(scratch_bytes)
+        self.board, self.own = scratch_memory(8 * BOARD_LENGTH), scratch_memory(scratch_bytes)
         self.spare: list[Tensor] = []
         self.helping: list[None] = []  # a list, since append and pop are atomic
 
@@ -75,7 +75,7 @@ class NativeDensity(Density):
 
     def __init__(self, value: Array, variable: Array, example: Tensor) -> None:
         super().__init__(example)
-        program = self.program = _Program(variable.dtype)
+        program = self.program = Program(variable.dtype)
         slope = gradient(value, variable)
         value = where(apply("eq", value, value), value, -math.inf).to("float64")
         program.storage.buffers[variable.node] = program.buffer(0, 0, variable)
@@ -96,9 +96,7 @@ class NativeDensity(Density):
             team = self._teams.pop()
         except IndexError:
             team = _Team(self._scratch_bytes)
-        for _ in range(
-            len(team.helping) + 1, min(torch.get_num_threads(), -(-chains // program.lanes))
-        ):
+        for _ in range(len(team.helping) + 1, min(thread_count(), -(-chains // program.lanes))):
             team.helping.append(None)
             pool().submit(self._join, team)
         arrays = z.data_ptr(), values.data_ptr(), gradients.data_ptr()
@@ -110,7 +108,7 @@ class NativeDensity(Density):
         try:
             scratch = team.spare.pop()
         except IndexError:
-            scratch = _scratch(self._scratch_bytes)
+            scratch = scratch_memory(self._scratch_bytes)
         self._help(team.board.data_ptr(), scratch.data_ptr(), self.program.table)
         team.spare.append(scratch)
         team.helping.pop()
@@ -173,7 +171,7 @@ class _NativeRunner:
         )
         fields, randoms, updates = _trace_step(step, one, noise)
 
-        program = self.program = _Program(graph_dtype(density.dtype))
+        program = self.program = Program(graph_dtype(density.dtype))
         storage = program.storage
         self.port, noise_port = (
             Port(storage, [(x.shape, x.dtype) for x in xs]) for xs in (fields, randoms)
@@ -245,7 +243,7 @@ class _NativeRunner:
     ) -> None:
         program, total = self.program, job.kept * job.thin
         workspace = program.workspace + self.density.program.workspace
-        scratch = _scratch(workspace + self._ports)
+        scratch = scratch_memory(workspace + self._ports)
         targets = np.array(
             [records[n].data_ptr() if n in records else 0 for n in self.recordable], np.int64
         )

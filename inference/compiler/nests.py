@@ -13,6 +13,7 @@ from .buffers import Buffer, Space, Storage
 from .graph import Array, Node
 from .indexing import row_major
 from .structure import REDUCTIONS
+from .terms import evaluate
 from .vector_math import ELEMENTARY, FUNCTIONS, called, maximum
 
 _UNROLLED_WORK = 64
@@ -147,10 +148,10 @@ class _Pass:
             chosen = self.storage.of(node.args[0]).load_index(self.code, self.index)
             return self.read(node.args[1], [chosen, *self.index])
         if node.op == "dot":
-            a, b = node.args
-            inner = product(*map(range, a.shape[len(self.index) :]))
-            terms = ([*self.index, *map(Index, k)] for k in inner)
-            return reduce(Vec.__add__, [self.read(a, at) * self.read(b, at) for at in terms])
+            inner = product(*map(range, node.args[0].shape[len(self.index) :]))
+            places = ([*self.index, *map(Index, k)] for k in inner)
+            terms = [evaluate(node.term, [self.read(x, at) for x in node.args]) for at in places]
+            return reduce(Vec.__add__, terms)
         return FUNCTIONS[node.op](*map(self.read, node.args))
 
 

@@ -58,7 +58,11 @@ def _check_carry(carry: Any, update: Any) -> None:
 def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tuple[Any, Any]:
     (starts, carry_layout), (sequences, x_layout) = tree_flatten(init), tree_flatten(xs)
     sequences = [x[:] for x in sequences]  # any torch call promotes a model's own tensors
-    slices = [tracer.variable(x[0]) for x in sequences]
+    arrays = [tracer.read(x) for x in sequences]
+    slices = [
+        tracer.variable(x[0], is_shared=array.is_shared)
+        for x, array in zip(sequences, arrays, strict=True)
+    ]
     x = tree_unflatten([tensor for tensor, _ in slices], x_layout)
     while True:  # a carry that starts as an integer may become real
         carries = [tracer.variable(start) for start in starts]
@@ -78,7 +82,7 @@ def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tupl
             (slot, tracer.read(start), tracer.read(new))
             for (_, slot), (start, new) in zip(carries, pairs, strict=True)
         ],
-        [(slot, tracer.read(steps)) for (_, slot), steps in zip(slices, sequences, strict=True)],
+        [(slot, steps) for (_, slot), steps in zip(slices, arrays, strict=True)],
         [tracer.read(leaf) for leaf in ys],
     )
     final = [tracer.stand_in(*pair) for pair in zip(updates, finals, strict=True)]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 
 import numpy as np
 
@@ -23,9 +25,11 @@ from .graph import (
     whole,
 )
 from .indexing import Indexing, Shape, row_major, window
+from .terms import PRODUCT, Term, as_term, factors
 
 REDUCTIONS = frozenset({"sum", "max", "scatter"})
 MANY_ROWS = 64  # an axis this long may be rows of data: its length stays out of the code
+_LARGEST_ONE_HOT = 2**20  # elements; a larger one is compared in the kernel, not stored
 
 
 def _split_axes(x: Array, axes: Iterable[int]) -> tuple[list[int], list[int], Shape]:
@@ -71,18 +75,24 @@ def total(x: Array, axes: Iterable[int]) -> Array:
         return total(piece, range(piece.ndim)).squeeze().expand(shape)
     if reduced and x.node.op == "neg":
         return -total(x.operands()[0], axes)
+    written_out = as_term(x) if reduced and kept else None
     if reduced and x.node.op == "mul":
-        factors = x.operands()
-        for a, b in (factors, factors[::-1]):
-            if not any(a.varies_along(k) for k in reduced):
-                return spread(a.arrange(kept), kept, shape) * total(b, axes)
-        if not all(factor.varies_along(k) for factor in factors for k in kept):
-            args = [factor.arrange(kept + reduced) for factor in factors]
-            along = tuple(range(len(kept), len(kept) + len(reduced)))
-            return spread(
-                make("dot", args, args[0].shape[: len(kept)], x.dtype, along), kept, shape
-            )
+        parts = list(factors(x, x)) if written_out else x.operands()
+        inner = [part for part in parts if any(part.varies_along(k) for k in reduced)]
+        if outer := [part for part in parts if part not in inner]:
+            scale = spread(reduce(mul, outer).arrange(kept), kept, shape)
+            return scale * total(reduce(mul, inner), axes)
+        if not written_out and not all(part.varies_along(k) for part in parts for k in kept):
+            written_out = PRODUCT, parts
+    if written_out:
+        return spread(_dot(*written_out, kept, reduced), kept, shape)
     return _reduce("sum", x, axes)
+
+
+def _dot(term: Term, operands: Sequence[Array], kept: list[int], reduced: list[int]) -> Array:
+    args = [operand.arrange(kept + reduced) for operand in operands]
+    along = tuple(range(len(kept), len(kept) + len(reduced)))
+    return make("dot", args, args[0].shape[: len(kept)], args[0].dtype, along, term)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -130,7 +140,7 @@ def positions(length: int, trailing: int = 0) -> Array:
 
 
 def _one_hot(index: Array, length: int) -> Array:
-    if not index.is_constant:
+    if not index.is_constant or math.prod(index.node.shape) * length > _LARGEST_ONE_HOT:
         return apply("eq", positions(length, index.ndim), index)
     axes = [k for k in range(index.ndim) if index.varies_along(k)]
     hot = data(index.arrange(axes).numpy()[..., None] == np.arange(length), "bool")
@@ -145,7 +155,7 @@ def take(source: Array, index: Array) -> Array:
     if not source.varies_along(0):
         return source.select(0, 0)
     is_table = any(index.varies_along(k) > source.varies_along(k + 1) for k in range(index.ndim))
-    if not (index.is_constant and is_table):
+    if not (index.is_shared and is_table):
         chosen = where(_one_hot(index, length).move(0, -1), source.move(0, -1), 0)
         return total(chosen, [index.ndim]).select(-1, 0)
     axes = [k for k, n in enumerate(index.shape) if n > 1]
@@ -156,7 +166,7 @@ def take(source: Array, index: Array) -> Array:
 def scatter(values: Array, index: Array, length: int, axes: Sequence[int]) -> Array:
     """result[index[i], i] += values[i], summed over `axes` of i, which are kept with length one."""
     values, index = broadcast(values, index)
-    if not index.is_constant or length == 1:
+    if not index.is_shared or length == 1:
         return total(where(_one_hot(index, length), values, 0), [k + 1 for k in axes])
     long = [k for k, n in enumerate(values.shape) if n > 1]
     shape = (length, *(1 if k in axes else n for k, n in enumerate(values.shape)))
@@ -227,10 +237,12 @@ def scan(
     """
     slots = [slot for slot, _, _ in carries]
     updates = [update.to(slot.dtype).expand(slot.shape) for slot, _, update in carries]
+    nodes = ordered([*updates, *emitted])
+    sequences = [(slot, steps) for slot, steps in sequences if slot.node in nodes]
     slices = [slot for slot, _ in sequences]
     body = {slot.node for slot in slots + slices}
     outer = {x.node: None for x in [*updates, *emitted]}
-    for node in ordered([*updates, *emitted]):
+    for node in nodes:
         if any(arg.node in body for arg in node.args):
             body.add(node)
             outer.update((arg.node, None) for arg in node.args)

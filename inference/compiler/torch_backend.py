@@ -12,6 +12,7 @@ from ..errors import FallbackWarning
 from ..isolation import isolated
 from .contract import Density, Job, Noise, Runner, State, Step, draws_per_chunk, without_nan
 from .tape import Replay, record
+from .threads import all_threads
 
 Function = Callable[[Tensor], Tensor]
 
@@ -64,7 +65,7 @@ class TorchDensity(_InTorch):
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         chains = len(z)
         self._calls[chains] += 1
-        with torch.no_grad():
+        with torch.no_grad(), all_threads():
             if chains not in self._by_count:
                 self._by_count[chains] = self._batched(chains)
             elif self._calls[chains] == _CALLS_BEFORE_RECORDING:

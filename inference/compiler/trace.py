@@ -82,9 +82,9 @@ class Tracer(TorchDispatchMode):
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             yield
 
-    def variable(self, example: Tensor) -> tuple[Tensor, Array]:
+    def variable(self, example: Tensor, *, is_shared: bool = False) -> tuple[Tensor, Array]:
         """A fresh tensor like the example, and the placeholder that stands for it."""
-        slot = placeholder(tuple(example.shape), graph_dtype(example.dtype))
+        slot = placeholder(tuple(example.shape), graph_dtype(example.dtype), is_shared=is_shared)
         return self.stand_in(example, slot), slot
 
     def stand_in(self, example: Tensor, value: Array) -> Tensor:
@@ -241,6 +241,12 @@ def _index_by_tensors(tensor: Tensor, index: Any, *value: Any) -> Tensor | None:
     new = torch.as_tensor(value[0], dtype=tensor.dtype)
     tensor[index] = new.expand(shape).reshape(tensor[index].shape)
     return None
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether Python may read x: it is not a value that a trace in progress leaves open."""
+    tracer = active_tracer.get()
+    return tracer is None or x not in tracer.memory
 
 
 @contextmanager

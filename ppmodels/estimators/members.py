@@ -1,6 +1,7 @@
 """What each member of a committee predicts, computed from its stored draw."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -8,12 +9,21 @@ from pyro import poutine
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.inference.compiler.mapping import NativeMap
+from ppmodels.inference.errors import NotLowerable, NotTraceable
 from ppmodels.process import Process, Sizes, Theta, in_float64
 
 # Member-row pairs in one pass. A layer of 16 units then takes 4 MB, whatever the table's length.
 PAIRS_AT_ONCE = 32_768
 MEMBERS_AT_ONCE = 128
 SEQUENCE_VALUES_AT_ONCE = 2**18  # pairs × steps × channels; each meets every class's every state
+_WEIGHTS_AT_ONCE = 2**24  # pairs × weights: a mixture or an RBF holds that many differences
+
+WORTH_COMPILING = 2**18  # pairs, times a sequence's values: eager torch then takes as long
+_FEWEST_COMPILED = 4  # members; with fewer, most lanes would be idle
+_COMPILED_ROWS_AT_ONCE = 4096
+_OUTPUTS_AT_ONCE = 2**20
+_INPUTS_AT_ONCE = 2**16  # they are read again for each vector of members, so stay in cache
 
 Result = TypeVar("Result", Tensor, Theta)
 
@@ -88,11 +98,57 @@ def member_thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor])
 def member_chunks(
     function: Callable[..., Tensor], thetas: Theta, *data: Tensor
 ) -> Iterator[Tensor]:
-    """function(θ, *rows) for all members, in blocks that are small enough to stay in cache."""
-    members = len(next(iter(thetas.values())))
-    pairs = PAIRS_AT_ONCE
-    if data[0].ndim > 2:
-        pairs = max(min(pairs, SEQUENCE_VALUES_AT_ONCE // data[0][0].numel()), 1)
+    """function(θ, *rows) for all members, a few rows at a time. A large job is compiled."""
+    done = 0
+    work = _member_count(thetas) * len(data[0]) * _sequence_values(data[0])
+    if work >= WORTH_COMPILING and _member_count(thetas) >= _FEWEST_COMPILED:
+        for outputs in _compiled_chunks(function, thetas, data):
+            done += outputs.shape[1]
+            yield outputs
+    if done < len(data[0]) or not done:
+        yield from _eager_chunks(function, thetas, [column[done:] for column in data])
+
+
+def _compiled_chunks(
+    function: Callable[..., Tensor], thetas: Theta, data: Sequence[Tensor]
+) -> Iterator[Tensor]:
+    """The chunks up to the first that cannot be compiled, or that eager torch disagrees with.
+
+    Every row is checked on one member. That comes first, so it also raises any error of torch's.
+    """
+    members, rows = _member_count(thetas), len(data[0])
+
+    def eager(member: int, chunk: Sequence[Tensor]) -> Tensor:
+        with in_float64():
+            return function({name: value[member] for name, value in thetas.items()}, *chunk)
+
+    outputs = eager(0, [_double(column[:1]) for column in data]).numel()
+    most = min(_OUTPUTS_AT_ONCE // (members * outputs), _INPUTS_AT_ONCE // data[0][0].numel())
+    step = math.ceil(rows / math.ceil(rows / min(max(most, 1), _COMPILED_ROWS_AT_ONCE)))
+    native, tolerance = None, 1e-10 * max(_sequence_values(data[0]) / 50, 1)  # long sums round
+    for turn, start in enumerate(range(0, rows, step), 1):
+        # The code takes one shape, so the last chunk reaches back into the one before it.
+        overlap = max(start + step - rows, 0)
+        chunk = [_double(column[start - overlap : start - overlap + step]) for column in data]
+        checked = [turn % members, *([] if native else [members // 2, members - 1])]
+        expected = torch.stack([eager(member, chunk) for member in checked])
+        try:
+            with in_float64():
+                native = native or NativeMap(function, thetas, chunk)
+        except (NotLowerable, NotTraceable, RuntimeError):
+            return
+        found = native(*chunk)
+        if not torch.allclose(found[checked], expected, tolerance, tolerance, equal_nan=True):
+            return
+        yield found[:, overlap:]
+
+
+def _eager_chunks(
+    function: Callable[..., Tensor], thetas: Theta, data: Sequence[Tensor]
+) -> Iterator[Tensor]:
+    members, weights = _member_count(thetas), sum(value[0].numel() for value in thetas.values())
+    pairs = min(SEQUENCE_VALUES_AT_ONCE // _sequence_values(data[0]), _WEIGHTS_AT_ONCE // weights)
+    pairs = max(min(pairs, PAIRS_AT_ONCE), 1)
     together = min(members, MEMBERS_AT_ONCE, pairs)
     groups = [
         {name: value[start : start + together] for name, value in thetas.items()}
@@ -104,6 +160,14 @@ def member_chunks(
         with in_float64():
             outputs = torch.cat([_over_members(function, group, *rows) for group in groups])
         yield outputs
+
+
+def _member_count(thetas: Theta) -> int:
+    return len(next(iter(thetas.values())))
+
+
+def _sequence_values(x: Tensor) -> int:
+    return math.prod(x.shape[1:]) if x.ndim > 2 else 1
 
 
 def _over_members(function: Callable[..., Result], members: Theta, *shared: Tensor) -> Result:

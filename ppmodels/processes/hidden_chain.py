@@ -38,8 +38,9 @@ class HiddenChain(dist.TorchDistribution):
         chain = partial(Chain, self.initial, self.transition, mask)
         if "emission" in self.theta:
             table = self._each_step("emission", mask).mT
-            shape = torch.broadcast_shapes(mask.shape, table.shape[:-2])
-            return chain((row_of(table, x[..., 0].expand(shape)),))
+            if self.by_position:
+                return chain((table,), symbols=x[..., 0])
+            return chain((), lambda: table[0], x[..., 0])
         values = x[..., None, :-1]
         mean, scale = self._each_step("mean", mask), self._each_step("scale", mask)
         if self.by_position:

@@ -11,7 +11,8 @@ from ppmodels.inference.compiler.trace import active_tracer
 from ppmodels.processes.components import near_largest, relative_weights
 
 FORBIDDEN = -1e30  # −∞ would give NaN gradients
-_BLOCK = 256  # steps that are multiplied pairwise at once
+_LONG = 128  # steps, past which a Python loop is slower than pairwise products
+_TERMS_AT_ONCE = 2**18
 
 Step = tuple[Tensor, ...]
 
@@ -29,14 +30,33 @@ class Chain:
     mask: Tensor  # (steps, ...), true up to each sequence's length
     inputs: Step  # each with steps on its first axis
     emit: Callable[..., Tensor] = lambda emission: emission  # from one step's to (..., states)
+    symbols: Tensor | None = None  # (steps, ...): which row to read, if `emit` gives a table
+
+    @property
+    def steps(self) -> Step:
+        return self.inputs if self.symbols is None else (*self.inputs, self.symbols)
+
+    def emission(self, *now: Tensor) -> Tensor:
+        """emission_t, from one step of `steps`."""
+        return self.emit(*now) if self.symbols is None else row_of(self.emit(*now[:-1]), now[-1])
+
+    def scaled_emission(self, *now: Tensor) -> tuple[Tensor, Tensor]:
+        """exp(emission_t − shift) and the shift. A table is exponentiated before it is read."""
+        logs = self.emit(*now[: len(self.inputs)])
+        shift = near_largest(logs)
+        weights = (logs - shift).exp()
+        if self.symbols is not None:
+            weights, shift = row_of(weights, now[-1]), row_of(shift, now[-1])
+        return weights, shift[..., 0]
 
 
 def log_total(chain: Chain, *, dense: bool = False) -> Tensor:
     """log Σₕ w(h). `dense` promises that no move is forbidden, which allows a faster recursion."""
-    if len(chain.mask) > _BLOCK // 2 and active_tracer.get() is None:
+    if len(chain.mask) > _LONG and active_tracer.get() is None:
         return _pairwise_total(chain)
-    gains = _scaled_gains(chain) if dense else _forward(chain)[1]
-    return torch.where(chain.mask, gains, 0.0).sum(0)
+    if dense:
+        return _scaled_total(chain)
+    return torch.where(chain.mask, _forward(chain)[1], 0.0).sum(0)
 
 
 def state_posteriors(chain: Chain) -> Tensor:
@@ -63,6 +83,7 @@ def as_markov_chain(chain: Chain) -> tuple[Tensor, Tensor]:
 
 def row_of(table: Tensor, index: Tensor) -> Tensor:
     """table[..., index, :], with the dots broadcast against the shape of `index`."""
+    index = index.expand(torch.broadcast_shapes(index.shape, table.shape[:-2]))
     table = table.expand(*index.shape, *table.shape[-2:])
     rows = index[..., None, None].expand(*index.shape, 1, table.shape[-1])
     return table.gather(-2, rows).squeeze(-2)
@@ -72,16 +93,16 @@ def _forward(chain: Chain) -> tuple[Tensor, Tensor]:
     """log p(hₜ | steps up to t), and what each step adds to the log total."""
 
     def step(predicted: Tensor, inputs: Step) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        weights = predicted + chain.emit(*inputs)
+        weights = predicted + chain.emission(*inputs)
         gain = weights.logsumexp(-1)
         filtered = weights - gain[..., None]
         return (filtered[..., None] + chain.transition).logsumexp(-2), (filtered, gain)
 
-    return scan(step, _carry(chain.initial, chain), chain.inputs)[1]
+    return scan(step, _carry(chain.initial, chain), chain.steps)[1]
 
 
-def _scaled_gains(chain: Chain) -> Tensor:
-    """The gains of `_forward`, by a product of matrices, with one exponential for each state.
+def _scaled_total(chain: Chain) -> Tensor:
+    """`log_total` by a product of matrices, with no exponential for a move.
 
     A state whose share underflows is lost. That is harmless only because every state can be
     entered again from the likeliest one.
@@ -90,29 +111,39 @@ def _scaled_gains(chain: Chain) -> Tensor:
     moves, move_shift = relative_weights(chain.transition, (-2, -1))
 
     def step(predicted: Tensor, inputs: Step) -> tuple[Tensor, Tensor]:
-        emission = chain.emit(*inputs)
-        shift = near_largest(emission)
-        weights = predicted * (emission - shift).exp()
-        total = weights.sum(-1, keepdim=True)
-        following = (weights[..., None] * moves).sum(-2) * total.reciprocal()
-        return following, (total.log() + shift)[..., 0]
+        emission, shift = chain.scaled_emission(*inputs)
+        weights = predicted * emission
+        total = weights.sum(-1)
+        following = (weights[..., None] * moves).sum(-2) * total.reciprocal()[..., None]
+        return following, total.log() + shift + move_shift
 
-    gains = scan(step, _carry(first, chain), chain.inputs)[1]
-    steps = torch.arange(len(gains), device=gains.device).view(-1, *[1] * (gains.ndim - 1))
-    return gains + torch.where(steps == 0, first_shift, move_shift)
+    def adding_up(carry: Step, now: Step) -> tuple[Step, None]:
+        following, gain = step(carry[0], now[1:])
+        return (following, carry[1] + torch.where(now[0], gain, 0.0)), None
+
+    first, start = _carry(first, chain), first_shift - move_shift
+    shape = torch.broadcast_shapes(first.shape[:-1], chain.mask.shape[1:])
+    if shape.numel() == first.shape[:-1].numel():  # a running sum saves storing every gain
+        return scan(adding_up, (first, start.expand(shape)), (chain.mask, *chain.steps))[0][1]
+    # The sequences differ only in length, so one pass serves them all.
+    return start + (chain.mask * scan(step, first, chain.steps)[1]).sum(0)
 
 
 def _pairwise_total(chain: Chain) -> Tensor:
     """`log_total` in few large operations, for long sequences where the loop is not compiled."""
     states = torch.arange(chain.initial.shape[-1], device=chain.initial.device)
     stay = torch.where(states[:, None] == states, 0.0, FORBIDDEN)
-    weights, total = chain.initial + chain.emit(*(x[0] for x in chain.inputs)), stay[0, 0]
-    blocks = (x[1:].split(_BLOCK) for x in (chain.mask, *chain.inputs))
+    weights = _carry(chain.initial + chain.emission(*(x[0] for x in chain.steps)), chain)
+    total = stay[0, 0]
+    length = max(_TERMS_AT_ONCE // (weights.numel() * len(states)), 1)
+    blocks = (x[1:].split(length) for x in (chain.mask, *chain.steps))
     for is_real, *inputs in zip(*blocks, strict=True):
-        steps = chain.transition + chain.emit(*inputs)[..., None, :]
+        steps = chain.transition + chain.emission(*inputs)[..., None, :]
         steps = torch.where(is_real[..., None, None], steps, stay)
         while len(steps) > 1:
             products = (steps[:-1:2, ..., None] + steps[1::2, ..., None, :, :]).logsumexp(-2)
+            shift = near_largest(products, (-2, -1))  # small numbers keep their digits
+            products, total = products - shift, total + shift.sum((0, -2, -1))
             steps = torch.cat([products, steps[-1:]]) if len(steps) % 2 else products
         weights = (weights[..., None] + steps[0]).logsumexp(-2)
         gain = weights.logsumexp(-1)
@@ -125,18 +156,18 @@ def _backward(chain: Chain, *, best_only: bool = False) -> tuple[Tensor, Tensor]
 
     def step(future: Tensor, now: Step) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         is_real, *inputs = now
-        ahead = chain.emit(*inputs) + future
+        ahead = chain.emission(*inputs) + future
         onward = chain.transition + ahead[..., None, :]
         earlier = onward.amax(-1) if best_only else onward.logsumexp(-1)
         earlier = earlier - earlier.amax(-1, keepdim=True)
         return torch.where(is_real[..., None], earlier, 0.0), (future, ahead)
 
     end = _carry(chain.initial.new_zeros(*chain.mask.shape[1:], 1), chain)
-    future, ahead = scan(step, end, tuple(x.flip(0) for x in (chain.mask, *chain.inputs)))[1]
+    future, ahead = scan(step, end, tuple(x.flip(0) for x in (chain.mask, *chain.steps)))[1]
     return future.flip(0), ahead.flip(0)
 
 
 def _carry(start: Tensor, chain: Chain) -> Tensor:
     """`start`, broadcast to the shape that a step gives it."""
-    emission = chain.emit(*(x[0] for x in chain.inputs))
+    emission = chain.emission(*(x[0] for x in chain.steps))
     return torch.broadcast_tensors(start, chain.initial, chain.transition[..., 0], emission)[0]

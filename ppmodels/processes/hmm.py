@@ -19,7 +19,7 @@ from ppmodels.processes.fitted_hmm import FittedHMM
 from ppmodels.processes.hidden_chain import HiddenChain
 from ppmodels.processes.hidden_paths import FORBIDDEN
 from ppmodels.processes.hmm_probabilities import to_potentials, to_probabilities
-from ppmodels.sequences import SequenceProcess
+from ppmodels.sequences import SequenceProcess, by_length
 
 TOPOLOGIES = ("full", "left_to_right")
 
@@ -81,6 +81,9 @@ class HMM(SequenceProcess):
     def effect(self, c: Tensor, theta: Theta) -> HiddenChain:
         dense = self.topology == "full"
         return HiddenChain(c, theta, dense=dense, by_position=self.position_dependent)
+
+    def head(self, x: Tensor, theta: Theta) -> Distribution:
+        return dist.Categorical(logits=by_length(lambda x: self._bayes_rule(x, theta).logits, x))
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         chain, emissions = (
