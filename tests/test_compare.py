@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,18 +9,25 @@ from scipy import special, stats
 from sklearn import metrics
 
 import ppmodels as pp
+from ppmodels.comparison import baselines, fits
 from ppmodels.comparison.inputs import check_targets
-from ppmodels.comparison.scores import Score
 from ppmodels.comparison.sequences import check_sequences
 from ppmodels.comparison.splits import stratified_folds
 from ppmodels.comparison.targets import choose_task, infer_task
-from ppmodels.comparison.verdict import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 
 SMALL = pp.Network(hidden=(3,))
-QUICK = {"num_warmup": 100, "num_samples": 50, "progress": False}
+QUICK = {"num_warmup": 100, "num_samples": 50, "num_chains": 8, "progress": False}
+OURS = ["map", "laplace", "committee"]
 LABELS = np.array(["<b>yes</b>", "no & never"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_forests():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(baselines, "TREES", 25)
+        yield
 
 
 def logistic_rows(rows, seed):
@@ -42,12 +50,15 @@ def classified():
     return result, training, (X_test, y_test)
 
 
-@pytest.mark.parametrize("method", ["map", "committee"])
+@pytest.mark.parametrize("method", OURS)
 def test_scores_are_those_of_a_fit_to_the_training_rows_alone(classified, method):
     result, training, (X_test, y_test) = classified
     fitted = pp.Classifier(SMALL, method=method, random_state=3, **QUICK).fit(*training)
     score = result.methods[method]
-    assert score.log_loss == pytest.approx(metrics.log_loss(y_test, fitted.predict_proba(X_test)))
+    q = fitted.predict_proba(X_test)
+    np.testing.assert_allclose(score.probabilities[result.tested], q, rtol=1e-9)
+    assert score.log_loss == pytest.approx(metrics.log_loss(y_test, q))
+    assert score.brier == pytest.approx(metrics.brier_score_loss(y_test == LABELS[1], q[:, 1]))
     assert score.error == pytest.approx(metrics.zero_one_loss(y_test, fitted.predict(X_test)))
     assert score.backend == fitted.posterior_.backend
 
@@ -55,8 +66,9 @@ def test_scores_are_those_of_a_fit_to_the_training_rows_alone(classified, method
 def test_log_loss_is_near_that_of_the_true_probabilities(classified):
     result, _, (X_test, y_test) = classified
     best = metrics.log_loss(y_test, special.expit(3 * X_test["signal"]))
-    for score in result.methods.values():
-        assert score.log_loss == pytest.approx(best, abs=0.06)
+    for method in [*OURS, "linear"]:
+        assert result.methods[method].log_loss == pytest.approx(best, abs=0.06)
+    assert result.methods["frequencies"].log_loss == pytest.approx(np.log(2), abs=0.02)
 
 
 def test_summary_is_strict_json(classified):
@@ -65,6 +77,115 @@ def test_summary_is_strict_json(classified):
     assert (summary["features"], summary["task"]) == (["signal", "noise"], "classify")
     single, committee = (summary["methods"][name]["log_loss"] for name in ["map", "committee"])
     assert summary["verdict"]["difference"] == pytest.approx(single - committee)
+    assert summary["verdict"]["winner"] in ("committee", "map", "undecided")
+    assert list(summary["methods"]) == [*OURS, "frequencies", "linear", "forest"]
+    for method in summary["methods"].values():
+        assert {"log_loss", "seconds", "error"} <= set(method)
+    assert summary["methods"]["committee"]["diagnostics"][0]["r_hat"] > 0.9
+
+
+def test_the_frame_pairs_every_method_with_the_committee(classified):
+    result = classified[0]
+    frame, committee = result.to_frame(), result.methods["committee"].row_losses[120:]
+    assert frame["baseline"].tolist() == [False] * 3 + [True] * 3
+    for name, row in frame.drop("committee").iterrows():
+        gaps = result.methods[name].row_losses[120:] - committee
+        assert (row["difference"], row["standard_error"]) == pytest.approx(
+            (gaps.mean(), stats.sem(gaps))
+        )
+    with pytest.raises(ValueError, match="'boosting' is not one of the methods"):
+        result.difference("map", "boosting")
+
+
+def test_the_kept_restart_is_the_most_probable_and_gives_the_verdict(classified):
+    result = classified[0]
+    restarts = result.methods["map"].restarts
+    assert len(restarts) == 8
+    assert restarts["log_posterior"].is_monotonic_decreasing
+    assert restarts["log_loss"][0] == pytest.approx(result.methods["map"].log_loss)
+    assert restarts["difference"][0] == pytest.approx(result.verdict.difference)
+
+
+def test_each_chain_is_scored_from_its_own_members(classified):
+    result = classified[0]
+    score, y = result.methods["committee"], result.y[120:]
+    q = score.estimator.votes(result.X.iloc[120:], soft=True)[:, np.arange(300), y]
+    expected = -np.log(q.reshape(8, -1, 300).mean(1)).T
+    np.testing.assert_allclose(score.chain_losses[120:], expected, rtol=1e-8)
+
+
+def test_the_settings_repeat_the_run_on_any_number_of_workers(classified):
+    result, training, test = classified
+    settings = {k: v for k, v in result.settings.items() if k not in ("process", "versions")}
+    with joblib.parallel_config("threading"):
+        again = pp.compare(SMALL, *training, test=test, n_jobs=2, progress=False, **settings)
+    assert result.settings["process"] == "Network(hidden=(3,))"
+    for name, score in result.methods.items():
+        np.testing.assert_array_equal(again.methods[name].row_losses, score.row_losses)
+
+
+def test_one_bar_covers_all_the_fits_and_moves_during_each(monkeypatch):
+    reached, make_bar = [], fits.progress_bar
+
+    def watched_bar(description, total, is_shown):
+        bar = make_bar(description, total, is_shown)
+        update = bar.update
+        bar.update = lambda n: (update(n), reached.append(bar.n / total))
+        return bar
+
+    monkeypatch.setattr(fits, "progress_bar", watched_bar)
+    settings = QUICK | {"progress": True}
+    pp.compare(pp.Linear(), *logistic_rows(40, 0), folds=2, methods="committee", **settings)
+    assert reached == sorted(reached)
+    assert 0 < reached[0] < 0.3
+    assert reached[-1] == pytest.approx(1)
+
+
+def test_pure_noise_scores_near_log_two():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(700, 2)), rng.integers(2, size=700)
+    result = pp.compare(SMALL, X[:200], y[:200], test=(X[200:], y[200:]), **QUICK)
+    for method in OURS:
+        assert result.methods[method].log_loss == pytest.approx(np.log(2), abs=0.03)
+
+
+def test_several_processes_are_judged_by_the_best_of_each_method():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 2))
+    y = X[:, 0] ** 2 + 0.3 * rng.normal(size=300) > 0.5
+    processes = {"flat": pp.Linear(), "curved": SMALL}
+    settings = {"test": (X[120:], y[120:]), "methods": ["map", "committee"], **QUICK}
+    result = pp.compare(processes, X[:120], y[:120], **settings)
+    assert list(result.methods)[:3] == ["flat: map", "flat: committee", "curved: map"]
+    assert (result.verdict.map, result.verdict.committee) == ("curved: map", "curved: committee")
+    flat = result.difference("flat: map", "flat: committee")
+    assert result.verdicts["flat"].difference == flat.mean != result.verdict.difference
+    assert "picked on the test rows" in str(result)
+
+
+def test_a_test_set_of_one_class_is_scored_among_all_the_classes():
+    X, y = np.arange(30.0)[:, None], np.repeat(["a", "b", "c"], 10)
+    test = X[12:18] + 0.5, y[12:18]
+    result = pp.compare(pp.Linear(), X, y, test=test, methods=["map"], **QUICK)
+    for score in result.methods.values():
+        q = score.probabilities[30:]
+        assert score.log_loss == pytest.approx(metrics.log_loss(test[1], q, labels=list("abc")))
+    assert result.methods["frequencies"].log_loss == pytest.approx(np.log(3))
+    assert result.methods["map"].error == 0
+    verdict = json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"]
+    assert (verdict["winner"], verdict["difference"]) == ("undecided", None)
+
+
+@pytest.mark.filterwarnings("error::sklearn.exceptions.DataConversionWarning")
+def test_text_and_gaps_reach_every_method_and_are_noted_once():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"town": rng.choice(["Ayr", "Ely", "Rye"], 90), "age": rng.normal(size=90)})
+    y = 5.0 * (X["town"] == "Ely") + rng.normal(size=90)
+    X.loc[::9, "age"], X.loc[5, "town"] = np.nan, "Wick"
+    result = pp.compare(pp.Linear(), X, y, folds=2, methods=["laplace"], **QUICK)
+    for method in ["laplace", "linear", "forest"]:
+        assert result.methods[method].rmse < 0.7 * result.methods["mean"].rmse
+    assert sum("'age'" in note for note in result.notes) == 1
 
 
 def test_text_and_html_show_the_scores_and_escape_labels(classified):
@@ -86,8 +207,9 @@ def test_regression_is_scored_in_the_units_of_the_target():
         SMALL, *linear_rows(120, 0), test=(X_test, y_test), methods=methods, **QUICK
     )
     noise = y_test - 500 - 30 * X_test[:, 0]
-    assert list(result.methods) == methods
-    for summary in result.to_dict()["methods"].values():
+    assert list(result.methods) == [*methods, "mean", "linear", "forest"]
+    for summary in map(result.to_dict()["methods"].get, [*methods, "linear"]):
+        assert summary["coverage"] == pytest.approx(0.9, abs=0.08)
         assert summary["rmse"] == pytest.approx(np.sqrt(np.mean(noise**2)), rel=0.2)
         assert summary["log_loss"] == pytest.approx(
             -stats.norm.logpdf(noise, 0, 10).mean(), abs=0.3
@@ -97,11 +219,12 @@ def test_regression_is_scored_in_the_units_of_the_target():
 
 def test_a_row_has_no_influence_on_the_fit_that_scores_it():
     X, y = linear_rows(40, 0)
-    before = pp.compare(SMALL, X, y, folds=2, **QUICK)
+    X[::7, 1] = np.nan
+    before = pp.compare(pp.Linear(), X, y, folds=2, **QUICK)
     training, (changed, *same_fold) = stratified_folds(np.zeros(40, dtype=int), 2, seed=0)[0]
     X[changed], y[changed] = 5.0, 700.0
-    after = pp.compare(SMALL, X, y, folds=2, **QUICK)
-    for method in ["map", "committee"]:
+    after = pp.compare(pp.Linear(), X, y, folds=2, **QUICK)
+    for method in before.methods:
         old, new = before.methods[method].row_losses, after.methods[method].row_losses
         np.testing.assert_allclose(new[same_fold], old[same_fold], rtol=1e-9)
         assert (new[training] != old[training]).all()
@@ -110,9 +233,9 @@ def test_a_row_has_no_influence_on_the_fit_that_scores_it():
 def test_rare_classes_give_a_result_and_notes():
     y = np.array(["a"] * 15 + ["A"] * 13 + ["pair"] * 2 + ["lone"])
     X = pd.DataFrame({"size": np.random.default_rng(0).normal(size=31), "line": range(31)})
-    result = pp.compare(SMALL, X, y, folds=3, **QUICK)
+    result = pp.compare(pp.Linear(), X, y, folds=5, methods=["committee"], **QUICK)
     losses = result.methods["committee"].row_losses
-    assert np.isfinite(losses[:30]).all()
+    assert all(np.isfinite(score.row_losses[:30]).all() for score in result.methods.values())
     assert np.isnan(losses[30])
     assert result.methods["committee"].log_loss == pytest.approx(losses[:30].mean())
     assert (result.rows, result.test_rows) == (31, 30)
@@ -121,16 +244,11 @@ def test_rare_classes_give_a_result_and_notes():
 
 
 def test_an_unconverged_committee_warns_and_qualifies_the_verdict():
-    with pytest.warns(pp.ConvergenceWarning):
-        result = pp.compare(
-            SMALL,
-            *logistic_rows(120, 0),
-            test=logistic_rows(20, 1),
-            num_warmup=5,
-            num_samples=8,
-            progress=False,
-        )
-    assert "did not converge" in str(result)
+    short = QUICK | {"num_warmup": 5, "num_samples": 8, "methods": ["map", "committee"]}
+    with pytest.warns(pp.ConvergenceWarning) as heard:
+        result = pp.compare(SMALL, *logistic_rows(240, 0), folds=2, **short)
+    assert [w.filename for w in heard if "has not converged" in str(w.message)] == [__file__]
+    assert "committee did not converge" in str(result.verdict)
     assert result.to_dict()["verdict"]["converged"] is False
 
 
@@ -138,7 +256,8 @@ def test_a_probability_of_zero_is_counted_as_scikit_learn_counts_it_and_noted():
     X, X_test = np.array([[-2.0], [-1.0], [1.0], [2.0]]), np.array([[-3.0], [3.0], [4.0]])
     result = pp.compare(pp.Perceptron(), X, list("aabb"), test=(X_test, list("aba")), **QUICK)
     summary = json.loads(json.dumps(result.to_dict(), allow_nan=False))
-    for method in summary["methods"].values():
+    assert "laplace" not in summary["methods"]
+    for method in map(summary["methods"].get, ["map", "committee"]):
         assert method["log_loss"] == pytest.approx(metrics.log_loss(list("aba"), [0, 1, 1]))
         assert (method["impossible_rows"], method["error"]) == (1, pytest.approx(1 / 3))
     assert "really infinite" in str(result)
@@ -197,27 +316,6 @@ def test_folds_are_a_stratified_shuffled_seeded_partition(seed):
 
 
 @pytest.mark.parametrize(
-    ("t", "winner", "words"),
-    [
-        (2.05, "committee", "The committee wins"),
-        (1.95, "undecided", "Undecided: the committee"),
-        (-1.95, "undecided", "Undecided: the MAP network"),
-        (-2.05, "map", "The MAP network wins"),
-    ],
-)
-def test_verdict_is_a_paired_t_test_at_two_standard_errors(seed, t, winner, words):
-    rng = np.random.default_rng(seed)
-    committee = rng.exponential(size=25)
-    single = committee + 0.01 * (stats.zscore(rng.normal(size=25), ddof=1) + t / 5)
-    verdict = judge(*(Score(0, 0, None, 0, "", True, losses) for losses in [single, committee]))
-    expected = stats.ttest_rel(single, committee).statistic
-    assert verdict.difference / verdict.standard_error == pytest.approx(expected)
-    assert verdict.winner == winner
-    assert str(verdict).startswith(words)
-    assert "converge" not in str(verdict)
-
-
-@pytest.mark.parametrize(
     ("y", "task"),
     [
         (["a", "b"] * 10, "classify"),
@@ -246,10 +344,7 @@ NAMED = pd.DataFrame(X6, columns=["u", "v"])
     [
         ({"X": X6[:, 0]}, r"shape \(rows, features\)"),
         ({"X": X6[:5]}, "5 rows but 6 targets"),
-        ({"X": NAMED.replace(7.0, np.nan)}, "'v' is missing .* position 3"),
-        ({"X": NAMED.replace(4.0, -np.inf)}, "'u' is .* infinite at position 2"),
-        ({"X": NAMED.assign(town=Y6)}, "'town' is not numeric"),
-        ({"X": NAMED.assign(day=pd.date_range("2020", periods=6))}, "'day' is not numeric"),
+        ({"X": NAMED.replace(4.0, -np.inf)}, "'u', row 2: .* not finite"),
         ({"X": NAMED[["u", "u"]]}, "two columns named 'u'"),
         ({"y": X6, "task": "classify"}, "one column"),
         ({"y": [*"ababa", np.nan]}, "target is missing"),
@@ -264,14 +359,17 @@ NAMED = pd.DataFrame(X6, columns=["u", "v"])
         ({"test": X6}, "a pair"),
         ({"test": (X6[:, :1], Y6)}, "1 features, but the training data have 2"),
         ({"test": (NAMED[["u"]], Y6)}, "'v' is only in the training data"),
-        ({"test": (NAMED.assign(w=0), Y6)}, "'w' is only in the test data"),
         ({"test": (X6, list("ababad"))}, "'d' is only in the test data"),
         ({"test": (X6[:1], Y6[:1])}, "at least two rows"),
-        ({"methods": ["committee"]}, "must include 'map'"),
+        ({"methods": []}, "must name one of"),
+        ({"methods": ["laplace"], "objective": "joint"}, "needs objective='conditional'"),
+        ({"process": [SMALL, SMALL]}, "Two processes are called"),
+        ({"process": [SMALL, pp.HMM()]}, "all take tables, or all take sequences"),
+        ({"n_jobs": 0}, "n_jobs"),
         ({"methods": ["map", "committee", "ensembel"]}, "ensembel"),
         ({"seed": -1}, "seed"),
     ],
 )
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
-        pp.compare(SMALL, **{"X": NAMED, "y": Y6, **arguments})
+        pp.compare(**{"process": SMALL, "X": NAMED, "y": Y6, **arguments})

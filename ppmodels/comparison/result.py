@@ -1,63 +1,115 @@
-"""A finished comparison, as text, as HTML and as plain values."""
+"""A finished comparison, as text, as HTML, as a data frame and as plain values."""
 
+import math
 from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 
-from .scores import Score
-from .verdict import Verdict
+import pandas as pd
+
+from .data import Data
+from .scores import Difference, Score, paired_difference
+from .verdict import Verdict, judge, ranked, remarks
+
+_MEASURES = {
+    "classify": ("error", "log_loss", "brier", "calibration_error"),
+    "regress": ("rmse", "log_loss", "coverage"),
+}
+_COLUMNS = {
+    "error": ("error", ".1%"),
+    "rmse": ("rmse", ".4g"),
+    "log_loss": ("log loss", ".4f"),
+    "brier": ("Brier", ".4f"),
+    "calibration_error": ("calibration", ".3f"),
+    "coverage": ("90% coverage", ".1%"),
+    "seconds": ("seconds", ".1f"),
+}
+_DETAILS = ("seconds", "backend", "converged", "impossible_rows", "monte_carlo_error")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
-    """What `compare` returns. `rows` counts the table it was given, `test_rows` those scored."""
+class Comparison(Data):
+    """What `compare` returns.
 
-    rows: int
-    test_rows: int
-    folds: int | None
-    features: list[str]
-    target: str | None
-    task: str
-    classes: list[str] | None
+    Attributes:
+        methods: A `Score` for each method and then each baseline. With several processes, a
+            method's name is "process: method".
+        verdict: The committee against the MAP network.
+        settings: The arguments and versions that repeat the run.
+        rows, test_rows: How many rows the table has, and how many were scored.
+        X, y, splits, tested: The training and then the test rows, and how they were used.
+        notes: What was assumed, and anything odd about the data or the fits.
+    """
+
     methods: dict[str, Score]
     verdict: Verdict
-    notes: list[str]
-    sequences: bool = False
+    settings: dict[str, Any]
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        """Each process's own verdict."""
+        scores: dict[str, dict[str, Score]] = {}
+        for name, score in self.methods.items():
+            if score.process is not None:
+                scores.setdefault(score.process, {})[name] = score
+        return {process: judge(own) for process, own in scores.items()}
+
+    @property
+    def reference(self) -> str:
+        """The method from which the table's differences are taken: the committee, if it ran."""
+        return self.verdict.committee or ranked(self.methods, baselines=False)[0]
 
     @property
     def backend(self) -> str:
         """The back end that ran the committee. Each method's score names its own."""
-        return self.methods["committee"].backend
+        return self.methods[self.reference].backend
+
+    def difference(self, method: str, other: str) -> Difference:
+        """One method's log loss less another's, paired by row: its mean and standard error."""
+        for name in (method, other):
+            if name not in self.methods:
+                raise ValueError(f"{name!r} is not one of the methods, {list(self.methods)}.")
+        return paired_difference(self.methods[method].row_losses, self.methods[other].row_losses)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each method. `difference` is its log loss less that of `reference`."""
+        return pd.DataFrame.from_dict(self._summaries(), orient="index").rename_axis("method")
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain values: what `ppmodels compare --json` prints."""
-        keys = ["log_loss", self._miss, "seconds", "backend", "converged", "impossible_rows"]
-        return {
-            "rows": self.rows,
-            "test_rows": self.test_rows,
-            "folds": self.folds,
-            "features": self.features,
-            "target": self.target,
-            "task": self.task,
-            "classes": self.classes,
-            "backend": self.backend,
-            "methods": {
-                name: {key: getattr(score, key) for key in keys}
-                for name, score in self.methods.items()
-            },
-            "verdict": asdict(self.verdict),
-            "notes": self.notes,
-        }
+        methods = self._summaries()
+        for name, score in self.methods.items():
+            methods[name]["diagnostics"] = score.diagnostics
+            if score.restarts is not None:
+                methods[name]["restarts"] = score.restarts.to_dict("records")
+        return _finite(
+            {
+                "rows": self.rows,
+                "test_rows": self.test_rows,
+                "folds": self.folds,
+                "features": self.features,
+                "target": self.target,
+                "task": self.task,
+                "classes": self.classes,
+                "backend": self.backend,
+                "methods": methods,
+                "reference": self.reference,
+                "verdict": asdict(self.verdict),
+                "remarks": self._remarks(),
+                "notes": self.notes,
+                "settings": self.settings,
+            }
+        )
 
     def __repr__(self) -> str:
         table = self._table()
         first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
         lines = [
-            "   ".join([name.ljust(first), *map(str.rjust, cells, others)])
+            "  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip()
             for name, *cells in table
         ]
-        parts = [self._heading(), "\n".join(lines), str(self.verdict), "\n".join(self.notes)]
-        return "\n\n".join(filter(None, parts))
+        parts = [[self._heading()], lines, [str(self.verdict)], self._remarks(), self.notes]
+        return "\n\n".join("\n".join(part) for part in parts if part)
 
     def _repr_html_(self) -> str:
         def tags(name: str, texts: list[str]) -> str:
@@ -69,12 +121,25 @@ class Comparison:
             # The classes stop MathJax from reading dollar signs in labels as mathematics.
             f'<div class="tex2jax_ignore mathjax_ignore">{tags("p", [self._heading()])}'
             f"<table><thead><tr>{tags('th', header)}</tr></thead><tbody>{rows}</tbody></table>"
-            f"<p>{tags('strong', [str(self.verdict)])}</p>{tags('p', self.notes)}</div>"
+            f"<p>{tags('strong', [str(self.verdict)])}</p>"
+            f"{tags('p', self._remarks() + self.notes)}</div>"
         )
 
-    @property
-    def _miss(self) -> str:
-        return "error" if self.task == "classify" else "rmse"
+    def _summaries(self) -> dict[str, dict[str, Any]]:
+        summaries = {}
+        for name, score in self.methods.items():
+            gap = self.difference(name, self.reference)
+            summaries[name] = {
+                **{key: getattr(score, key) for key in _MEASURES[self.task]},
+                "difference": gap.mean,
+                "standard_error": gap.standard_error,
+                **{key: getattr(score, key) for key in _DETAILS},
+                "baseline": score.process is None,
+            }
+        return summaries
+
+    def _remarks(self) -> list[str]:
+        return remarks(self.methods, self.verdict)
 
     def _heading(self) -> str:
         feature, rows = ("channel", "sequences") if self.sequences else ("feature", "rows")
@@ -87,18 +152,28 @@ class Comparison:
         scoring = f"{self.folds} folds" if self.folds else f"{self.test_rows} test {rows}"
         return (
             f"Predicting {target} ({values}) from {features}.\n"
-            f"{self.rows} {rows}; scored on {scoring}."
+            f"{self.rows} {rows}; scored on {scoring}; {self.backend} back end."
         )
 
     def _table(self) -> list[list[str]]:
-        style = ".1%" if self.task == "classify" else ".4g"
-        return [["method", self._miss, "log loss", "seconds", "back end"]] + [
-            [
-                name,
-                format(getattr(score, self._miss), style),
-                f"{score.log_loss:.4f}",
-                f"{score.seconds:.1f}",
-                score.backend,
-            ]
-            for name, score in self.methods.items()
-        ]
+        """The header, and a row of text for each method."""
+        columns = {key: _COLUMNS[key] for key in (*_MEASURES[self.task], "seconds")}
+        table = [["method", *(title for title, _ in columns.values())]]
+        table[0].insert(3, f"minus {self.reference}")
+        for name, summary in self._summaries().items():
+            row = [name, *(format(summary[key], style) for key, (_, style) in columns.items())]
+            gap = f"{summary['difference']:+.4f} ± {summary['standard_error']:.4f}"
+            row.insert(3, "" if name == self.reference else gap)
+            table.append(row)
+        return table
+
+
+def _finite(value: Any) -> Any:
+    """A copy that strict JSON can hold: None stands for NaN and for infinities."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _finite(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,6 +11,8 @@ from ppmodels.process import Process
 from ppmodels.sequences import Alphabet, alphabet_of, channel_names, pack, read_sequences
 from ppmodels.sizes import Sizes
 
+_MOST_POSITION_FEATURES = 2000
+
 
 def check_sequences(X: Any, X_test: Any, symbolic: bool | None) -> tuple[np.ndarray, list[str]]:
     """Return the training and then the test sequences, as objects, and their channels' names."""
@@ -67,3 +69,25 @@ def _why_unscorable(
         except ValueError:
             return "is longer than any in the other folds"
     return None
+
+
+def summarise_sequences(X: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """A row of numbers for each sequence, for the baselines.
+
+    It holds the log length, and each channel's mean and standard deviation or each symbol's share.
+    If the training sequences are symbols of one length, it also says which stands at each position.
+    """
+    alphabet, lengths = alphabet_of(list(X[training])), set(map(len, X[training]))
+    symbols = np.array(alphabet or (), dtype=object)
+    aligned = len(lengths) == 1 and max(lengths) * len(symbols) <= _MOST_POSITION_FEATURES
+    positions = max(lengths) if aligned else 0
+
+    def summary(sequence: np.ndarray) -> np.ndarray:
+        if alphabet is None:
+            return np.r_[np.log(len(sequence)), sequence.mean(0), sequence.std(0)]
+        is_symbol = sequence[:, None] == symbols
+        at_position = np.zeros((positions, len(symbols)))
+        at_position[: len(sequence)] = is_symbol[:positions]
+        return np.r_[np.log(len(sequence)), is_symbol.mean(0), at_position.ravel()]
+
+    return np.array([summary(sequence) for sequence in X])

@@ -30,6 +30,16 @@ def stratified_folds(strata: np.ndarray, folds: int, seed: int) -> list[Split]:
     return [Split(np.setdiff1d(rows, test), test) for test in tests]
 
 
+def shrink_training(split: Split, strata: np.ndarray, size: int, seed: int) -> Split:
+    """Keep a row of each stratum, then others in proportion. A larger size keeps these rows too."""
+    shuffled = np.random.default_rng(seed).permutation(split.training)
+    turns = np.empty(len(shuffled))
+    for stratum in np.unique(strata[shuffled]):
+        is_in = strata[shuffled] == stratum
+        turns[is_in] = np.arange(is_in.sum()) / is_in.sum()
+    return Split(np.sort(shuffled[np.argsort(turns, kind="stable")[:size]]), split.test)
+
+
 def note_rare_classes(codes: np.ndarray, classes: list[str], folds: int) -> list[str]:
     return [
         f"Class {name!r} has one row, which was always trained on and never tested."

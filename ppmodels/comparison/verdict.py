@@ -1,46 +1,204 @@
-"""The paired test of the committee against the MAP network."""
+"""The paired test of the committee against the MAP network, and what else a reader should know."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .scores import Score
+from .predictions import SMALLEST_PROBABILITY
+from .scores import Difference, Score, paired_difference
+
+_BASELINES = {
+    "frequencies": "the class frequencies",
+    "mean": "the mean",
+    "linear": "the linear model",
+    "forest": "the random forest",
+}
 
 
 @dataclass(frozen=True)
 class Verdict:
     """`difference` is the MAP network's log loss less the committee's, paired by row.
 
-    `winner` is "committee", "map" or "undecided"; a winner needs two standard errors.
-    `converged` says whether every committee did.
+    `winner` is "committee", "map" or "undecided"; a winner needs two standard errors. `map` and
+    `committee` name the scores compared: of several processes, the best of each. If either was not
+    run there is no difference. `converged` says whether the committee did, in every fold.
     """
 
     winner: str
-    difference: float
-    standard_error: float
+    difference: float | None
+    standard_error: float | None
     converged: bool
+    map: str | None
+    committee: str | None
+    sentence: str
 
     def __str__(self) -> str:
-        leader = "committee" if self.difference >= 0 else "MAP network"
-        margin = f"{abs(self.difference):.4f} ± {self.standard_error:.4f} nats a row"
-        if self.winner == "undecided":
-            sentence = (
-                f"Undecided: the {leader}'s log loss is lower by {margin}, "
-                "which is within two standard errors."
-            )
-        else:
-            sentence = f"The {leader} wins: its log loss is lower by {margin}."
-        if not self.converged:
-            sentence += " But the committee did not converge, so do not rely on this."
-        return sentence
+        return self.sentence
 
 
-def judge(single: Score, committee: Score) -> Verdict:
-    differences = single.row_losses - committee.row_losses
-    differences = differences[~np.isnan(differences)]
-    difference = float(differences.mean())
-    standard_error = float(differences.std(ddof=1) / np.sqrt(len(differences)))
-    winner = "undecided"
-    if abs(difference) > 2 * standard_error:
-        winner = "committee" if difference > 0 else "map"
-    return Verdict(winner, difference, standard_error, committee.converged)
+def judge(scores: Mapping[str, Score]) -> Verdict:
+    single, committee = _best(scores, "map"), _best(scores, "committee")
+    if single is None or committee is None:
+        converged = committee is None or scores[committee].converged
+        sentence = _without_a_contest(scores, converged)
+        return Verdict("undecided", None, None, converged, single, committee, sentence)
+
+    gap = paired_difference(scores[single].row_losses, scores[committee].row_losses)
+    names = ["MAP network", "committee"]
+    if single != "map":
+        names = [
+            f"{names[0]} of {scores[single].process}",
+            f"{names[1]} of {scores[committee].process}",
+        ]
+    loser, leader = names if gap.mean >= 0 else names[::-1]
+    if gap.is_clear:
+        rival = f" against the {loser}" if single != "map" else ""
+        sentence = f"The {leader} wins{rival}: its log loss is lower by {_margin(gap)}"
+    else:
+        sentence = (
+            f"Undecided: these rows cannot tell the {leader} from the {loser}, since its lead in "
+            f"log loss, {_margin(gap)}, is within two standard errors"
+        )
+    converged = scores[committee].converged
+    if not converged:
+        sentence += "; but the committee did not converge, so do not rely on this"
+    elif not scores[single].converged:
+        sentence += "; but the MAP network did not converge, so do not rely on this"
+    elif gap.is_clear and abs(gap.mean) < 2 * (scores[committee].monte_carlo_error or 0):
+        sentence += "; but that is within the committee's Monte Carlo noise, so raise num_samples"
+    return Verdict(winner_of(gap), *gap, converged, single, committee, f"{sentence}.")
+
+
+def with_restarts_judged(single: Score, committee: Score) -> Score:
+    """Add to the MAP's table of restarts the verdict that each would have led to."""
+    if single.restarts is None or single.restart_losses is None:
+        return single
+    gaps = [paired_difference(losses, committee.row_losses) for losses in single.restart_losses.T]
+    restarts = single.restarts.assign(
+        difference=[gap.mean for gap in gaps],
+        standard_error=[gap.standard_error for gap in gaps],
+        winner=[winner_of(gap) for gap in gaps],
+    )
+    return replace(single, restarts=restarts)
+
+
+def remarks(scores: Mapping[str, Score], verdict: Verdict) -> list[str]:
+    """What could change a reader's mind about the verdict."""
+    found = [_on_baselines(scores, verdict), _on_other_methods(scores, verdict)]
+    if verdict.committee and (noise := scores[verdict.committee].monte_carlo_error) is not None:
+        found.append(f"Monte Carlo noise in the committee's log loss is about ±{_number(noise)}.")
+    if verdict.map:
+        found.append(_on_restarts(scores[verdict.map]))
+    if len({score.process for score in scores.values()} - {None}) > 1:
+        found.append(
+            "The best processes were picked on the test rows, which flatters their scores."
+        )
+    return [remark for remark in found if remark]
+
+
+def note_doubtful_scores(scores: Mapping[str, Score], verdict: Verdict) -> list[str]:
+    judged = () if verdict.difference is None else (verdict.committee,)
+    return [
+        f"The {name} fit did not converge, so its scores are doubtful."
+        for name, score in scores.items()
+        if not score.converged and name not in judged
+    ] + [
+        f"The {name} fit gave probability 0 to the true label of {score.impossible_rows} of the "
+        f"test rows, so its log loss is really infinite. Each was counted as "
+        f"{SMALLEST_PROBABILITY:.1e}; the errors are the fairer comparison."
+        for name, score in scores.items()
+        if score.impossible_rows
+    ]
+
+
+def ranked(scores: Mapping[str, Score], *, baselines: bool) -> list[str]:
+    """The names of the baselines, or of all the rest, from the lowest log loss up."""
+    names = [name for name, score in scores.items() if (score.process is None) == baselines]
+    return sorted(names, key=lambda name: scores[name].log_loss)
+
+
+def _best(scores: Mapping[str, Score], method: str) -> str | None:
+    names = ranked(scores, baselines=False)
+    return next((name for name in names if scores[name].method == method), None)
+
+
+def winner_of(gap: Difference) -> str:
+    if not gap.is_clear:
+        return "undecided"
+    return "committee" if gap.mean > 0 else "map"
+
+
+def _without_a_contest(scores: Mapping[str, Score], converged: bool) -> str:
+    best, *others = ranked(scores, baselines=False)
+    sentence = "No verdict, which needs both 'map' and 'committee'"
+    if others:
+        gap = paired_difference(scores[others[0]].row_losses, scores[best].row_losses)
+        sentence += f": of those run, {best} leads {others[0]} by {_margin(gap)}{_caveat(gap)}"
+    return sentence + ("." if converged else "; and the committee did not converge.")
+
+
+def _on_baselines(scores: Mapping[str, Score], verdict: Verdict) -> str | None:
+    judged = ranked(scores, baselines=False)
+    if verdict.difference is not None:
+        judged = [name for name in judged if name in (verdict.map, verdict.committee)]
+    ours, baseline = judged[0], ranked(scores, baselines=True)[0]
+    gap = paired_difference(scores[ours].row_losses, scores[baseline].row_losses)
+    if gap.mean <= 0:
+        return (
+            f"The best cheap baseline, {_BASELINES[baseline]}, trails {ours} by "
+            f"{_margin(gap)}{_caveat(gap)}."
+        )
+    beaten = "every method run" if verdict.difference is None else "both"
+    return (
+        f"A cheap baseline, {_BASELINES[baseline]}, beats {beaten}: it leads {ours} by "
+        f"{_margin(gap)}{_caveat(gap)}."
+    )
+
+
+def _on_other_methods(scores: Mapping[str, Score], verdict: Verdict) -> str | None:
+    names, judged = ranked(scores, baselines=False), (verdict.map, verdict.committee)
+    if verdict.difference is None or names[0] in judged:
+        return None
+    better = next(name for name in names if name in judged)
+    gap = paired_difference(scores[better].row_losses, scores[names[0]].row_losses)
+    if not gap.is_clear:
+        return None
+    return f"The {names[0]} fit beats both: it leads {better} by {_margin(gap)}."
+
+
+def _on_restarts(single: Score) -> str | None:
+    if single.restarts is None or len(single.restarts) < 2:
+        return None
+    losses = single.restarts["log_loss"]
+    lowest, highest = f"{losses.min():.4f}", f"{losses.max():.4f}"
+    if lowest == highest:
+        return f"All {len(losses)} restarts of the MAP network score alike."
+    remark = (
+        f"The MAP network is the most probable of {len(losses)} restarts, whose log losses run "
+        f"from {lowest} to {highest}"
+    )
+    if "winner" not in single.restarts:
+        return f"{remark}."
+    counts = single.restarts["winner"].value_counts()
+    if len(counts) == 1:
+        return f"{remark}; each gives the same verdict."
+    outcomes = {"map": "win", "committee": "lose", "undecided": "be undecided"}
+    tally = ", ".join(f"{count} would {outcomes[winner]}" for winner, count in counts.items())
+    return f"{remark}. The verdict depends on the restart: {tally}."
+
+
+def _margin(gap: Difference) -> str:
+    return f"{_number(abs(gap.mean))} ± {_number(gap.standard_error)} nats a row"
+
+
+def _caveat(gap: Difference) -> str:
+    return "" if gap.is_clear else ", which could be chance"
+
+
+def _number(value: float) -> str:
+    return (
+        f"{value:.4f}"
+        if 5e-5 <= value < 1e6 or value == 0
+        else np.format_float_scientific(value, 1)
+    )

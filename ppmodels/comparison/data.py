@@ -1,0 +1,114 @@
+"""The user's inputs and targets, checked and dealt into training and test rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..process import Process
+from ..sequences import SequenceProcess
+from .inputs import check_table, check_targets, join_targets
+from .leaks import note_leaks
+from .sequences import check_sequences, keep_unscorable_in_training
+from .splits import Split, note_rare_classes, stratified_folds
+from .targets import as_classes, as_quantities, choose_task, note_similar_classes
+
+_DEFAULT_FOLDS = 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Data:
+    """`X` and `y` hold the training rows and then any test rows; classes are numbered in `y`."""
+
+    X: Any
+    y: np.ndarray
+    splits: list[Split]
+    rows: int
+    folds: int | None
+    features: list[str]
+    target: str | None
+    task: str
+    classes: list[str] | None
+    sequences: bool
+    notes: list[str]
+
+    @property
+    def tested(self) -> np.ndarray:
+        """The positions of the rows that were scored."""
+        return np.sort(np.concatenate([split.test for split in self.splits]))
+
+    @property
+    def test_rows(self) -> int:
+        return len(self.tested)
+
+
+def read_data(
+    processes: Sequence[Process],
+    X: Any,
+    y: Any,
+    test: tuple[Any, Any] | None,
+    folds: int | None,
+    task: str | None,
+    seed: int,
+) -> Data:
+    """The same rows and splits for every process. The first settles what is left to infer."""
+    first = processes[0]
+    if len({isinstance(process, SequenceProcess) for process in processes}) > 1:
+        raise ValueError("The processes must all take tables, or all take sequences.")
+    X_test, y_test = test or (None, None)
+    notes: list[str] = []
+    inputs: Any
+    if isinstance(first, SequenceProcess):
+        inputs, features = check_sequences(X, X_test, first._takes_symbols())
+    else:
+        inputs, notes = check_table(X, X_test)
+        features = list(inputs.columns)
+
+    rows = len(X)
+    vectors = task != "classify" and all(process.vector_targets for process in processes)
+    targets = check_targets(y, rows, "training", vectors=vectors)
+    names = [name for name in targets.columns if isinstance(name, str)]
+    if task is None:
+        task, assumption = choose_task(targets, min(processes, key=lambda p: len(p.tasks)))
+        notes.insert(0, assumption)
+    for process in processes:
+        process._check_task(task)
+    if test is not None:
+        held_out = check_targets(y_test, len(inputs) - rows, "test", vectors=vectors)
+        targets = join_targets(targets, held_out)
+
+    if task == "classify":
+        values, classes = as_classes(targets.iloc[:, 0], rows)
+        notes += note_similar_classes(classes)
+    else:
+        values, classes = as_quantities(targets), None
+    if not isinstance(first, SequenceProcess):
+        notes += note_leaks(inputs.iloc[:rows], values[:rows], task)
+
+    if test is not None:
+        splits = [Split(np.arange(rows), np.arange(rows, len(inputs)))]
+    else:
+        folds = _DEFAULT_FOLDS if folds is None else folds
+        splits = stratified_folds(values if classes else np.zeros(rows, dtype=int), folds, seed)
+        notes += note_rare_classes(values, classes, folds) if classes else []
+        for process in processes:
+            if isinstance(process, SequenceProcess):
+                splits, untested = keep_unscorable_in_training(process, inputs, splits)
+                notes += untested
+    if min(len(split.training) for split in splits) < 2:
+        raise ValueError("Each fold must leave at least two rows to train on. Use more folds.")
+
+    return Data(
+        X=inputs,
+        y=values,
+        splits=splits,
+        rows=rows,
+        folds=None if test is not None else len(splits),
+        features=features,
+        target=", ".join(names) or None,
+        task=task,
+        classes=classes,
+        sequences=isinstance(first, SequenceProcess),
+        notes=notes,
+    )

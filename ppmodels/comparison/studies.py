@@ -1,0 +1,164 @@
+"""Would the verdict hold with another prior, with more rows, or with a smaller committee?
+
+Each study takes the keyword arguments of `compare`, and returns a `Study`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import clone
+
+from ..inference.options import check_count
+from ..process import Process
+from ..processes.layers import check_prior_scale
+from .fits import take
+from .held_out import member_log_densities
+from .plan import Plan, run_plans
+from .predictions import floored
+from .result import Comparison
+from .scores import paired_difference
+from .splits import shrink_training
+from .study import LEARNT, Study
+from .verdict import winner_of
+
+__all__ = ["committee_sizes", "prior_scales", "training_sizes"]
+
+_FEWEST_ROWS = 10
+_SUBSETS = 64
+
+
+def prior_scales(
+    process: Process,
+    X: Any,
+    y: Any,
+    scales: Iterable[float | None] = (0.3, 1.0, 3.0, 10.0, None),
+    **settings: Any,
+) -> Study:
+    """The verdict at each `prior_scale` of the process. None lets the data set the scales."""
+    _check_one(process)
+    if "prior_scale" not in process.get_params():
+        raise ValueError(
+            f"{type(process).__name__} has no prior_scale to vary. To try other priors, give "
+            "compare a list of processes."
+        )
+    scales = _listed("scales", scales)
+    for scale in scales:
+        check_prior_scale(scale)
+    values: dict[Any, Any] = {s: s for s in sorted(float(s) for s in scales if s is not None)}
+    values |= {LEARNT: None} if None in scales else {}
+    processes = {
+        f"prior scale {label}": clone(process).set_params(prior_scale=scale)
+        for label, scale in values.items()
+    }
+    (result,) = run_plans([_plan(processes, X, y, settings)])
+    rows = [_row(result, name) for name in processes]
+    return Study(pd.DataFrame(rows, pd.Index(list(values), object, name="prior_scale")), [result])
+
+
+def training_sizes(
+    process: Process, X: Any, y: Any, sizes: Iterable[int] | None = None, **settings: Any
+) -> Study:
+    """The verdict when each fit has only so many rows; by default all, and halved up to 4 times.
+
+    The test rows stay the same, and each set of training rows holds the smaller ones.
+    """
+    _check_one(process)
+    plan = _plan(process, X, y, settings)
+    data = plan.data
+    least = len(data.classes) if data.classes else 2
+    most = min(len(split.training) for split in data.splits)
+    if sizes is None:
+        sizes = [most] + [most >> k for k in range(1, 5) if most >> k >= max(least, _FEWEST_ROWS)]
+    sizes = _counts(sizes, least)
+    if sizes[-1] > most:
+        raise ValueError(f"A fit has only {most} training rows, so sizes cannot hold {sizes[-1]}.")
+    strata = data.y if data.classes else np.zeros(len(data.y), dtype=int)
+    plans = []
+    for size in sizes:
+        splits = [shrink_training(split, strata, size, plan.options.seed) for split in data.splits]
+        plans.append(replace(plan, data=replace(data, splits=splits)))
+    results = run_plans(plans)
+    rows = [_row(result, *plan.processes) for result in results]
+    return Study(pd.DataFrame(rows, pd.Index(sizes, name="training_rows")), results)
+
+
+def committee_sizes(
+    process: Process, X: Any, y: Any, sizes: Iterable[int] | None = None, **settings: Any
+) -> Study:
+    """The score of so many members, picked at random from one committee; by default 1, 2, 4, ...
+
+    It is the mean over many picks, and the column `spread` is their standard deviation. The last
+    row is the whole committee, and sizes beyond that are left out.
+    """
+    _check_one(process)
+    wanted = [2**k for k in range(20)] if sizes is None else _counts(sizes, 1)
+    plan = replace(_plan(process, X, y, settings), keeps_every_fit=True)
+    (result,) = run_plans([plan])
+    sizes, row_losses, spreads = _smaller_committees(result, wanted, plan.options.seed)
+    rows = []
+    for losses, spread in zip(row_losses, spreads, strict=True):
+        gap = paired_difference(result.methods["map"].row_losses, losses)
+        verdict = {"difference": gap.mean, "standard_error": gap.standard_error}
+        smaller = {"committee": np.nanmean(losses), "winner": winner_of(gap), "spread": spread}
+        rows.append(_row(result, *plan.processes) | verdict | smaller)
+    return Study(pd.DataFrame(rows, pd.Index(sizes, name="members")), [result])
+
+
+def _smaller_committees(
+    result: Comparison, wanted: list[int], seed: int
+) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The sizes, each one's mean loss at each row, and the spread of its log loss."""
+    fits, rng = result.methods["committee"].estimators, np.random.default_rng(seed)
+    members = [next(iter(fit.posterior_.samples.values())).shape[:2].numel() for fit in fits]
+    sizes = np.array([size for size in wanted if size < min(members)] + [min(members)])
+    row_losses, totals = (
+        np.full((len(sizes), len(result.y)), np.nan),
+        np.zeros((_SUBSETS, len(sizes))),
+    )
+    for fit, count, (_, test) in zip(fits, members, result.splits, strict=True):
+        orders, means = [rng.permutation(count) for _ in range(_SUBSETS)], []
+        held_out = take(result.X, test, fit.process), result.y[test]
+        for log_q in member_log_densities(fit, fit.posterior_.samples, *held_out):
+            sums = torch.stack([log_q[order].logcumsumexp(0)[sizes - 1] for order in orders])
+            losses = floored(np.log(sizes)[:, None] - sums.numpy())
+            totals += losses.sum(2)
+            means.append(losses.mean(0))
+        row_losses[:, test] = np.concatenate(means, axis=1)
+    return sizes.tolist(), row_losses, (totals / result.test_rows).std(0, ddof=1)
+
+
+def _plan(process: Any, X: Any, y: Any, settings: dict[str, Any]) -> Plan:
+    plan = Plan.of(process, X, y, **settings)
+    if not all({"map", "committee"} <= set(methods) for methods in plan.methods.values()):
+        raise ValueError("A study follows the verdict, so it needs both 'map' and 'committee'.")
+    return plan
+
+
+def _row(result: Comparison, process: str) -> dict[str, Any]:
+    scores = [score for score in result.methods.values() if score.process in (process, None)]
+    verdict = result.verdicts[process]
+    judged = ("difference", "standard_error", "winner", "converged")
+    return {s.method: s.log_loss for s in scores} | {key: getattr(verdict, key) for key in judged}
+
+
+def _check_one(process: Any) -> None:
+    if not isinstance(process, Process):
+        raise TypeError(f"A study takes one Process, such as Network(), not {process!r}.")
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    listed = list(values) if isinstance(values, Iterable) else []
+    if not listed:
+        raise ValueError(f"{name} must list at least one value, not {values!r}.")
+    return listed
+
+
+def _counts(sizes: Iterable[int], least: int) -> list[int]:
+    sizes = _listed("sizes", sizes)
+    for size in sizes:
+        check_count("Each size", size, least)
+    return sorted(set(map(int, sizes)))
