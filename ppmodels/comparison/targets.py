@@ -16,7 +16,7 @@ _MOST_NUMBERED_CLASSES = 20
 _FEWEST_ROWS_PER_NUMBERED_CLASS = 3
 
 
-def infer_task(targets: pd.Series) -> tuple[str, str]:
+def infer_task(targets: pd.Series, remedy: str = "Set the task") -> tuple[str, str]:
     """Return the task, and a note that says what was assumed."""
     distinct = targets.nunique()
     if types.is_bool_dtype(targets) or isinstance(targets.dtype, pd.CategoricalDtype):
@@ -34,15 +34,17 @@ def infer_task(targets: pd.Series) -> tuple[str, str]:
         return "regress", "Assumed regression, because the target has fractional values."
     reason = f"because the target is {distinct} different whole numbers"
     if distinct <= few:
-        return "classify", f"Assumed classification, {reason}. Set the task to change that."
-    return "regress", f"Assumed regression, {reason}. Set the task to change that."
+        return "classify", f"Assumed classification, {reason}. {remedy} to change that."
+    return "regress", f"Assumed regression, {reason}. {remedy} to change that."
 
 
-def choose_task(targets: pd.DataFrame, process: "Process") -> tuple[str, str]:
+def choose_task(
+    targets: pd.DataFrame, process: "Process", remedy: str = "Set the task"
+) -> tuple[str, str]:
     """As `infer_task`, but within what the process can do."""
     if targets.shape[1] > 1:
         return "regress", "Assumed regression, because the target has several columns."
-    task, note = infer_task(targets.iloc[:, 0])
+    task, note = infer_task(targets.iloc[:, 0], remedy)
     if task in process.tasks or not is_real(targets.iloc[:, 0]):
         return task, note
     name = type(process).__name__

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -11,7 +12,7 @@ from pandas.api import types
 
 # Among text, "None", "Na" and "-" are more often names than gaps.
 GAPS = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
-_GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | {"-", "--", "–", "—", ".", "none", "n.a."}
+GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | {"-", "--", "–", "—", ".", "none", "n.a."}
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -35,10 +36,16 @@ def read_numbers(column: pd.Series) -> tuple[pd.Series, pd.Series]:
     if is_real(column):
         numbers = column.to_numpy(dtype=float, na_value=np.nan)
         return pd.Series(numbers, column.index, name=column.name), pd.Series(False, column.index)
+    if types.infer_dtype(column, skipna=False) == "string" and column.notna().all():
+        cells = column.to_numpy(dtype=object)
+        with suppress(ValueError):  # the quick way, for a column of nothing but numbers
+            numbers = np.where(cells == "", "nan", cells).astype(float)
+            if "_" not in "".join(cells):  # which Python allows within a number
+                return read_numbers(pd.Series(numbers, column.index, name=column.name))
     codes, distinct = pd.factorize(as_text(column).fillna(""))
     text = pd.Series(distinct, dtype=object).str.strip().str.lower().replace(_TRUTHS)
     is_number = pd.to_numeric(text, errors="coerce").notna()
-    is_word = ~is_number & ~text.isin(_GAPS_AMONG_NUMBERS)
+    is_word = ~is_number & ~text.isin(GAPS_AMONG_NUMBERS)
     # `to_numeric` may be a digit out in the last place.
     numbers = np.array([_float(cell) for cell in text.where(is_number, "nan")], dtype=float)
     return (
@@ -63,7 +70,7 @@ def match_categories(column: pd.Series, categories: Iterable[str]) -> pd.Series:
     def match(text: str) -> str | None:
         if text in known:
             return text
-        return None if text.strip() in GAPS else by_key.get(_key(text), text)
+        return None if text.strip() in GAPS else by_key.get(loosely(text), text)
 
     return map_distinct(as_text(column), lambda texts: [match(text) for text in texts])
 
@@ -78,10 +85,10 @@ def merge_spellings(text: pd.Series) -> tuple[pd.Series, list[list[str]]]:
 
 
 def spellings(names: Iterable[str]) -> dict[str, list[str]]:
-    """The names, grouped by what is left when case and spaces are ignored."""
+    """The names, grouped where they differ only in case or spaces."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(_key(name), []).append(name)
+        groups.setdefault(loosely(name), []).append(name)
     return groups
 
 
@@ -120,5 +127,6 @@ def _float(text: str) -> float:
         return np.nan
 
 
-def _key(name: str) -> str:
+def loosely(name: str) -> str:
+    """What is left of a name when case and spaces are ignored."""
     return "".join(unicodedata.normalize("NFC", name).casefold().split())

@@ -42,15 +42,18 @@ class Settled(NamedTuple):
     notes: list[str]
 
 
-def settle_columns(table: pd.DataFrame, remedy: str = _IN_PANDAS) -> Settled:
+def settle_columns(
+    table: pd.DataFrame, remedy: str = _IN_PANDAS, gap_remedy: str = "make it NaN"
+) -> Settled:
     """Type every column. One that already has the dtype "category" is taken as it is.
 
-    `remedy` says how the user declares the column `{name}` to be categories.
+    `remedy` says how the user declares the column `{name}` to be categories, and `gap_remedy`
+    how they declare a cell to be missing.
     """
     kept, dropped, notes = {}, {}, []
     for name, column in table.items():
         how = remedy.format(name=repr(name))
-        column, remarks = _typed(column, how)
+        column, remarks = _typed(column, how, gap_remedy)
         if holds := _unusable(column):
             dropped[name] = holds
             advice = "" if column.nunique() < 2 else f" To use it as categories, {how}."
@@ -78,7 +81,7 @@ def note_gaps(table: pd.DataFrame) -> list[str]:
     return notes
 
 
-def _typed(column: pd.Series, how: str) -> tuple[pd.Series, list[str]]:
+def _typed(column: pd.Series, how: str, gap_remedy: str) -> tuple[pd.Series, list[str]]:
     """The column as numbers, as text, or in its own dtype for categories and times."""
     if types.is_complex_dtype(column):
         raise ValueError(f"Complex data not supported, as in column {column.name!r}.")
@@ -90,7 +93,10 @@ def _typed(column: pd.Series, how: str) -> tuple[pd.Series, list[str]]:
         return column, []
     numbers, words = read_numbers(column)
     if not words.any() or _is_mistyped(numbers, column[words]):
-        problem = f"is text among numbers. Correct it or, if the column holds categories, {how}"
+        problem = (
+            f"is text among numbers. Correct it; or if it is a gap, {gap_remedy}; or if the column "
+            f"holds categories, {how}"
+        )
         return require_numbers(column, problem), []
     text = map_distinct(as_text(column), lambda ts: [None if t.strip() in GAPS else t for t in ts])
     text, groups = merge_spellings(text)

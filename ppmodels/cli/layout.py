@@ -1,0 +1,180 @@
+"""Find the table in a grid of cells: below any title, under its header, and above any footer."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppmodels.cli.grid import Grid
+from ppmodels.cli.header import has_header, is_word, numeric_columns
+from ppmodels.estimators.cells import listed, loosely
+
+_MOST_TITLE_LINES = 60
+_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+class Layout(NamedTuple):
+    cells: pd.DataFrame  # text, under distinct names, and indexed by line
+    named: bool  # if not, the names are the columns' numbers, from 1
+    unnamed: list[str]  # columns that the header leaves out, which go by their numbers
+    notes: list[str]
+
+
+def find_table(
+    grid: Grid,
+    header: bool | None,
+    expected: Sequence[str] | None = None,
+    *,
+    every_row: bool = False,
+) -> Layout:
+    """A row that holds most of the `expected` names is the header. They are None in training.
+
+    With `every_row`, a row of empty cells stays, so that results line up with the file.
+    """
+    notes = list(grid.notes)
+    filled = grid.cells[(grid.cells != "").any(axis=1)]
+    start = _row_of_names(filled, expected) if expected and header is not False else None
+    if start is None:
+        start = _count_titles(filled, grid.widths)
+    else:
+        header = True
+    if start:
+        notes.append(f"Skipped {_lines(filled[:start])}, above the table.")
+    rows = filled[start:]
+    named = has_header(rows) if header is None else header
+    names, body = (rows.iloc[0], rows[1:]) if named else (None, rows)
+    remarks = _remarks(body, names, grid, every_row)
+    if remarks.any():
+        notes.append(f"Skipped {_lines(body[remarks])}: a comment, total or further heading.")
+    body = body[~remarks]
+    if every_row:
+        blank = grid.cells.index.difference(filled.index)
+        first = rows.index[0] if named or start else 0
+        body = grid.cells.loc[body.index.union(blank[blank > first])]
+    if body.empty:
+        raise ValueError("There are no rows below the header.")
+    if names is not None:
+        names = _aligned(names, grid.widths, body)
+    notes += _check_widths(body, names, grid)
+    return _named(body, names, notes, trim=expected is None)
+
+
+def _row_of_names(rows: pd.DataFrame, expected: Sequence[str]) -> int | None:
+    wanted = {loosely(name) for name in expected}
+    found = [len(wanted & set(map(loosely, row))) for row in rows[:_MOST_TITLE_LINES].to_numpy()]
+    return int(np.argmax(found)) if max(found) > len(wanted) / 2 else None
+
+
+def _count_titles(rows: pd.DataFrame, widths: pd.Series) -> int:
+    """How many rows come before the header or, without one, before the data."""
+    top, lower = rows[:_MOST_TITLE_LINES], rows[min(len(rows) // 2, _MOST_TITLE_LINES) :]
+    used = [column for column in rows if (lower[column] != "").any()]
+    numeric, width = numeric_columns(lower), widths[lower.index].median()
+    sparse = None
+    for position, (line, row) in enumerate(top[:-1].iterrows()):
+        count, below = (row != "").sum(), top.iloc[position + 1]
+        is_comment = row[0].startswith("#") and not _heads(row, below, numeric)
+        is_set_apart = below.name > line + 1 and _is_heading(below, numeric)
+        is_full = count >= len(used) - (row[used[0]] == "" or widths[line] == width - 1)
+        if is_comment or (count == 1 and len(used) > 1 and not (is_full and row[0] == "")):
+            continue
+        if is_full and not (is_set_apart and (below != "").sum() >= count):
+            # Rows with gaps may be data, unless a header follows them.
+            return position if sparse is None or _is_heading(row, numeric) else sparse
+        is_short = widths[line] < width and not any(
+            row[c] and not is_word(row[c]) for c in used[:1]
+        )
+        if sparse is None and not is_full and not (is_short and count <= len(used) / 2):
+            sparse = position
+    return sparse if sparse is not None else len(top) - 1 if len(rows) == len(top) else 0
+
+
+def _is_heading(row: pd.Series, numeric: list[int]) -> bool:
+    return sum(is_word(row[column]) for column in numeric) > len(numeric) / 2
+
+
+def _heads(row: pd.Series, below: pd.Series, numeric: list[int]) -> bool:
+    """Whether a row that starts with # is a header, as NumPy writes it, or even data."""
+    if (row != "").sum() - (row[0] == "#") not in ((below != "").sum() - n for n in (0, 1)):
+        return False
+    return not _is_heading(below, numeric) and (bool(numeric) or row[0][1:2] != " ")
+
+
+def _remarks(body: pd.DataFrame, names: pd.Series | None, grid: Grid, every_row: bool) -> pd.Series:
+    """Which rows below the header are not data."""
+    if body.shape[1] == 1 or body.empty:
+        return pd.Series(False, body.index)
+    used = (body != "").any()
+    first, counts = body[used.idxmax()], (body != "").sum(axis=1)
+    numeric, width = numeric_columns(body), grid.widths[body.index].median()
+    remarks = first.str.startswith("#") & (grid.widths[body.index] != width)
+    if names is not None and numeric and _is_heading(names, numeric):
+        remarks |= (body == names).all(axis=1)
+        units = body.iloc[0][numeric]
+        remarks.iloc[0] |= len(body) > 3 and (
+            sum(map(is_word, units)) > max(1, len(numeric) / 2)
+            and all(is_word(cell) or cell in ("", "-", "1") for cell in units)
+        )
+    for line in body.index[:0:-1][:_MOST_TITLE_LINES]:
+        is_short = grid.widths[line] < width or (first.name in numeric and " " in first[line])
+        is_lone = counts[line] == 1 < counts.median() and (is_short or not every_row)
+        is_total = _TOTAL.fullmatch(first[line]) and (first == first[line]).sum() == 1
+        is_prose = grid.separator == " " and any(map(is_word, body.loc[line, numeric[:1]]))
+        if not (is_word(first[line]) and (is_lone or is_total or (is_prose and numeric))):
+            break
+        remarks[line] = True
+    return remarks
+
+
+def _aligned(names: pd.Series, widths: pd.Series, body: pd.DataFrame) -> pd.Series:
+    """The header over its columns: R leaves out the row names' cell, and NumPy adds a #."""
+    width, surplus = widths[names.name], body.iloc[:, min(widths[names.name], body.shape[1] - 1)]
+    if names[0] == "#" and (widths[body.index] == width - 1).all():
+        return names.shift(-1, fill_value="")
+    if (widths[body.index] == width + 1).all() and (surplus != "").any() and body[0].is_unique:
+        return names.shift(1, fill_value="")
+    return names.str.removeprefix("# ")
+
+
+def _check_widths(body: pd.DataFrame, names: pd.Series | None, grid: Grid) -> list[str]:
+    widths = grid.widths[body.index]
+    width = int(widths.mode().iloc[-1])
+    if names is not None:
+        named = int(np.flatnonzero(names != "").max(initial=0)) + 1
+        width = max(named, grid.widths[names.name] - (grid.separator == " "))
+    used = int(np.flatnonzero((body != "").any()).max(initial=0)) + 1
+    long = (body.iloc[:, width:] != "").any(axis=1)
+    short = widths < min(width, used)
+    if long.any() or (short.any() and grid.separator == " "):
+        line = (long if long.any() else short).idxmax()
+        raise ValueError(
+            f"Line {line} has {widths[line]} cells, but the table has {width} columns. Quote any "
+            "cell that holds the separator, and write NA for one that is missing."
+        )
+    if not short.any():
+        return []
+    return [f"Too few cells on {_lines(body[short])}: the last ones were taken as missing."]
+
+
+def _named(body: pd.DataFrame, names: pd.Series | None, notes: list[str], trim: bool) -> Layout:
+    if names is None:
+        used = np.flatnonzero((body != "").any())
+        body = body.iloc[:, used[0] : used[-1] + 1] if trim else body
+        numbers = [str(number + 1) for number in range(body.shape[1])]
+        return Layout(body.set_axis(numbers, axis=1), False, [], notes)
+    kept = (names != "") | (body != "").any()
+    written = [" ".join(name.split()) for name in names[kept].str.normalize("NFC")]
+    labels = pd.Index([name or f"column {n + 1}" for n, name in enumerate(written)])
+    if labels.has_duplicates:
+        raise ValueError(
+            f"Two columns are named {labels[labels.duplicated()][0]!r}. Rename one or, if "
+            f"{body.index.name} {names.name} is data, add --no-header."
+        )
+    unnamed = [label for label, name in zip(labels, written, strict=True) if not name]
+    return Layout(body.loc[:, kept].set_axis(labels, axis=1), True, unnamed, notes)
+
+
+def _lines(rows: pd.DataFrame) -> str:
+    return f"{rows.index.name}{'s' * (len(rows) > 1)} {listed(rows.index.tolist())}"

@@ -1,0 +1,80 @@
+"""`ppmodels predict`."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import typer
+from scipy.special import entr
+from sklearn.base import is_classifier
+
+from ppmodels.cli.data import Features, read_later
+from ppmodels.cli.reading import Form, Reading
+from ppmodels.estimators.cells import as_text
+from ppmodels.estimators.encoding import SequenceEncoding
+from ppmodels.estimators.saving import load, read_notes
+from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
+
+_INTERVAL = (0.05, 0.95)
+
+
+def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
+    """One row for each of the file's rows, or sequences, in their order."""
+    estimator = load(model)
+    encoding, notes = estimator._encoding, read_notes(model)
+    features, form = _features(encoding)
+    later = read_later(path, reading, Form(**notes["file"]) if "file" in notes else form, features)
+    X = later.X
+    things = "sequences" if features.sequences else "rows"
+    for line in [f"Read {path}: {len(X)} {things}.", *later.notes]:
+        typer.echo(line, err=True)
+    if features.symbols:
+        symbols = dict(zip(features.symbols, encoding.alphabet, strict=True))
+        X = [[symbols.get(text, text) for text in steps.iloc[:, 0]] for steps in X]
+    elif not features.sequences and not encoding.named:
+        X = X.reindex(columns=form.columns[:-1]).to_numpy()
+    table = (_classes if is_classifier(estimator) else _quantities)(estimator, X)
+    if later.order is not None:
+        table = table.iloc[later.order.to_numpy()]
+        table.insert(0, "sequence", later.order.index)
+    return table
+
+
+def _features(encoding: Any) -> tuple[Features, Form]:
+    """What the fit needs, and the form of a file for one that was saved from Python."""
+    if isinstance(encoding, SequenceEncoding):
+        names = encoding.input_names
+        symbols = as_text(pd.Series(encoding.alphabet or (), dtype=object)).tolist()
+        features = Features([], names, True, symbols) if symbols else Features(names, [], True)
+        return features, Form(["sequence", "step", *names, ""], bool(encoding.channels), "")
+    if encoding.columns is None:
+        raise ValueError("This model's process prepares its own inputs. Use pp.load, in Python.")
+    numbers, texts = (
+        [column.name for column in encoding.columns if column.kind == kind]
+        for kind in ("number", "category")
+    )
+    names = [column.name for column in encoding.columns]
+    named = encoding.named and names != [str(i) for i in range(len(names))]
+    return Features(numbers, texts, False), Form([*names, ""], named, "")
+
+
+def _classes(classifier: Any, X: Any) -> pd.DataFrame:
+    q, labels = classifier.predict_proba(X), classifier.classes_
+    return pd.DataFrame(
+        {
+            "prediction": labels[q.argmax(1)],
+            **{f"probability_{label}": q[:, c] for c, label in enumerate(labels)},
+            "entropy": entr(q).sum(1),
+            "ignorance": noise_and_ignorance(classifier, X)[1],
+        }
+    )
+
+
+def _quantities(regressor: Any, X: Any) -> pd.DataFrame:
+    mean, std = regressor.predict(X, return_std=True)
+    lower, upper = predictive_quantiles(regressor, X, _INTERVAL)
+    columns = {"prediction": mean, "std": std, "lower": lower, "upper": upper}
+    if mean.ndim == 1:
+        return pd.DataFrame(columns)
+    targets = range(mean.shape[1])
+    return pd.DataFrame({f"{n}_{t + 1}": v[:, t] for t in targets for n, v in columns.items()})

@@ -1,0 +1,31 @@
+"""What settles how a file is read: the user's flags, and what a training file was like."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's flags."""
+
+    target: str | None = None
+    task: str | None = None
+    drop: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    missing: Sequence[str] = ()
+    header: bool | None = None
+    decimal: str | None = None
+    encoding: str = "utf-8"
+    sheet: str | None = None
+    symbols: bool | None = None
+
+
+class Form(NamedTuple):
+    """What a later file must be told of the training file. It is saved with a model."""
+
+    columns: list[str]  # all of them, in order
+    named: bool
+    target: str | None
+    decimal: str | None = None
+    missing: Sequence[str] = ()
