@@ -43,9 +43,14 @@ def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.dev
 
 
 def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
-    with isolated(), tracing() as tracer:
-        z, variable = tracer.variable(example)
-        return tracer.read(function(z)), variable
+    def traced(skips_long: bool) -> tuple[Array, Array]:
+        with isolated(), tracing(skips_long=skips_long) as tracer:
+            z, variable = tracer.variable(example)
+            return tracer.read(function(z)), variable
+
+    with suppress(RuntimeError, IndexError):  # a later operation may refuse the zeros
+        return traced(skips_long=True)
+    return traced(skips_long=False)
 
 
 def _suits_blas(value: Array) -> bool:

@@ -10,22 +10,10 @@ from torch import Tensor
 from torch.distributions import Beta, Dirichlet, Distribution, Independent
 from torch.overrides import TorchFunctionMode
 
+from .census import Census
+
 _ELEMENTS_PER_CHUNK = 2**22
 _FILLS_AT_RANDOM = {"normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "bernoulli_"}
-
-
-class _LargestTensor(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.elements = 1
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.elements = max(self.elements, result.numel())
-        return result
 
 
 class _FreshNoise(TorchFunctionMode):
@@ -70,10 +58,10 @@ def map_rows(function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor) -> d
             return function(row)
 
     with torch.no_grad():
-        with _LargestTensor() as largest:
+        with Census() as census:
             first = function(rows[0])
         results = {name: x.new_empty((len(rows), *x.shape)) for name, x in first.items()}
-        chunk = max(1, _ELEMENTS_PER_CHUNK // largest.elements)
+        chunk = max(1, _ELEMENTS_PER_CHUNK // census.largest)
         batched = torch.vmap(with_fresh_noise, randomness="different")
         # vmap refuses control flow and some operations. A real fault is raised again below.
         with suppress(Exception), warnings.catch_warnings():

@@ -22,6 +22,7 @@ from torch.distributions import AffineTransform, Transform
 
 from .bijections import free_shape, onto
 from .bounds import bounded_log_prob
+from .census import LimitedGraph
 from .isolation import isolated
 from .promotion import Promotion
 
@@ -168,7 +169,7 @@ class LogJoint:
             self.size += shape.numel()
             return transform(torch.rand(shape))
 
-        with self.context(seed=0):
+        with self.context(seed=0), LimitedGraph():
             self.sites = sample_sites(self.run(discover))
         if not self.size:
             raise ValueError(
@@ -316,16 +317,19 @@ class LogJoint:
         return values
 
     def unconstrain(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
-        """The z at which each latent site has the value `choose(site)`."""
+        """The z at which each latent site has the value `choose(site)`. No data are touched."""
         parts = []
 
         def record(site: Site) -> Tensor:
             value = choose(site)
             parts.append(self.bijection(site).inv(value).reshape(-1))
+            if len(parts) == len(self.latents):
+                raise _AllSet
             return value
 
         with self.context(seed=seed):
-            self.run(record)
+            with suppress(_AllSet):
+                self.run(record)
             return torch.cat(parts)
 
 

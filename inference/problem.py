@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .batching import map_rows
 from .joint import LogJoint
+from .rows import RowJoint
 from .starts import Start
 
 
@@ -22,8 +23,8 @@ class Problem:
     backend: str
     seed: int
 
-    def joint(self, noncentred: Collection[str] = ()) -> LogJoint:
-        return LogJoint(self.model, self.rows, self.options, noncentred)
+    def joint(self, noncentred: Collection[str] = ()) -> RowJoint:
+        return RowJoint(self.model, self.rows, self.options, noncentred)
 
 
 def latent_values(joint: LogJoint, z: Tensor) -> dict[str, Tensor]:

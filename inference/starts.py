@@ -114,12 +114,12 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
     first = next(tried)
     with torch.no_grad():
         for z in chain([first], tried):
-            if z.isfinite().all() and joint(z).isfinite():
+            if z.isfinite().all() and (value := joint.total(joint.scored(z, seed=2))).isfinite():
                 found.append(z)
                 break
         if not found:
             raise _no_finite_point(joint, first)
-        _validate(joint, found[0])
+        _validate(joint, found[0], value)
         generator, radius = torch.Generator().manual_seed(seed), 1.0
         while len(found) < 3:
             z = found[0] + _uniform((joint.size,), radius, generator)
@@ -130,11 +130,11 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
     return torch.stack(found)
 
 
-def _validate(joint: LogJoint, z: Tensor) -> None:
+def _validate(joint: LogJoint, z: Tensor, with_another_seed: Tensor) -> None:
     validate = pyro.distributions.is_validation_enabled()
     trace = joint.scored(z, validate=validate, seed=1)
     value = joint.total(trace, validate=validate)
-    if not torch.isclose(value, joint.total(joint.scored(z, seed=2)), rtol=1e-12, atol=1e-12):
+    if not torch.isclose(value, with_another_seed, rtol=1e-12, atol=1e-12):
         raise ValueError(
             "The model's density differs between two runs at the same latent values. It draws "
             "random numbers outside pyro.sample (dropout, say), or keeps state between runs."

@@ -16,7 +16,9 @@ class Reference:
     def __init__(self, function: Function, points: Tensor) -> None:
         self.function, self.points = function, points
         with torch.no_grad():
-            self.values = torch.stack([function(z) for z in points])
+            values = [function(z) for z in points[:-1]]
+        last, self.gradient = _with_gradient(function, points[-1])
+        self.values = torch.stack([*values, last])
         self.tolerance = 1e-7 if points.dtype == torch.float64 else 1e-4
 
     def disagreement(self, density: Density) -> str | None:
@@ -43,11 +45,7 @@ class Reference:
         return None
 
     def _matches_autograd(self, gradient: Tensor) -> bool:
-        z = self.points[-1].clone().requires_grad_()
-        try:
-            with torch.enable_grad():
-                (expected,) = torch.autograd.grad(self.function(z), z)
-        except RuntimeError:  # in-place writes that autograd refuses and the graph does not mind
+        if (expected := self.gradient) is None:
             return False
         floor = 10 * self.tolerance * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())
         return torch.allclose(gradient, expected.double(), 100 * self.tolerance, floor, True)
@@ -76,6 +74,16 @@ class Reference:
         return any(error(step) <= allowed for step in (1e-5, 1e-3, 1e-7)) or bool(
             error(1e-3) <= allowed + self._rounding_error(z) / 1e-3
         )
+
+
+def _with_gradient(function: Function, z: Tensor) -> tuple[Tensor, Tensor | None]:
+    try:
+        with torch.enable_grad():
+            value = function(leaf := z.clone().requires_grad_())
+            return value.detach(), torch.autograd.grad(value, leaf)[0]
+    except RuntimeError:  # in-place writes that autograd refuses and the graph does not mind
+        with torch.no_grad():
+            return function(z), None
 
 
 def _direction(z: Tensor) -> Tensor:

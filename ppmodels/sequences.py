@@ -20,6 +20,7 @@ Alphabet = tuple[Any, ...]
 _SYMBOL_KINDS = {"string", "bytes", "integer", "boolean", "mixed-integer"}
 # A further group of lengths is compiled too, so it must save this many steps, and this share.
 _MOST_GROUPS, _LEAST_STEPS_SAVED, _LEAST_SHARE_SAVED = 4, 400, 0.08
+_VALUES_SAMPLED, _FEWEST_SAMPLED = 2**19, 64
 
 
 class SequenceProcess(Process):
@@ -82,6 +83,13 @@ def _length_groups(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
             break
         groups[best : best + 1] = np.split(groups[best], [savings[best].argmax() + 1])
     return groups
+
+
+def sample_of_rows(x: Tensor, seed: int) -> Tensor:
+    """The indices of enough sequences for a starting point: all, unless x is large."""
+    count = max(_VALUES_SAMPLED // x[0].numel(), _FEWEST_SAMPLED)
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
+    return order[:count].sort().values
 
 
 def unpack(x: Tensor) -> list[NDArray[Any]]:

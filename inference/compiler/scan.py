@@ -1,7 +1,8 @@
 """A loop over time that compiles to a real loop."""
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Self
 
 import torch
 from pyro.poutine.messenger import Messenger
@@ -13,8 +14,18 @@ from .trace import Tracer, active_tracer
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
+is_inside_scan = ContextVar("is_inside_scan", default=False)
+
 
 class _NoSites(Messenger):
+    def __enter__(self) -> Self:
+        self._token = is_inside_scan.set(True)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        is_inside_scan.reset(self._token)
+        super().__exit__(*error)
+
     def _pyro_sample(self, msg: Any) -> None:
         raise ValueError(
             f"The site {msg['name']!r} is inside the step of a scan. Sample before the scan, "

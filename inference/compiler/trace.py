@@ -3,17 +3,19 @@
 Only what depends on the chain is recorded. Everything else runs in torch and enters as data.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import NotLowerable, NotTraceable
 from .aten_indexing import INDEXING_RULES
@@ -26,6 +28,7 @@ from .rewrites import REWRITES
 from .structure import opaque
 
 MAX_OPERATIONS = 20_000
+_LONG_AXIS, _FEW_ROWS = 2**14, 7
 
 _RULES = POINTWISE_RULES | STRUCTURE_RULES | INDEXING_RULES | MATRIX_RULES
 _READS_SHAPE_ONLY = {"empty", "zeros", "ones", "full", "empty_strided"}
@@ -72,9 +75,9 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation would import torch's compiler, which takes seconds
 
-    def __init__(self) -> None:
+    def __init__(self, skips_long: bool) -> None:
         super().__init__()
-        self.memory = Memory()
+        self.memory, self.skips_long = Memory(), skips_long
         self._operations = 0
 
     @contextmanager
@@ -129,11 +132,21 @@ class Tracer(TorchDispatchMode):
                 reason += f" with these arguments ({error})"
         # Read first: the operation may overwrite its own operands.
         arrays = {id(x): self.memory.read(x) for x in flat if isinstance(x, Tensor)}
+        self._operations += 1
+        is_long = any(n >= _LONG_AXIS for x in arrays.values() for n in x.shape)
+        may_skip = self.skips_long and self._operations <= MAX_OPERATIONS and not is_in_place
+        if (
+            is_long
+            and may_skip
+            and name in _RULES
+            and (skipped := _without_running(name, func, args, kwargs, arrays))
+        ):
+            self.memory.write(*skipped)
+            return skipped[0]
         result = func(*args, **kwargs)
         written = args[0] if result is None and is_in_place else result
         outputs = [x for x in _items(written) if isinstance(x, Tensor)]
         values: Sequence[Array | None] = [None] * len(outputs)
-        self._operations += 1
         if self._operations > MAX_OPERATIONS:
             reason = f"a graph of over {MAX_OPERATIONS:,} operations (see `scan` for long loops)"
         elif outputs and outputs[0].numel() and (name in _RULES or name in _WRITES):
@@ -156,6 +169,30 @@ class Tracer(TorchDispatchMode):
             with self:
                 return _decompositions()[func](*args, **kwargs)
         return NotImplemented
+
+
+def _without_running(
+    name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], arrays: dict[int, Array]
+) -> tuple[Tensor, Array] | None:
+    """An operation's node, and zeros to stand for its result: untouched pages take no memory.
+
+    Torch sees only the first few rows, which settles the dtype and the other axes.
+    """
+
+    def cut(x: Tensor) -> Tensor:
+        return x[tuple(slice(_FEW_ROWS if n >= _LONG_AXIS else n) for n in x.shape)]
+
+    try:
+        like = func(*tree_map_only(Tensor, cut, args), **tree_map_only(Tensor, cut, kwargs))
+        if not isinstance(like, Tensor) or not like.numel():
+            return None
+        value = _lower(name, args, kwargs, arrays, like)
+    except (RuntimeError, IndexError, NotLowerable, TypeError):
+        return None
+    if like.shape != tuple(_FEW_ROWS if n >= _LONG_AXIS else n for n in value.shape):
+        return None
+    zeros = np.zeros(math.prod(value.shape) * like.element_size(), np.uint8)
+    return torch.from_numpy(zeros).view(like.dtype).view(value.shape), value
 
 
 def _items(x: Any) -> Sequence[Any]:
@@ -250,8 +287,9 @@ def is_readable(x: Tensor) -> bool:
 
 
 @contextmanager
-def tracing() -> Iterator[Tracer]:
-    tracer = Tracer()
+def tracing(*, skips_long: bool = False) -> Iterator[Tracer]:
+    """With `skips_long`, what depends on the chain may hold zeros in place of its true values."""
+    tracer = Tracer(skips_long)
     token = active_tracer.set(tracer)
     try:
         with torch.no_grad(), _Escapes(tracer.memory), tracer:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from ppmodels.processes.components import near_largest, relative_weights
 
 FORBIDDEN = -1e30  # −∞ would give NaN gradients
 _LONG = 128  # steps, past which a Python loop is slower than pairwise products
-_TERMS_AT_ONCE = 2**18
+_TERMS_AT_ONCE = 2**19
 
 Step = tuple[Tensor, ...]
 
@@ -83,7 +84,7 @@ def as_markov_chain(chain: Chain) -> tuple[Tensor, Tensor]:
 
 def row_of(table: Tensor, index: Tensor) -> Tensor:
     """table[..., index, :], with the dots broadcast against the shape of `index`."""
-    index = index.expand(torch.broadcast_shapes(index.shape, table.shape[:-2]))
+    index = index.expand(np.broadcast_shapes(index.shape, table.shape[:-2]))
     table = table.expand(*index.shape, *table.shape[-2:])
     rows = index[..., None, None].expand(*index.shape, 1, table.shape[-1])
     return table.gather(-2, rows).squeeze(-2)
@@ -122,7 +123,7 @@ def _scaled_total(chain: Chain) -> Tensor:
         return (following, carry[1] + torch.where(now[0], gain, 0.0)), None
 
     first, start = _carry(first, chain), first_shift - move_shift
-    shape = torch.broadcast_shapes(first.shape[:-1], chain.mask.shape[1:])
+    shape = torch.Size(np.broadcast_shapes(first.shape[:-1], chain.mask.shape[1:]))
     if shape.numel() == first.shape[:-1].numel():  # a running sum saves storing every gain
         return scan(adding_up, (first, start.expand(shape)), (chain.mask, *chain.steps))[0][1]
     # The sequences differ only in length, so one pass serves them all.
@@ -140,12 +141,14 @@ def _pairwise_total(chain: Chain) -> Tensor:
     for is_real, *inputs in zip(*blocks, strict=True):
         steps = chain.transition + chain.emission(*inputs)[..., None, :]
         steps = torch.where(is_real[..., None, None], steps, stay)
-        while len(steps) > 1:
-            products = (steps[:-1:2, ..., None] + steps[1::2, ..., None, :, :]).logsumexp(-2)
-            shift = near_largest(products, (-2, -1))  # small numbers keep their digits
-            products, total = products - shift, total + shift.sum((0, -2, -1))
-            steps = torch.cat([products, steps[-1:]]) if len(steps) % 2 else products
-        weights = (weights[..., None] + steps[0]).logsumexp(-2)
+        steps = steps.movedim(0, -1)  # torch is quick only along a long last axis
+        while steps.shape[-1] > 1:
+            early, late = steps[..., :-1:2].contiguous(), steps[..., 1::2].contiguous()
+            products = (early[..., None, :] + late[..., None, :, :, :]).logsumexp(-3)
+            shift = near_largest(products, (-3, -2))  # small numbers keep their digits
+            products, total = products - shift, total + shift.sum((-3, -2, -1))
+            steps = torch.cat([products, steps[..., 2 * early.shape[-1] :]], -1)
+        weights = (weights[..., None] + steps[..., 0]).logsumexp(-2)
         gain = weights.logsumexp(-1)
         weights, total = weights - gain[..., None], total + gain
     return total

@@ -19,7 +19,7 @@ from ppmodels.processes.fitted_hmm import FittedHMM
 from ppmodels.processes.hidden_chain import HiddenChain
 from ppmodels.processes.hidden_paths import FORBIDDEN
 from ppmodels.processes.hmm_probabilities import to_potentials, to_probabilities
-from ppmodels.sequences import SequenceProcess, by_length
+from ppmodels.sequences import SequenceProcess, by_length, sample_of_rows
 
 TOPOLOGIES = ("full", "left_to_right")
 
@@ -102,7 +102,10 @@ class HMM(SequenceProcess):
         sites["transition_shared"] = torch.eye(self.states)
         if not sizes.symbols:
             in_order = self.topology == "left_to_right"
-            fits = chain_start(x, c, sizes, self.states, self.covariance, in_order, seed)
+            some = sample_of_rows(x, seed)
+            fits = chain_start(
+                x[some], c[some], sizes, self.states, self.covariance, in_order, seed
+            )
             sites["log_width_level"] = fits["log_width"].mean()
             fits["log_width"] = fits["log_width"] - sites["log_width_level"]
             for name, value in fits.items():
