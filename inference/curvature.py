@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Categorical, Independent, MultivariateNormal, Normal
 
 from .jacobians import linearise
-from .joint import LogJoint
+from .joint import LogJoint, is_data
 
 _LARGEST_DENSE = 1500
 _ROWS_SAMPLED = 10_000
@@ -92,10 +92,7 @@ class Curvature(NamedTuple):
 
 def gauss_newton(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Curvature:
     """H = I + JᵀJ, for a search over scales: a long table is stood for by a sample of its rows."""
-    sample = sampled_rows(joint)
-    unit = prior_spread * math.sqrt(len(joint.args[0]) / len(sample.args[0]))
-    fixed = tuple(name for name, latent in joint.latents.items() if not unit[latent.span].any())
-    parts, is_square, _ = information(sample, z, lambda J: J.mul_(unit), _LARGEST_DENSE, fixed)
+    parts, is_square, _ = _sampled_information(joint, z, prior_spread)
     if is_square:
         factor = _factor(torch.stack(parts).sum(0))
         covariance = torch.cholesky_inverse(factor)
@@ -110,6 +107,39 @@ def gauss_newton(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Curvature:
     gamma = gamma.nan_to_num(1).clamp(0, 1)
     log_determinant = 2 * float(factor.diagonal().log().sum())
     return Curvature(gamma, log_determinant, float(gamma.sum()) - of_spread)
+
+
+def left_out_variance(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> float:
+    """The variance with which a row is predicted from the others, over that of its noise.
+
+    It is the mean of 1 / (1 − leverage), for a Gaussian head linearised at z.
+    """
+    parts, is_square, is_sketched = _sampled_information(joint, z, prior_spread)
+    if is_sketched or len(joint.args[0]) > _ROWS_SAMPLED:  # every row gets the mean leverage
+        (values,) = (site["value"].numel() for site in joint.sites.values() if is_data(site))
+        return values / max(values - gauss_newton(joint, z, prior_spread).gamma_of_mean, 1)
+    if not is_square:
+        J = torch.cat(parts)
+        remaining = torch.cholesky_inverse(_factor(J @ J.T)).diagonal()[: len(parts[0])]
+        return float(remaining.reciprocal().mean())
+    factor, leverages = _factor(torch.stack(parts).sum(0)), [z[:0]]
+    for (_, J), *_ in linearise(joint, z, fisher_outputs, _without_spread(joint, prior_spread)):
+        if J is None:
+            return 1.0
+        rows = (J * prior_spread).flatten(0, 1)
+        leverages.append(torch.linalg.solve_triangular(factor, rows.T, upper=False).square().sum(0))
+    return float((1 - torch.cat(leverages)).clamp(min=1e-12).reciprocal().mean())
+
+
+def _sampled_information(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Information:
+    sample = sampled_rows(joint)
+    unit = prior_spread * math.sqrt(len(joint.args[0]) / len(sample.args[0]))
+    fixed = _without_spread(joint, prior_spread)
+    return information(sample, z, lambda J: J.mul_(unit), _LARGEST_DENSE, fixed)
+
+
+def _without_spread(joint: LogJoint, spread: Tensor) -> tuple[str, ...]:
+    return tuple(name for name, latent in joint.latents.items() if not spread[latent.span].any())
 
 
 def sampled_rows(joint: LogJoint) -> LogJoint:

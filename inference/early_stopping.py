@@ -20,14 +20,14 @@ MOST_STEPS = 10_000
 _RATE = 0.01
 _STEPS_PER_CHECK, _CHECKS_PER_ROUND = 5, 20
 _PATIENCE = 200  # steps without a gain; more, once a long run has earned it
-_GAIN = 1e-3  # nats a row
+_GAIN, _GAIN_A_ROW = 1.0, 1e-3  # nats; chasing less would sharpen a separable fit without end
 _SHRUNK = 0.3  # of a draw from the prior: stopping early only regularises weights that start small
 
 
 def stop_early(
     problem: Problem, held_out: tuple[Tensor, ...], starts: int, progress: bool
 ) -> Posterior:
-    """Adam, from several starts. Stopping takes the place of the priors whose scales are declared."""
+    """Adam from several starts. Stopping takes the place of the priors with declared scales."""
     joint, seed = problem.joint(), problem.seed
     scales, points = Scales(joint, problem.scales), finite_points(joint, seed)
     held = hyperparameters(joint, points[0])
@@ -61,7 +61,7 @@ def stop_early(
                 step += _STEPS_PER_CHECK
                 scores = score(positions.contiguous())[0].nan_to_num(-math.inf) / len(held_out[0])
                 value, index = scores.max(0)
-                if value > best_score + _GAIN:
+                if value > best_score + max(_GAIN / len(held_out[0]), _GAIN_A_ROW):
                     best, best_score, best_step = positions[index], float(value), step
     advice = []
     if not best_step:

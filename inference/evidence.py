@@ -9,6 +9,7 @@ also covers weights with several scales, such as a layer's and an input's. Weigh
 the noise use up no residuals, so they are left out of N − Σγ.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.distributions import Independent, Normal, constraints
 
 from .batching import map_rows
-from .curvature import gauss_newton
+from .curvature import gauss_newton, left_out_variance, sampled_rows
 from .joint import LogJoint, Site, is_data, sample_sites
 
 _STEP = 1e-3  # of the finite differences in h
@@ -84,6 +85,7 @@ class Scales:
         self.weights = [name for name in self.scaled if name in joint.latents]
         self._noise = {name for name in scales if set(scales[name]) - set(self.weights)}
         self.is_scale = self.mask(self.names)
+        self._sample = sampled_rows(joint) if self._noise else self._one_row
 
     def mask(self, names: Collection[str]) -> Tensor:
         """Which coordinates of z belong to these sites."""
@@ -157,15 +159,40 @@ class Scales:
             change += move / (2 * move.abs().max()).clamp(min=1)
         return change / change.abs().max().clamp(min=1) @ moves  # γ is only local
 
+    def widening(self, z: Tensor) -> tuple[float, Tensor]:
+        """The factor by which errors on new rows exceed the noise, and the move that applies it.
+
+        The factor is 1 unless the weights' uncertainty outweighs the noise.
+        """
+        move, direction = torch.zeros_like(z), self.mask(self._noise).to(z)
+        if not self._noise:
+            return 1.0, move
+        variance = left_out_variance(self.joint, z, self.prior_spread(z))
+        if not 2 < variance < math.inf:
+            return 1.0, move
+
+        def log_noise(z: Tensor) -> Tensor:
+            with self.joint.context(z):
+                sites = sample_sites(self._sample.run_at(z)).values()
+                return next(site["fn"].stddev.log().mean() for site in sites if is_data(site))
+
+        wanted = log_noise(z) + math.log(variance) / 2
+        for _ in range(8):  # Newton's method: the site may be a variance, or be added to a floor
+            here = log_noise(z + move)
+            slope = (log_noise(z + move + _STEP * direction) - here) / _STEP
+            move += ((wanted - here) / slope).nan_to_num(0).clamp(-3, 3) * direction
+        return float((log_noise(z + move) - log_noise(z)).exp()), move
+
     def _terms(self, z: Tensor) -> dict[str, Tensor]:
         log_spreads, squares = [], []
+        share = len(self._sample.args[0]) / len(self.joint.args[0])
         with self.joint.context(z):
-            sites = sample_sites(self.joint.run_at(z))
+            sites = sample_sites(self._sample.run_at(z))
             for site in (sites[name] for name in self.scaled):
                 fn = site["fn"]
                 log_spread, square = fn.stddev.log(), ((site["value"] - fn.mean) / fn.stddev) ** 2
                 log_spreads.append((log_spread.mean() if is_data(site) else log_spread).flatten())
-                squares.append((square.sum() if is_data(site) else square).flatten())
+                squares.append((square.sum() / share if is_data(site) else square).flatten())
             scales = [sites[name] for name in self.names]
             log_jacobian = torch.stack([site["log_jacobian"].sum() for site in scales]).sum()
             priors = [site["fn"].log_prob(site["value"]).sum() for site in scales]

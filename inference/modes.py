@@ -1,8 +1,11 @@
 """Modes of a posterior over weights, from many starts at once, at scales set by the evidence.
 
 The joint mode over weights and their scales is degenerate, so the scales are never climbed.
+A long table is searched on a sample of its rows, and the modes found are then trained on all.
 """
 
+import copy
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +13,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .backends import build_density
+from .compiler.contract import Density
+from .curvature import sampled_rows
 from .evidence import Assessment, Scales, hyperparameters
+from .joint import LogJoint
 from .problem import Problem, latent_values
 from .samplers.driver import Chains
 from .samplers.lbfgs import Lbfgs
@@ -19,10 +25,13 @@ from .starts import finite_points, prior_points, starting_points
 _STEPS_PER_ROUND = 60
 _ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
 MOST_STEPS = _STEPS_PER_ROUND * (3 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
+_LONG_TABLE = 20_000  # rows
+_FINALISTS = 8  # one vector of chains
 
 
 @dataclass(frozen=True)
 class Modes:
+    z: Tensor
     samples: dict[str, Tensor]  # (starts, 1, ...), the best first
     log_density: Tensor
     backend: str
@@ -34,21 +43,19 @@ class Modes:
 
 class ModeSearch:
     def __init__(self, problem: Problem, starts: int, bar: tqdm) -> None:
-        joint, scales, seed, like = problem.joint(), problem.scales, problem.seed, problem.like
+        self._whole, scales, seed = problem.joint(), problem.scales, problem.seed
+        joint = sampled_rows(self._whole) if len(problem.rows[0]) > _LONG_TABLE else self._whole
         self.problem, self.joint, self.scales = problem, joint, Scales(joint, scales)
-        points = finite_points(joint, seed)
-        self.held = sorted(hyperparameters(joint, points[0]) - set(scales))
+        self._points = finite_points(joint, seed)
+        self.held = sorted(hyperparameters(joint, self._points[0]) - set(scales))
         self.is_fixed = self.scales.mask([*scales, *self.held])
-
-        def log_posterior(z: Tensor) -> Tensor:
-            return joint.total(joint.scored(z), jacobian=lambda site: False)
-
-        density = build_density(log_posterior, points.to(like), problem.backend)
+        density, like = self._density(joint), problem.like
         z = prior_points(joint, starts, seed, [*scales, *self.held], problem.start)
-        z = starting_points(density, z.to(like), points[0].to(like), seed)
+        z = starting_points(density, z.to(like), self._points[0].to(like), seed)
         self.chains = Chains(density, Lbfgs(), z, bar=bar)
         self._fixed = z[0].cpu().double()[self.is_fixed]
         self._well_determined: float | None = None
+        self._least_gain = -math.inf  # by the best start in a round, for the climb to go on
         self._move_to(self._positions())
 
     def best_mode(self) -> Modes:
@@ -58,14 +65,15 @@ class ModeSearch:
             self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
             self._climb(_LAST_ROUNDS // 4)
             self._set_scales()
-        return self._finish()
+        return self._on_all_rows(self._finish(), _FINALISTS)
 
     def independent_modes(self) -> Modes:
         """Set the scales, then train every network from a start of its own."""
         if self.scales.names:
             self._set_scales()
             self._move_to(self._fresh())
-        return self._finish()
+        modes = self._finish()
+        return self._on_all_rows(modes, len(modes.z))
 
     def mode_with_every_scale_free(self) -> Modes | None:
         """Go on from `best_mode` to relevance determination; None if it has already done that."""
@@ -76,6 +84,36 @@ class ModeSearch:
             return None
         self._set_scales(further[-1:])
         return self._finish(_ROUNDS_PER_UPDATE)
+
+    def widened(self, modes: Modes) -> tuple[dict[str, Tensor], float]:
+        """The modes with their noise widened to the errors expected on new rows, and the factor."""
+        factor, move = Scales(self._whole, self.problem.scales).widening(modes.z[0])
+        return latent_values(self.joint, (modes.z + move)[:, None]), factor
+
+    def _density(self, joint: LogJoint) -> Density:
+        def log_posterior(z: Tensor) -> Tensor:
+            return joint.total(joint.scored(z), jacobian=lambda site: False)
+
+        points = self._points.to(self.problem.like)
+        return build_density(log_posterior, points, self.problem.backend)
+
+    def _on_all_rows(self, modes: Modes, count: int) -> Modes:
+        """Train the best few on the whole of a long table, with one more update of the scales."""
+        if self.joint is self._whole:
+            return modes
+        whole = copy.copy(self)  # this search stays on its sample
+        whole.joint, whole.scales = self._whole, Scales(self._whole, self.problem.scales)
+        z, bar = modes.z[:count], self.chains.bar
+        whole.chains = Chains(self._density(self._whole), Lbfgs(), z, bar=bar)
+        whole._least_gain = 1e-4 * len(self._whole.args[0])
+        whole._move_to(z.clone())
+        if whole.scales.names:
+            now = whole._assess()
+            change = whole.scales.change(now, whole.scales.directions()[0])
+            whole._fixed = (now.z + change)[self.is_fixed]
+            whole._well_determined = now.well_determined
+            whole._move_to(whole._positions())
+        return whole._finish(_ROUNDS_PER_UPDATE)
 
     def _positions(self) -> Tensor:
         return self.chains.state.position.cpu().double().clone()
@@ -131,16 +169,18 @@ class ModeSearch:
             before = self.chains.state.log_density
             self.chains.run(_STEPS_PER_ROUND)
             gains = (self.chains.state.log_density - before).nan_to_num(0)
-            if (gains.max() < 1e-3) if everyone else (gains[self._best()] < 0.05):
+            is_level = gains.max() < 1e-3 if everyone else gains[self._best()] < 0.05
+            if is_level or gains[self._best()] < self._least_gain:
                 break
         return float(gains[self._best()])
 
     def _finish(self, rounds: int = _LAST_ROUNDS) -> Modes:
         gain = self._climb(rounds)
         values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
-        samples = latent_values(self.joint, self._positions()[order, None])
+        z = self._positions()[order]
         return Modes(
-            samples,
+            z,
+            latent_values(self.joint, z[:, None]),
             values,
             self.chains.density.backend,
             gain,

@@ -48,7 +48,7 @@ def fit_guide(
     members: int | None,
     progress: bool,
 ) -> Posterior:
-    """The guide is over z, with the declared weights non-centred. It starts at a trained network."""
+    """The guide starts at a trained network. The declared weights are non-centred."""
     scales, rows = Scales(problem.joint(), problem.scales), len(problem.rows[0])
     joint = problem.joint(noncentred=scales.weights)
     batch_size = min(batch_size or (rows if rows <= LARGEST_WHOLE else USUAL_BATCH), rows)

@@ -46,6 +46,7 @@ class Estimator(BaseEstimator):
     _evidence: Evidence | None = None
     _relevance: Tensor | None = None
     _restarts: tuple[Theta, Tensor] | None = None
+    _mode: Theta | None = None
 
     def __init__(
         self,
@@ -171,7 +172,7 @@ class Estimator(BaseEstimator):
             seed=_seed(self.random_state),
         )
         fit = fit_posterior(self.process_, x, c, self.sizes_, self._settings)
-        self.posterior_, self._restarts = fit.posterior, fit.restarts
+        self.posterior_, self._restarts, self._mode = fit.posterior, fit.restarts, fit.mode
         self._gaussian = self._evidence = self._relevance = None
         if self.method == "laplace" and fit.freed is not None:
             self._moderate(x, c)
@@ -183,8 +184,9 @@ class Estimator(BaseEstimator):
 
     def _moderate(self, x: Tensor, c: Tensor) -> None:
         """Turn a MAP fit into a Laplace fit."""
-        mode = self.posterior_
-        self._gaussian, found = gaussian_at(self.process_, self.sizes_, mode, x, c)
+        assert self._mode is not None
+        mode, free = self.posterior_, self.posterior_.diagnostics["fitted_sites"]
+        self._gaussian, found = gaussian_at(self.process_, self.sizes_, self._mode, free, x, c)
         scaling = self._target_scaling
         units = 0.0 if scaling is None else len(c) * float(scaling.scale.log().sum())
         self._evidence = replace(
@@ -204,9 +206,10 @@ class Estimator(BaseEstimator):
             "converged": mode.diagnostics["converged"] and not advice,
             "advice": mode.diagnostics["advice"] + advice,
             "well_determined": found.well_determined,
+            "noise_widened_by": 1.0,
             "curvature": found.curvature,
         }
-        self.posterior_ = Posterior(mode.samples, mode.backend, diagnostics)
+        self.posterior_ = Posterior(self._mode, mode.backend, diagnostics)
         self.posterior_.log_evidence = self._evidence.log_evidence
 
     def _moderated(self, X: Any, y: Any) -> Self:
@@ -284,7 +287,7 @@ class Estimator(BaseEstimator):
         return summarise(chunks, summary, len(x))
 
     def _summarise_predictive(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
-        """The same, for outputs whose equal mixture is the prediction: Laplace has a closed form."""
+        """The same for outputs whose equal mixture is the prediction: Laplace's closed form."""
         if laplace := self._laplace():
             return summarise(laplace.predictive_chunks(x), summary, len(x))
         return self._summarise(x, summary)

@@ -12,7 +12,7 @@ from ppmodels.inference.committee import draw_committee
 from ppmodels.inference.convergence import warn
 from ppmodels.inference.early_stopping import stop_early
 from ppmodels.inference.isolation import isolated
-from ppmodels.inference.modes import MOST_STEPS, Modes, ModeSearch
+from ppmodels.inference.modes import MOST_STEPS, ModeSearch
 from ppmodels.inference.posterior import Posterior
 from ppmodels.inference.problem import Problem
 from ppmodels.inference.progress import progress_bar
@@ -31,6 +31,7 @@ class Fit(NamedTuple):
 
     posterior: Posterior
     restarts: tuple[Theta, Tensor] | None = None  # a MAP fit's modes, and their log densities
+    mode: Theta | None = None  # the best, with the noise that the evidence set
     freed: Theta | None = None  # the mode once the evidence has set every scale on its own
 
 
@@ -114,12 +115,7 @@ def _modes(problem: Problem, settings: Settings, fixed: Theta) -> Fit:
             f"The network was still improving when training stopped (by {modes.last_gain:.2g} nats "
             "in its last round). Try a smaller network, or method='committee'."
         )
-    c, used = problem.rows[1], modes.well_determined or 0.0
-    if settings.method == "map" and c.is_floating_point() and used > c.numel() / 2:
-        advice.append(
-            f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its spread "
-            "is the noise alone, which will be too narrow on new rows. Use method='committee'."
-        )
+    shown, widening = search.widened(modes) if settings.method == "map" else (modes.samples, 1.0)
     warn(advice)
     scales = {*modes.scales_by_evidence, *modes.scales_held}
     diagnostics = {
@@ -131,19 +127,20 @@ def _modes(problem: Problem, settings: Settings, fixed: Theta) -> Fit:
         "held_at_prior_median": modes.scales_held,
         "fitted_sites": [name for name in modes.samples if name not in scales],
         "well_determined": modes.well_determined,
+        "noise_widened_by": widening,
     }
 
-    def best(found: Modes, count: int) -> Theta:
+    def best(samples: Theta, count: int) -> Theta:
         return _with_fixed(
-            {k: values[:count].clone() for k, values in found.samples.items()}, fixed
+            {name: values[:count].clone() for name, values in samples.items()}, fixed
         )
 
     finite = int(modes.log_density.isfinite().sum())
+    posterior = Posterior(best(shown, 1 if is_single else finite), modes.backend, diagnostics)
     if not is_single:
-        return Fit(Posterior(best(modes, finite), modes.backend, diagnostics))
-    restarts = best(modes, finite), modes.log_density[:finite]
-    posterior = Posterior(best(modes, 1), modes.backend, diagnostics)
-    return Fit(posterior, restarts, best(freed or modes, 1))
+        return Fit(posterior)
+    restarts = best(shown, finite), modes.log_density[:finite]
+    return Fit(posterior, restarts, best(modes.samples, 1), best((freed or modes).samples, 1))
 
 
 def _committee(

@@ -12,7 +12,6 @@ from ppmodels.estimators.members import member_log_density_chunks
 from ppmodels.inference.joint import LogJoint
 from ppmodels.inference.laplace import Evidence, Gaussian, approximate
 from ppmodels.inference.moderation import Outputs, linearised_outputs, member_noise
-from ppmodels.inference.posterior import Posterior
 from ppmodels.process import Process
 from ppmodels.sizes import Sizes
 
@@ -29,14 +28,13 @@ def weights_model(
 
 
 def gaussian_at(
-    process: Process, sizes: Sizes, mode: Posterior, x: Tensor, c: Tensor
+    process: Process, sizes: Sizes, mode: Samples, free: Collection[str], x: Tensor, c: Tensor
 ) -> tuple[Gaussian, Evidence]:
     """Around the network of a MAP fit. The evidence is that of the standardised c."""
-    joint = weights_model(process, sizes, mode.samples, mode.diagnostics["fitted_sites"], x, c)
-    z = joint.unconstrain(lambda site: mode.samples[site["name"]][0, 0])
+    joint = weights_model(process, sizes, mode, free, x, c)
+    z = joint.unconstrain(lambda site: mode[site["name"]][0, 0])
     gaussian, evidence = approximate(joint, z)
-    count = getattr(process, "_log_equivalent_modes", lambda sizes: None)
-    return gaussian, replace(evidence, log_equivalent_modes=count(sizes))
+    return gaussian, replace(evidence, log_equivalent_modes=process._log_equivalent_modes(sizes))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,120 @@
+"""Rank processes by their evidence, which needs no held-out rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from scipy.special import softmax
+
+from ppmodels.comparison.inputs import check_targets
+from ppmodels.comparison.targets import choose_task
+from ppmodels.estimators.classifier import Classifier
+from ppmodels.estimators.regressor import Regressor
+from ppmodels.inference.options import check_count
+from ppmodels.inference.parallel import run_tasks
+from ppmodels.inference.progress import progress_bar
+from ppmodels.process import Process
+
+ESTIMATORS: dict[str, type[Classifier | Regressor]] = {"classify": Classifier, "regress": Regressor}
+_COLUMNS = ["log_evidence", "log_likelihood", "log_occam_factor", "weights", "well_determined"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Ranking:
+    """Laplace fits of several processes to the same rows. `rank_by_evidence` makes one.
+
+    Attributes:
+        estimators: Each fitted estimator by its label, in the order given.
+    """
+
+    estimators: dict[str, Classifier | Regressor]
+
+    @property
+    def best(self) -> Classifier | Regressor:
+        """The fitted estimator with the greatest evidence; the first, in a tie."""
+        return max(self.estimators.values(), key=lambda fitted: fitted.evidence_.log_evidence)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each process, in the order given. `probability` is under equal priors."""
+        fits = list(self.estimators.values())
+        labels = pd.Index(list(self.estimators), name="process")
+        frame = pd.DataFrame([asdict(fitted.evidence_) for fitted in fits], labels)[_COLUMNS]
+        ranks = frame["log_evidence"].rank(method="first", ascending=False)
+        frame.insert(0, "rank", ranks.astype(int))
+        return frame.assign(
+            probability=softmax(frame["log_evidence"].to_numpy()),
+            converged=[fitted.posterior_.diagnostics["converged"] for fitted in fits],
+        )
+
+    def __repr__(self) -> str:
+        return self.to_frame().sort_values("rank").to_string(float_format="{:.2f}".format)
+
+    def _repr_html_(self) -> str:
+        table = self.to_frame().sort_values("rank").to_html(float_format="{:.2f}".format)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'
+
+
+def rank_by_evidence(
+    processes: Sequence[Process] | Mapping[Any, Process],
+    X: Any,
+    y: Any,
+    *,
+    task: str | None = None,
+    num_chains: int | None = None,
+    n_jobs: int | None = None,
+    progress: bool = True,
+    seed: int = 0,
+) -> Ranking:
+    """Fit each process with method="laplace", and rank them by the evidence for y given X.
+
+    The evidence is that of one mode: those that differ only by swapped or negated hidden units are
+    not counted. Differences of a nat or two are within the error of the approximation.
+
+    Args:
+        processes: Such as `[Network(h) for h in (1, 2, 4, 8)]`, or a dict from labels to them.
+        task: "classify" or "regress". None decides from y, as `compare` does.
+        num_chains: The restarts of each fit.
+        n_jobs: How many fits run at once, as in joblib.
+    """
+    named = _labelled(processes)
+    check_count("seed", seed, 0)
+    kind = ESTIMATORS[_task(task, y, next(iter(named.values())))]
+    estimators = [
+        kind(process, "laplace", num_chains=num_chains, progress=False, random_state=seed)
+        for process in named.values()
+    ]
+    for estimator in estimators:  # before any of the long fits
+        estimator._checked_process()
+    with progress_bar("evidence", len(named), progress) as bar:
+        tasks = [partial(estimator.fit, X, y) for estimator in estimators]
+        fits = run_tasks(tasks, n_jobs, on_done=lambda index: bar.update())
+    return Ranking(dict(zip(named, fits, strict=True)))
+
+
+def _labelled(processes: Sequence[Process] | Mapping[Any, Process]) -> dict[str, Process]:
+    if isinstance(processes, Process | str):
+        raise ValueError("processes must be a list or a dict, such as [Network(2), Network(8)].")
+    if isinstance(processes, Mapping):
+        pairs = [(str(label), process) for label, process in processes.items()]
+    else:
+        pairs = [(" ".join(repr(process).split()), process) for process in processes]
+    if not pairs:
+        raise ValueError("processes is empty: there is nothing to rank.")
+    named: dict[str, Process] = {}
+    for label, process in pairs:
+        if not isinstance(process, Process):
+            raise TypeError(f"Each of processes must be a Process, not {process!r}.")
+        if label in named:
+            raise ValueError(f"Two processes are both {label}. Give them labels, in a dict.")
+        named[label] = process
+    return named
+
+
+def _task(task: str | None, y: Any, process: Process) -> str:
+    if task is None:
+        return choose_task(check_targets(y, len(y), "", vectors=True), process)[0]
+    if task not in ESTIMATORS:
+        raise ValueError(f"task must be one of {list(ESTIMATORS)}, not {task!r}.")
+    return task
