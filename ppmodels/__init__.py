@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from . import plots as plots
     from .comparison import studies as studies
     from .comparison.compare import compare as compare
+    from .comparison.ranking import rank_by_evidence as rank_by_evidence
     from .comparison.report import write_report as write_report
     from .estimators.classifier import Classifier as Classifier
     from .estimators.objective import cross_entropy as cross_entropy
     from .estimators.objective import relative_entropy as relative_entropy
     from .estimators.objective import train_guide as train_guide
-    from .estimators.ranking import rank_by_evidence as rank_by_evidence
     from .estimators.regressor import Regressor as Regressor
     from .estimators.saving import load as load
     from .inference.compiler.scan import scan as scan
@@ -69,7 +69,7 @@ _MODULE_OF = {
     "learning_curves": ".version_spaces.curves",
     "load": ".estimators.saving",
     "log_density": ".inference.density",
-    "rank_by_evidence": ".estimators.ranking",
+    "rank_by_evidence": ".comparison.ranking",
     "relative_entropy": ".estimators.objective",
     "sample": ".inference.sampling",
     "scan": ".inference.compiler.scan",

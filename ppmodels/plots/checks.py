@@ -4,7 +4,6 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 
@@ -43,14 +42,11 @@ def class_numbers(classifier: Any, X: Any, y: Any) -> NDArray[np.intp]:
     """Each row's place in `classes_`."""
     labels = np.asarray(y, dtype=object).ravel()
     _check_rows(X, labels)
-    numbers = pd.Index(classifier.classes_, dtype=object).get_indexer(
-        pd.Index(labels, dtype=object)
-    )
-    if (numbers < 0).any():
-        raise ValueError(
-            f"y has the label {labels[numbers < 0][0]!r}, which was not seen in training."
-        )
-    return numbers
+    numbers = {label: c for c, label in enumerate(classifier.classes_)}
+    for label in labels:
+        if label not in numbers:
+            raise ValueError(f"y has the label {label!r}, which was not seen in training.")
+    return np.array([numbers[label] for label in labels], dtype=np.intp)
 
 
 def check_target(estimator: Any, target: int) -> None:

@@ -121,7 +121,10 @@ def _evaluate(classifier: "Classifier", plane: Slice, members: int) -> _Map:
         return torch.cat([dissent, classifier._log_mean(log_q), *each[drawn]], dim=1)
 
     points = np.stack(np.meshgrid(*plane.ticks(_TICKS)), axis=-1).reshape(-1, 2)
-    values = classifier._summarise(classifier._inputs(plane.rows(points)), summary).numpy()
+    x = classifier._inputs(plane.rows(points))
+    values = classifier._summarise(x, summary).numpy()
+    if classifier.method == "laplace":  # its prediction has a closed form, apart from its members
+        values[:, 1 : 1 + classes] = classifier._summarise_predictive(x, classifier._log_mean)
     # A floor, since a version space's members give probability 0.
     log_q = values[:, 1:].clip(-700).reshape(_TICKS, _TICKS, -1, classes)
     return _Map(log_q[:, :, 0], log_q[:, :, 1:], values[:, 0].reshape(_TICKS, _TICKS))

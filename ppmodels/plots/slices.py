@@ -180,7 +180,7 @@ def _position(table: pd.DataFrame, feature: Any) -> int:
 
 def _name(table: pd.DataFrame, column: int) -> str:
     name = table.columns[column]
-    return plain(name) if isinstance(name, str) else f"feature {name}"
+    return f"feature {column}" if str(name) == str(column) else plain(name)
 
 
 def _is_number(column: pd.Series) -> bool:

@@ -26,7 +26,6 @@ _METHODS = {
     "variational": "Variational fit",
     "early_stopping": "Early stopping",
 }
-_LONGEST_LABEL = 40
 
 
 def axes(ax: "Axes | None") -> "Axes":
@@ -38,11 +37,11 @@ def axes(ax: "Axes | None") -> "Axes":
     return pyplot.subplots(layout="constrained")[1]
 
 
-def plain(label: object) -> str:
+def plain(label: object, longest: int = 40) -> str:
     """A user's name or label, on one short line, in a form that matplotlib shows as it is."""
     text = "".join(c if c.isprintable() else " " for c in str(label))
-    if len(text) > _LONGEST_LABEL:
-        half = _LONGEST_LABEL // 2
+    if len(text) > longest:
+        half = longest // 2
         text = f"{text[:half]}…{text[1 - half :]}"
     # A legend leaves out whatever starts with an underscore, so a zero-width space goes first.
     return "\u200b" * text.startswith("_") + text.replace("$", r"\$")

@@ -9,7 +9,7 @@ from ppmodels.plots import style
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from ppmodels.estimators.ranking import Ranking
+    from ppmodels.comparison.ranking import Ranking
 
 
 def evidence(ranking: "Ranking", *, ax: "Axes | None" = None) -> "Axes":
@@ -17,12 +17,10 @@ def evidence(ranking: "Ranking", *, ax: "Axes | None" = None) -> "Axes":
 
     Each one's log evidence lies below its best fit's log likelihood by the Occam penalty.
     """
-    from ppmodels.estimators.ranking import Ranking
-
-    if not isinstance(ranking, Ranking):
+    table = ranking.to_frame() if hasattr(ranking, "to_frame") else None
+    if table is None or "log_evidence" not in table:
         raise TypeError(f"Give the result of rank_by_evidence, not a {type(ranking).__name__}.")
-    table, ax = ranking.to_frame(), style.axes(ax)
-    places = np.arange(len(table))
+    ax, places = style.axes(ax), np.arange(len(table))
     fit, support = table["log_likelihood"].to_numpy(float), table["log_evidence"].to_numpy(float)
     ax.plot(support, places, "o-", color=style.BLUE, zorder=3, label="log evidence")
     ax.hlines(places, support, fit, color=style.GREY, lw=3, label="Occam penalty")
