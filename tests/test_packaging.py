@@ -1,3 +1,5 @@
+import ast
+import html
 import json
 import os
 import shutil
@@ -8,6 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from sklearn.datasets import load_breast_cancer
 
 import ppmodels as pp
 
@@ -39,7 +42,7 @@ def modules(folder):
 
 
 @pytest.mark.parametrize("distribute", [as_wheel, as_git_url])
-def test_installed_demo_runs_beside_a_users_inference_module(tmp_path, distribute):
+def test_installed_command_runs_beside_a_users_inference_module(tmp_path, distribute):
     source, environment, home = (tmp_path / name for name in ["source", "environment", "home"])
     for name in ["ppmodels", "inference"]:
         ignore = shutil.ignore_patterns("__pycache__")
@@ -62,13 +65,37 @@ def test_installed_demo_runs_beside_a_users_inference_module(tmp_path, distribut
     home.mkdir()
     (home / "inference.py").write_text("raise SystemExit('imported the wrong inference')")
     variables = os.environ | {"PYTHONPATH": str(home)}
-    printed = run(environment / "bin/ppmodels", "demo", "--json", cwd=home, env=variables)
-    result = json.loads(printed)
+    command = ["demo"]
+    if distribute is as_git_url:  # one whole demo is enough
+        load_breast_cancer(as_frame=True).frame.to_csv(home / "table.csv", index=False)
+        command = ["compare", "table.csv", "--model", "linear", "--method", "map", "--folds", "2"]
+    command += ["--json", "--report", "report.html"]
+    result = json.loads(run(environment / "bin/ppmodels", *command, cwd=home, env=variables))
     assert result["backend"] == "native"
     # Guessing the commoner class gives 37%, and logistic regression about 3%.
-    assert all(method["error"] < 0.08 for method in result["methods"].values())
+    errors = {name: method["error"] for name, method in result["methods"].items()}
+    assert errors.pop("frequencies") > 0.3 and max(errors.values()) < 0.08
+    page = html.unescape((home / "report.html").read_text("utf-8"))
+    assert result["verdict"]["sentence"] in page and f"ppmodels {' '.join(command)}" in page
+    assert "Not drawn" not in page
 
 
 @pytest.mark.parametrize("name", pp.__all__)
 def test_public_names_load(name):
     assert getattr(pp, name).__name__.rpartition(".")[2] == name
+
+
+def test_importing_the_package_loads_nothing_slow_and_its_plots_choose_no_back_end():
+    code = """
+import sys, ppmodels
+assert not {"torch", "numpy", "pandas", "matplotlib"} & set(sys.modules)
+ppmodels.plots
+assert not {"torch", "matplotlib.pyplot"} & set(sys.modules)
+"""
+    run(sys.executable, "-c", code)
+
+
+def test_type_checkers_see_the_same_names():
+    imports = ast.walk(ast.parse(Path(pp.__file__).read_text()))
+    declared = {node.asname for node in imports if isinstance(node, ast.alias) and node.asname}
+    assert declared == set(pp.__all__)
