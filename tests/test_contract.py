@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from saved.round_trip import reloaded
 from sklearn.base import clone
 from typer.testing import CliRunner
 
 import ppmodels as pp
-from ppmodels.cli.commands import FAMILIES, app
+from ppmodels.cli.commands import app
+from ppmodels.cli.families import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 
@@ -116,7 +118,7 @@ def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated
 
 
 @pytest.mark.parametrize(("name", "method", "objective"), FITS)
-def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulated):
+def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulated, tmp_path):
     (process, sizes), data = CASES[name], simulated(name)
     kind = pp.Classifier if sizes.classes else pp.Regressor
     estimator = clone(kind(process, method, objective=objective, random_state=0, **SHORT))
@@ -134,6 +136,9 @@ def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulat
     assert estimator.predict(X).shape == estimator.votes(X).shape[1:] == y.shape
     twin = pickle.loads(pickle.dumps(estimator))
     np.testing.assert_allclose(twin.log_predictive(X[7:9], y[7:9]), scores[7:9], atol=1e-9)
+    loaded = reloaded(estimator, tmp_path / "model")
+    np.testing.assert_array_equal(loaded.log_predictive(X, y), scores)
+    np.testing.assert_array_equal(loaded.votes(X[:5]), estimator.votes(X[:5]))
 
 
 def as_table(X, y):

@@ -95,7 +95,8 @@ def _one_blas_thread() -> Iterator[None]:
     global _callers
     with _LOCK:
         if not _callers:
-            _blas_limits.enter_context(_libraries("blas").limit(limits=1))
+            limits = _in_passing_thread(lambda: _libraries("blas").limit(limits=1))
+            _blas_limits.callback(_in_passing_thread, limits.restore_original_limits)
         _callers += 1
     try:
         yield
@@ -104,6 +105,12 @@ def _one_blas_thread() -> Iterator[None]:
             _callers -= 1
             if not _callers:
                 _blas_limits.close()
+
+
+def _in_passing_thread(function: Callable[[], Any]) -> Any:
+    """threadpoolctl lets no other thread change a limit while the one that set it is alive."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 @cache

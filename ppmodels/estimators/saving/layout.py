@@ -46,8 +46,12 @@ _EVIDENCE = _Fields(
     "log_evidence log_likelihood log_occam_factor weights well_determined log_equivalent_modes "
     "curvature",
 )
-# Not the device, which the machine that loads the file may lack.
-_FIT = _Fields(Settings, "method objective sampler num_chains num_warmup num_samples seed")
+# Nothing about the machine: the one that loads the file may lack that device.
+_FIT = _Fields(
+    Settings,
+    "method objective sampler num_chains num_warmup num_samples validation_fraction guide "
+    "batch_size seed",
+)
 _POSTERIOR = ("statistics", "seconds", "log_evidence", "log_evidence_error")
 
 
@@ -55,6 +59,7 @@ def write_state(estimator: Any) -> Record:
     """All but the processes."""
     arguments = estimator.get_params(deep=False)
     del arguments["process"]
+    arguments["device"] = str(arguments["device"])
     if not isinstance(arguments["random_state"], Integral | None):
         arguments["random_state"] = estimator._settings.seed
     posterior = estimator.posterior_
@@ -137,7 +142,7 @@ def _read_target(estimator: Any, record: Record) -> None:
 
 
 def _write_laplace(estimator: Any) -> Record | None:
-    if getattr(estimator, "_gaussian", None) is None:
+    if estimator._gaussian is None:
         return None
     return {
         "gaussian": _GAUSSIAN.write(estimator._gaussian),
