@@ -280,9 +280,11 @@ def test_folds_over_sequences_set_aside_those_that_cannot_be_scored():
     rng, y = np.random.default_rng(0), np.arange(30) % 2
     X = ["".join(rng.choice(["a", "b"], 5, p=[[0.9, 0.1], [0.1, 0.9]][c])) for c in y]
     X[4], X[7], X[9] = "aaz", "b" * 9, "b"
-    result = pp.compare(pp.HMM(1, position_dependent=True), X, y, folds=2, **QUICK)
+    process = pp.HMM(1, position_dependent=True)
+    result = pp.compare(process, X, y, folds=2, methods=["map"], **QUICK)
     assert np.isnan(result.methods["map"].row_losses).nonzero()[0].tolist() == [4, 7]
-    assert result.methods["committee"].error < 0.15
+    assert result.methods["map"].error < 0.15
+    assert result.methods["linear"].error < 0.15
     assert "2 of the sequences could not be tested" in str(result)
     assert "30 sequences; scored on 2 folds" in str(result)
 
@@ -351,6 +353,7 @@ NAMED = pd.DataFrame(X6, columns=["u", "v"])
         ({"y": ["a"] * 6}, "only one class, 'a'"),
         ({"y": list("abcdef")}, "most occur once"),
         ({"y": list("0101?1")}, "mixes numbers with text such as '\\?'"),
+        ({"y": [2.5] * 6}, "one value in every row"),
         ({"task": "regress"}, "numeric target"),
         ({"task": "cluster"}, "'classify' or 'regress'"),
         ({"folds": 1}, "from 2 to 6"),

@@ -112,7 +112,11 @@ def test_doubts_about_either_fit_qualify_the_verdict():
 
 @pytest.mark.parametrize(
     ("t", "words", "is_chance"),
-    [(-5, "random forest, beats both", False), (-1, "beats both", True), (5, "trails", False)],
+    [
+        (-5, "random forest, beats both", False),
+        (-1, "is ahead of both", True),
+        (5, "trails", False),
+    ],
 )
 def test_a_baseline_that_beats_both_is_named(t, words, is_chance):
     rng = np.random.default_rng(0)

@@ -42,7 +42,7 @@ def test_each_prior_scale_is_fitted_and_judged():
     assert table["committee"][0.05] > table["committee"]["learnt"] + 0.1
     np.testing.assert_allclose(table["difference"], table["map"] - table["committee"])
     np.testing.assert_allclose(plotted(study, "map"), np.c_[[0.05, 3], table["map"].iloc[:2]])
-    assert "By prior scale: " in str(study)
+    assert "A cheap baseline leads both at 0.05" in str(study)
     assert f"<td>{table['map'][3.0]:.4f}</td>" in study._repr_html_()
 
 

@@ -83,6 +83,8 @@ def read_data(
         notes += note_similar_classes(classes)
     else:
         values, classes = as_quantities(targets), None
+        if (values[:rows] == values[0]).all(0).any():
+            raise ValueError("A target has one value in every row, so there is nothing to predict.")
     if not isinstance(first, SequenceProcess):
         notes += note_leaks(inputs.iloc[:rows], values[:rows], task)
 

@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
 from ..inference.errors import ConvergenceWarning
-from ..inference.hearing import heard_warnings
+from ..inference.hearing import Heard, heard_warnings
 from ..inference.parallel import run_tasks, worker_count
 from ..inference.progress import progress_bar, reporting_to
 from ..process import Process
@@ -135,7 +135,7 @@ def _fit_baselines(
 
 def _warn_once(folds: list[tuple[str, Fold]]) -> None:
     """Advice on convergence quotes each fit's own figures, so its opening words identify it."""
-    distinct = {}
+    distinct: dict[object, Heard] = {}
     for method, fold in folds:
         for warning in fold.warnings:
             is_advice = issubclass(warning.category, ConvergenceWarning)

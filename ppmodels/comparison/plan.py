@@ -14,7 +14,7 @@ from .baselines import BASELINES
 from .data import Data, read_data
 from .fits import Job, baseline_job, method_jobs, run_jobs
 from .result import Comparison
-from .scores import Fold, pool
+from .scores import Fold, Score, pool
 from .verdict import judge, note_doubtful_scores, with_restarts_judged
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
@@ -84,7 +84,7 @@ class Plan:
 
     def comparison(self, folds: Mapping[tuple[str | None, str], list[Fold]]) -> Comparison:
         """From the folds of each process's each method."""
-        scores = {}
+        scores: dict[str, Score] = {}
         for process, methods in [*self.methods.items(), (None, BASELINES[self.data.task])]:
             own = {
                 method: pool(method, process, folds[process, method], self.data.y, self.data.splits)

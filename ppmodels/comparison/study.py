@@ -78,6 +78,11 @@ class Study:
             for winner, run in groupby(self._table["winner"].items(), key=lambda row: row[1])
         ]
         summary = f"By {self._setting}: {'; '.join(runs)}."
+        baseline = self._table[list(BASELINES[self.comparisons[0].task])].min(axis=1)
+        if len(
+            beaten := self._table.index[baseline < self._table[["map", "committee"]].min(axis=1)]
+        ):
+            summary += f" A cheap baseline leads both at {', '.join(map(_shown, beaten))}."
         if len(doubtful := self._table.index[~self._table["converged"]]):
             summary += f" The committee did not converge at {', '.join(map(_shown, doubtful))}."
         return summary

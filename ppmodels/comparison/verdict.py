@@ -151,8 +151,8 @@ def _on_baselines(scores: Mapping[str, Score], verdict: Verdict) -> str | None:
         )
     beaten = "every method run" if verdict.difference is None else "both"
     return (
-        f"A cheap baseline, {_BASELINES[baseline]}, beats {beaten}: it leads {ours} by "
-        f"{_margin(gap)}{_caveat(gap)}."
+        f"A cheap baseline, {_BASELINES[baseline]}, {'beats' if gap.is_clear else 'is ahead of'} "
+        f"{beaten}: it leads {ours} by {_margin(gap)}{_caveat(gap)}."
     )
 
 
