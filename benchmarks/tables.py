@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import ppmodels as pp
-from ppmodels.comparison.scores import score
+from ppmodels.comparison.fits import score
 from ppmodels.comparison.splits import Split
 
 TRIAL = {

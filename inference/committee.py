@@ -2,33 +2,45 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .backends import build_density
+from .chain_groups import ChainGroups, Recipe
 from .convergence import judge_steps
 from .diagnostics import mixing
 from .errors import ConvergenceWarning
 from .evidence import Scales
+from .joint import LogJoint
 from .posterior import Posterior
 from .problem import Problem, latent_values
 from .progress import progress_bar
-from .samplers.adam import Adam
-from .samplers.driver import Chains
+from .samplers.base import Sampler
 from .samplers.mclmc import Mclmc
 from .samplers.nuts import Nuts
 from .starts import finite_points, prior_points, starting_points
 
 MEMBERS = 1024
-TRAINING_STEPS = 300
 R_HAT_BELOW, ESS_ABOVE = 1.1, 100
 # A default run that has nearly converged is doubled; one in separate modes would not gain by it.
 _LONGEST, _WORTH_DOUBLING = 4, 1.3
-# Each sampler, with its default warm-up and draws.
-SAMPLERS = {"mclmc": (Mclmc(), 400, 768), "nuts": (Nuts(), 300, 256)}
+_WORTH_SETTLING = 0.02  # nats a row
+
+
+class Defaults(NamedTuple):
+    sampler: Sampler
+    warmup: int
+    draws: int
+    gradients_per_draw: int  # as a rule
+
+
+SAMPLERS = {
+    "mclmc": Defaults(Mclmc(keeps_adapting=True), 400, 768, 8),
+    "nuts": Defaults(Nuts(), 300, 256, 100),
+}
 
 
 def draw_committee(
@@ -39,32 +51,37 @@ def draw_committee(
     warmup: int | None,
     draws: int | None,
     progress: bool,
+    n_jobs: int | None = None,
 ) -> Posterior:
-    """`predictions` maps samples to (members, rows) numbers, on which convergence is judged."""
+    """`predictions` maps samples to (members, rows) numbers, on which convergence is judged.
+
+    Lengths that are left at None grow for as long as that pays, up to a limit.
+    """
     scales, seed = Scales(problem.joint(), problem.scales), problem.seed
     joint = problem.joint(noncentred=scales.weights)
     sampler_name = sampler_name if joint.size > 1 else "nuts"  # MCLMC needs two dimensions
-    sampler, usual_warmup, usual_draws = SAMPLERS[sampler_name]
-    most = draws or _LONGEST * usual_draws
-    warmup, draws = usual_warmup if warmup is None else warmup, draws or usual_draws
+    usual = SAMPLERS[sampler_name]
+    may_settle, most = warmup is None and draws is None, draws or _LONGEST * usual.draws
+    warmup, draws = usual.warmup if warmup is None else warmup, draws or usual.draws
     thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
 
     points = finite_points(joint, seed).to(problem.like)
     density = build_density(joint, points, problem.backend)
     z = prior_points(joint, count, seed, scales.names, problem.start).to(problem.like)
     z = starting_points(density, z, points[0], seed)
-    with progress_bar("training", TRAINING_STEPS, progress) as bar:
-        training = Chains(density, Adam(), z, bar=bar)
-        training.run(TRAINING_STEPS)
-    with progress_bar("committee", warmup + draws, progress) as bar:
-        z = training.state.position
-        chains = Chains(density, sampler, z, np.random.SeedSequence(seed), bar)
-        sampler.warm_up(chains, warmup)
-        if isinstance(sampler, Mclmc):
-            # A network can drift into a sharper region long after warm-up. The step size follows,
-            # but over hundreds of steps, so that it does not depend on where the chain is now.
-            chains.set(adapting=True, adapted_steps=1e5)
-        z = chains.run(draws // thin, thin, ("position",))["position"]
+    is_trained = _all_but_prior_scales(problem, joint)
+    recipe = Recipe(
+        problem, scales.weights, points, is_trained, usual.sampler, usual.gradients_per_draw
+    )
+    with progress_bar("committee", recipe.training_cost + warmup + draws, progress) as bar:
+        chains, kept = ChainGroups(recipe, density, z, n_jobs, bar), draws // thin
+        run = chains.run(warmup, kept, thin)
+        while may_settle and 2 * draws <= most and _is_settling(run, len(problem.rows[0])):
+            # All the draws so far become warm-up, and the metric is learnt again where they ended.
+            bar.total += 3 * draws
+            run = chains.run(draws, kept, 2 * thin)
+            warmup, draws, thin = warmup + 2 * draws, 2 * draws, 2 * thin
+        z = run["position"]
         while True:
             samples = latent_values(joint, z)
             values = predictions(samples).unflatten(0, z.shape[:2])
@@ -72,10 +89,10 @@ def draw_committee(
             if not further or mixed["r_hat"] > _WORTH_DOUBLING or 2 * draws > most:
                 break
             bar.total += draws
-            more = chains.run(draws // thin, thin, ("position",))["position"]
+            more = chains.run(0, kept, thin)["position"]
             z, draws, thin = torch.cat([z, more], 1)[:, 1::2], 2 * draws, 2 * thin
 
-    steps = draws * (sampler.steps_per_draw if isinstance(sampler, Mclmc) else 1)
+    steps = draws * usual.sampler._steps_per_draw
     found, advice = judge_steps(z, chains.state, steps, is_exact=False)
     advice = further + advice
     for message in advice:
@@ -83,11 +100,29 @@ def draw_committee(
     diagnostics = {
         "converged": not advice,
         "sampler": sampler_name,
+        "warmup": warmup,
         "draws": draws,
         **mixed,
         **found,
     }
     return Posterior(samples, density.backend, diagnostics | {"advice": advice})
+
+
+def _all_but_prior_scales(problem: Problem, joint: LogJoint) -> Tensor:
+    """Training would swell a non-centred prior scale, which frees all its weights at no cost."""
+    is_trained = torch.ones(joint.size)
+    for scale, scaled in problem.scales.items():
+        if set(scaled) <= set(joint.latents):
+            is_trained[joint.latents[scale].span] = 0
+    return is_trained
+
+
+def _is_settling(run: dict[str, Tensor], rows: int) -> bool:
+    """Whether the chains still fit the data better and better, by more than chance."""
+    early, late = (half.mean(1) for half in run["log_density"].chunk(2, dim=1))
+    gains = late - early
+    chance = 3 * gains.std() / len(gains) ** 0.5 if len(gains) > 1 else 0
+    return bool(gains.mean() > max(chance, _WORTH_SETTLING * rows))
 
 
 def _judge_predictions(values: Tensor, warmup: int, draws: int) -> tuple[dict[str, Any], list[str]]:

@@ -30,7 +30,7 @@ class Posterior:
         backend: What computed the density: "native", "torch" or "eager".
         diagnostics: Plain values; "converged" says whether anything was doubtful.
         seconds: The time spent to "compile", and to "sample", warm-up included.
-        log_evidence, log_evidence_error: From SMC; otherwise None.
+        log_evidence, log_evidence_error: From SMC. Laplace's method gives the first only.
 
     A pickled or deep-copied Posterior keeps all of these, but not the model or its machine code.
     """
@@ -149,7 +149,8 @@ class Posterior:
         chains, draws = next(iter(self.samples.values())).shape[:2]
         lines = [f"Posterior: {chains} chains of {draws} draws, {self.backend} back end."]
         if self.log_evidence is not None:
-            lines.append(f"Log evidence {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}.")
+            error = "" if self.log_evidence_error is None else f" ± {self.log_evidence_error:.2f}"
+            lines.append(f"Log evidence {self.log_evidence:.2f}{error}.")
         if self.diagnostics.get("judged_on") == "predictions":
             lines.append(
                 "Convergence was judged on predictions. Units or components can swap, so the "

@@ -13,7 +13,6 @@ from .joint import LogJoint
 from .predictive import is_row_by_row, log_likelihoods
 from .progress import progress_bar
 from .samplers.driver import Chains
-from .samplers.mclmc import Mclmc
 from .samplers.nuts import Nuts
 
 _ROWS_JUDGED = 24
@@ -71,7 +70,7 @@ class Run:
         if self.chains is None:
             return found, advice
         sampler = self.chains.sampler
-        steps = self.made * (sampler.steps_per_draw if isinstance(sampler, Mclmc) else 1)
+        steps = self.made * sampler._steps_per_draw
         more, further = judge_steps(self.z, self.chains.state, steps, isinstance(sampler, Nuts))
         if isinstance(sampler, Nuts):
             full = (self.statistics["n_steps"] >= 2**sampler.max_tree_depth - 1).double().mean()

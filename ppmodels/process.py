@@ -206,6 +206,10 @@ class Process(BaseEstimator):
     def _check_fit(self, x: Tensor, theta: Theta) -> None:
         """Warn if the head is doubtful at the training inputs and one member's θ."""
 
+    def _log_equivalent_modes(self, sizes: Sizes) -> float | None:
+        """The log of the number of modes that differ only by a symmetry, if that is known."""
+        return None
+
     def _view(self, fitted: Fitted) -> Any:
         """What an estimator offers as `model_`: the family's own results, in the user's terms."""
         return None

@@ -1,5 +1,6 @@
 """What every back end provides: a density over many chains, and a runner for a step."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,12 @@ class Streams:
             [np.random.Generator(np.random.SFC64(child)) for child in seed.spawn(chains)]
             for _ in Noise._fields
         ]
+
+    def only(self, chains: range) -> "Streams":
+        """The streams of some of the chains, numbered from 0."""
+        part = copy.copy(self)
+        part._generators = [kind[chains.start : chains.stop] for kind in self._generators]
+        return part
 
     def draw(self, chains: range, draws: int, sizes: tuple[int, int]) -> list[np.ndarray]:
         """Normal and uniform numbers, each of shape (chains, draws, size)."""

@@ -16,7 +16,7 @@ class AdamState(NamedTuple):
     mean: Tensor
     mean_square: Tensor
     steps: Tensor
-    rate: Tensor
+    rate: Tensor  # of each coordinate
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Adam(Sampler):
 
     def init(self, density: ChainDensity, position: Tensor) -> AdamState:
         zeros, zero = torch.zeros_like(position), position.new_zeros(())
-        return AdamState(position, density(position)[1], zeros, zeros, zero, zero + self.rate)
+        return AdamState(position, density(position)[1], zeros, zeros, zero, zeros + self.rate)
 
     def step(self, density: ChainDensity, state: AdamState, noise: Noise) -> AdamState:
         steps = state.steps + 1

@@ -26,14 +26,15 @@ def windows(draws: int, last: int) -> Iterator[tuple[int, bool]]:
     yield last, False
 
 
-def adapt_scale(chains: Running, draws: int) -> None:
-    """Run a window, and set each chain's `scale` from it."""
+def adapt_scale(chains: Running, draws: int) -> Tensor:
+    """Run a window, set each chain's `scale` from it, and return its positions."""
     thin = math.ceil(draws / _MOST_KEPT)
     chains.run(draws % thin)
     window = chains.run(draws // thin, thin, ("position", "gradient"))
     z, gradient = window["position"], window["gradient"]
     scale = estimate_scale(z, gradient, chains.state.scale)
     chains.set(scale=dense_if_useful(z, gradient, scale) if scale.ndim == 3 else scale)
+    return z
 
 
 class Averaging(NamedTuple):

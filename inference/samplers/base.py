@@ -29,6 +29,8 @@ class Sampler(ABC):
     statistics: tuple[str, ...] = ()
     """The fields of the state to record with each draw."""
 
+    _steps_per_draw = 1  # the unit of `bad_steps`
+
     def noise(self, size: int) -> tuple[int, int]:
         """How many standard normal, and how many uniform, numbers one draw takes."""
         return size, 1

@@ -20,16 +20,20 @@ class Chains:
         density: Density,
         sampler: Sampler,
         positions: Tensor,
-        seed: np.random.SeedSequence | None = None,
+        seed: np.random.SeedSequence | Streams | None = None,
         bar: tqdm | None = None,
+        worth: float = 1.0,
     ) -> None:
-        self.density, self.sampler, self.bar = density, sampler, bar
+        """A draw moves the `bar` on by `worth`."""
+        self.density, self.sampler, self.bar, self._worth = density, sampler, bar, worth
         self.restart(positions)
         if not hasattr(self.state, "_replace") or not hasattr(self.state, "position"):
             raise TypeError("A sampler's state must be a named tuple with a field `position`.")
         if missing := [name for name in sampler.statistics if name not in self.state._fields]:
             raise ValueError(f"The statistic {missing[0]!r} is not a field of the sampler's state.")
-        self._streams = Streams(seed or np.random.SeedSequence(0), len(positions))
+        if not isinstance(seed, Streams):
+            seed = Streams(seed or np.random.SeedSequence(0), len(positions))
+        self._streams = seed
         self.switch(sampler)
 
     def switch(self, sampler: Sampler) -> None:
@@ -59,7 +63,8 @@ class Chains:
 
         def report(finished: float) -> None:
             if self.bar is not None:
-                self.bar.update(min(before + finished, self.bar.total) - self.bar.n)
+                reached = min(before + self._worth * finished, self.bar.total)
+                self.bar.update(reached - self.bar.n)
 
         job = Job(draws, thin, fields, self._streams, report)
         try:

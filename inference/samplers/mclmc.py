@@ -19,6 +19,7 @@ from .base import Running, Sampler
 
 _OUTER_KICK = 0.1931833275037836  # the two-stage splitting of least error (McLachlan 1995)
 _UNDO_ABOVE = 1e4  # squared energy error, in units of its target
+_RIDGE_BEYOND_WINDOW = 5
 
 
 class MclmcState(NamedTuple):
@@ -27,6 +28,7 @@ class MclmcState(NamedTuple):
     gradient: Tensor
     velocity: Tensor
     scale: Tensor  # of each coordinate; the dynamics run in z / scale
+    memory: Tensor  # the distance over which the velocity is forgotten
     step_size: Tensor
     adapting: Tensor
     adapted_steps: Tensor
@@ -48,12 +50,27 @@ def _kick(velocity: Tensor, gradient: Tensor, time: Tensor) -> tuple[Tensor, Ten
     return turned / turned.norm(), kinetic
 
 
+def _memory(z: Tensor) -> Tensor:
+    """The radius of each chain's scaled draws: √d for a round posterior, and more for a ridge.
+
+    A chain that forgot its velocity sooner would cross the ridge by a random walk. A window sees
+    only part of a ridge, so the excess over √d counts several times.
+    """
+    least = math.sqrt(z.shape[-1])
+    radius = z.double().var(1).sum(-1).sqrt().nan_to_num(0, 0)
+    return least + _RIDGE_BEYOND_WINDOW * (radius - least).clamp(min=0)
+
+
 @dataclass(frozen=True)
 class Mclmc(Sampler):
+    """With `keeps_adapting` the step size follows a chain that drifts into a sharper region after
+    warm-up, but over hundreds of steps, so that it does not depend on where the chain is now."""
+
     energy_variance: float = 5e-4
-    steps_per_draw: int = 4
+    keeps_adapting: bool = False
 
     statistics = ("log_density", "step_size", "energy_error")
+    _steps_per_draw = 4
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 0
@@ -69,6 +86,7 @@ class Mclmc(Sampler):
             gradient,
             velocity=torch.zeros_like(position),
             scale=ones,
+            memory=zero + math.sqrt(len(position)),
             step_size=zero + 0.1,
             adapting=zero > 0,
             adapted_steps=zero,
@@ -80,8 +98,7 @@ class Mclmc(Sampler):
 
     def step(self, density: ChainDensity, state: MclmcState, noise: Noise) -> MclmcState:
         size, step_size, scale = len(state.position), state.step_size, state.scale
-        # The velocity is forgotten over a distance of √d.
-        fading = 2 * self.steps_per_draw * step_size / math.sqrt(size)
+        fading = 2 * self._steps_per_draw * step_size / state.memory
         jolt = torch.where(state.finished, (torch.expm1(fading.clamp(max=20)) / size).sqrt(), 0)
         start = state.velocity + jolt * noise.normal
         start = start / start.norm()
@@ -107,13 +124,14 @@ class Mclmc(Sampler):
             torch.where(is_good, gradient, state.gradient),
             torch.where(is_good, velocity, -start),
             scale,
+            state.memory,
             step_size * (rate * (1 - surprise)).clamp(min=-0.5).exp(),
             state.adapting,
             state.adapted_steps + 1,
             steps,
             state.bad_steps + ~is_good,
             torch.where(is_good, error, 0),
-            steps >= self.steps_per_draw,
+            steps >= self._steps_per_draw,
         )
 
     def warm_up(self, chains: Running, draws: int) -> None:
@@ -122,9 +140,10 @@ class Mclmc(Sampler):
             chains.set(adapted_steps=0)
             if learns_scale:
                 before = chains.state.scale
-                adapt_scale(chains, length)
+                z = adapt_scale(chains, length)
                 shrinkage = (before / chains.state.scale).log().mean(-1).exp()
-                chains.set(step_size=chains.state.step_size * shrinkage)
+                memory = _memory(z / chains.state.scale[:, None])
+                chains.set(step_size=chains.state.step_size * shrinkage, memory=memory)
             else:
                 chains.run(length)
-        chains.set(adapting=False, bad_steps=0)
+        chains.set(adapting=self.keeps_adapting, adapted_steps=1e5, bad_steps=0)

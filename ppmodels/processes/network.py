@@ -86,6 +86,12 @@ class Network(Gibbs):
             layer += 1
         return x
 
+    def _log_equivalent_modes(self, sizes: Sizes) -> float:
+        """The units of a layer can swap places, and a tanh unit can flip its sign."""
+        *hidden, _ = self._layers(sizes).values()
+        flip = math.log(2) if self.activation == "tanh" else 0.0
+        return sum(math.lgamma(width + 1) + width * flip for width in hidden)
+
     def _potential_range(self, theta: Theta) -> tuple[float, float]:
         return ACTIVATIONS[self.activation][1] if "weight_0" in theta else (-math.inf, math.inf)
 
