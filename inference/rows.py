@@ -51,8 +51,8 @@ class RowJoint(LogJoint):
 
     def _elements(self, rows: int) -> int:
         some = self.with_arguments([x[:rows] for x in self.args], self.kwargs)
-        with some.context(seed=0), Census() as census:
-            some.run(lambda site: self.sites[site["name"]]["value"])
+        with Census() as census:
+            some.scored(torch.zeros(self.size, dtype=torch.float64))
         return census.elements
 
     def pieces(self) -> Iterator[LogJoint]:

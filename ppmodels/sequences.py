@@ -175,6 +175,8 @@ def _as_array(item: Any, row: int) -> NDArray[Any]:
         item = item.detach().cpu()
     # Lists as objects, so that one text symbol does not turn every number into text.
     array = np.asarray(item, dtype=object if isinstance(item, list | tuple) else None)
+    if array.ndim in (1, 2):
+        limits.check_sequences(1, len(array), array[:1].size)
     if array.ndim not in (1, 2) or (
         array.dtype == object and not all(np.isscalar(v) or pd.isna(v) is True for v in array.flat)
     ):

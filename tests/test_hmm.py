@@ -272,3 +272,17 @@ def test_bad_probabilities_are_refused(change, message):
     good = {"initial": halves[0], "transition": halves, "emission": halves, "lengths": 3}
     with pytest.raises(ValueError, match=message):
         pp.HMM(2).potentials(**good | change)
+
+
+@pytest.mark.parametrize("kind", ["symbols", "diagonal"])
+def test_grouping_by_length_changes_no_row(kind, seed, monkeypatch):
+    process, theta, sequences, _ = drawn(kind, seed, position_dependent=True, normalised=False)
+    sequences = [sequences[k] for k in (0, 3, 1, 0, 2, 0, 1)]
+    alone = torch.cat([process.head(packed(process, [each]), theta).logits for each in sequences])
+    shapes, bayes_rule = [], process._bayes_rule
+    monkeypatch.setattr("ppmodels.sequences._LEAST_STEPS_SAVED", 2)
+    monkeypatch.setattr(
+        process, "_bayes_rule", lambda x, theta: shapes.append(x.shape[:2]) or bayes_rule(x, theta)
+    )
+    torch.testing.assert_close(process.head(packed(process, sequences), theta).logits, alone)
+    assert shapes == [(3, 1), (2, 2), (2, 4)]

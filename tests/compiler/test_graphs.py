@@ -190,3 +190,22 @@ def test_float32_terms_are_added_up_in_float64():
     z = normal(3, 21, dtype=torch.float32)
     values = native(network(100_000, dtype=torch.float32), z[0])(z)[0]
     torch.testing.assert_close(values, eager(network(100_000), z.double())[0], rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(5, 2), (5, 7), (101, 3), (101, 70)])
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x, centre, weight: ((x - centre) * weight).square().sum(-1),
+        lambda x, centre, weight: (-(x + centre) * (weight - x) - centre).sum((0, 2)),
+        lambda x, centre, weight: (weight[:, :1] * (x - centre) * x).sum(-1),
+    ],
+)
+def test_arithmetic_on_broadcast_operands_is_summed_in_registers(term, rows, width):
+    assert_like_torch(term, (rows, 1, width), (5, width), (5, width))
+
+
+def test_the_differences_in_a_squared_distance_are_never_stored():
+    x = normal(60, 1, 50)
+    distances = native(lambda z: (x - z.view(40, 50)).square().sum(-1).sqrt().sum(), normal(2000))
+    assert distances.program.workspace < 8 * distances.program.lanes * 60 * 40 * 50 / 8

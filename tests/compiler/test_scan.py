@@ -164,3 +164,16 @@ def test_a_model_with_a_scan(backend):
 def test_a_bad_scan_is_refused(step, xs, message):
     with pytest.raises(ValueError, match=message):
         pp.scan(step, torch.tensor(0.0), xs)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 70])
+def test_a_step_looks_up_a_table_by_its_own_symbols(steps):
+    symbols = torch.arange(steps * 5).view(steps, 5) * 7 % 4
+
+    def walk(start, table):
+        def step(carry, symbol):
+            return (carry * table.gather(0, symbol[:, None].expand(5, 3))).tanh(), None
+
+        return pp.scan(step, start, symbols)[0]
+
+    assert_like_torch(walk, (5, 3), (4, 3))
