@@ -1,6 +1,6 @@
 """Processes whose rows are sequences, and the packing of ragged sequences into one tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,11 @@ from pandas.api.types import infer_dtype
 from torch import Tensor
 
 from ppmodels import limits
-from ppmodels.inference.compiler.trace import is_readable
 from ppmodels.process import Process
 from ppmodels.sizes import Sizes
 
 Alphabet = tuple[Any, ...]
 _SYMBOL_KINDS = {"string", "bytes", "integer", "boolean", "mixed-integer"}
-# A further group of lengths is compiled too, so it must save this many steps, and this share.
-_MOST_GROUPS, _LEAST_STEPS_SAVED, _LEAST_SHARE_SAVED = 4, 400, 0.08
-_VALUES_SAMPLED, _FEWEST_SAMPLED = 2**19, 64
 
 
 class SequenceProcess(Process):
@@ -56,40 +52,6 @@ class SequenceProcess(Process):
     def _inferred_sizes(self, x: Tensor, c: Tensor | None) -> Sizes:
         symbols = None if x.is_floating_point() else int(x[..., 0].max()) + 1
         return replace(super()._inferred_sizes(x, c), symbols=symbols)
-
-
-def by_length(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """function(x), which has one result for each row, with less work spent on the padding."""
-    if x.shape[0] * x.shape[1] <= _LEAST_STEPS_SAVED or not is_readable(x):
-        return function(x)
-    lengths = (x[..., -1] > 0).sum(1)
-    order = lengths.argsort(stable=True)
-    groups = _length_groups(np.array(lengths[order].tolist()))
-    if len(groups) == 1:
-        return function(x[:, : groups[0][-1]])
-    rows = order.split([len(group) for group in groups])
-    results = [function(x[own, : group[-1]]) for own, group in zip(rows, groups, strict=True)]
-    return torch.cat(results)[order.argsort()]
-
-
-def _length_groups(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    """Sorted lengths, cut again and again wherever that saves the most padding."""
-    groups = [lengths]
-    while len(groups) < _MOST_GROUPS:
-        savings = [np.arange(1, len(group) + 1) * (group[-1] - group) for group in groups]
-        best = int(np.argmax([saving.max() for saving in savings]))
-        steps = sum(len(group) * group[-1] for group in groups)
-        if savings[best].max() < max(_LEAST_STEPS_SAVED, _LEAST_SHARE_SAVED * steps):
-            break
-        groups[best : best + 1] = np.split(groups[best], [savings[best].argmax() + 1])
-    return groups
-
-
-def sample_of_rows(x: Tensor, seed: int) -> Tensor:
-    """The indices of enough sequences for a starting point: all, unless x is large."""
-    count = max(_VALUES_SAMPLED // x[0].numel(), _FEWEST_SAMPLED)
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
-    return order[:count].sort().values
 
 
 def unpack(x: Tensor) -> list[NDArray[Any]]:

@@ -10,7 +10,7 @@ from scipy import stats
 
 import ppmodels as pp
 from ppmodels.inference.compiler.trace import active_tracer
-from ppmodels.processes import hidden_paths
+from ppmodels.processes import hidden_paths, sequence_batches
 
 STATES, STEPS = 3, 4
 CLASSES = torch.arange(2)
@@ -280,9 +280,21 @@ def test_grouping_by_length_changes_no_row(kind, seed, monkeypatch):
     sequences = [sequences[k] for k in (0, 3, 1, 0, 2, 0, 1)]
     alone = torch.cat([process.head(packed(process, [each]), theta).logits for each in sequences])
     shapes, bayes_rule = [], process._bayes_rule
-    monkeypatch.setattr("ppmodels.sequences._LEAST_STEPS_SAVED", 2)
+    monkeypatch.setattr(sequence_batches, "_LEAST_STEPS_SAVED", 2)
     monkeypatch.setattr(
         process, "_bayes_rule", lambda x, theta: shapes.append(x.shape[:2]) or bayes_rule(x, theta)
     )
     torch.testing.assert_close(process.head(packed(process, sequences), theta).logits, alone)
     assert shapes == [(3, 1), (2, 2), (2, 4)]
+
+
+@pytest.mark.parametrize("kind", ["symbols", "diagonal"])
+def test_many_sequences_are_compiled_as_a_loop_over_batches(kind, seed, monkeypatch):
+    process, sizes = pp.HMM(), pp.Sizes(1, 2, steps=40, symbols=3 if kind == "symbols" else None)
+    data = process.simulate(50, sizes, seed=seed)
+    monkeypatch.setattr(sequence_batches, "_KEPT_AT_ONCE", 2000)
+    density = pp.log_density(  # which is verified against eager Pyro on all the rows at once
+        process.conditional, data.x, data.c, model_kwargs={"sizes": sizes}, backend="native"
+    )
+    program = density._latest.program
+    assert program.workspace < 8 * program.lanes * (50 * 40 * 2 * STATES)

@@ -19,7 +19,8 @@ from ppmodels.processes.fitted_hmm import FittedHMM
 from ppmodels.processes.hidden_chain import HiddenChain
 from ppmodels.processes.hidden_paths import FORBIDDEN
 from ppmodels.processes.hmm_probabilities import to_potentials, to_probabilities
-from ppmodels.sequences import SequenceProcess, by_length, sample_of_rows
+from ppmodels.processes.sequence_batches import in_batches, sample_of_rows
+from ppmodels.sequences import SequenceProcess
 
 TOPOLOGIES = ("full", "left_to_right")
 
@@ -83,7 +84,9 @@ class HMM(SequenceProcess):
         return HiddenChain(c, theta, dense=dense, by_position=self.position_dependent)
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
-        return dist.Categorical(logits=by_length(lambda x: self._bayes_rule(x, theta).logits, x))
+        states = theta["initial"].numel()
+        logits = in_batches(lambda x: self._bayes_rule(x, theta).logits, x, kept_for_a_step=states)
+        return dist.Categorical(logits=logits)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         chain, emissions = (
