@@ -163,6 +163,7 @@ def test_several_processes_are_judged_by_the_best_of_each_method():
     assert "picked on the test rows" in str(result)
 
 
+@pytest.mark.filterwarnings("error:X .*feature names")
 def test_a_test_set_of_one_class_is_scored_among_all_the_classes():
     X, y = np.arange(30.0)[:, None], np.repeat(["a", "b", "c"], 10)
     test = X[12:18] + 0.5, y[12:18]
@@ -172,6 +173,7 @@ def test_a_test_set_of_one_class_is_scored_among_all_the_classes():
         assert score.log_loss == pytest.approx(metrics.log_loss(test[1], q, labels=list("abc")))
     assert result.methods["frequencies"].log_loss == pytest.approx(np.log(3))
     assert result.methods["map"].error == 0
+    assert result.methods["map"].estimator.predict(X[[0, 15, 29]]).tolist() == ["a", "b", "c"]
     verdict = json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"]
     assert (verdict["winner"], verdict["difference"]) == ("undecided", None)
 

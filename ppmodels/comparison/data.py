@@ -30,6 +30,7 @@ class Data:
     target: str | None
     task: str
     classes: list[str] | None
+    _labels: np.ndarray | None  # the classes as the user has them
     sequences: bool
     notes: list[str]
 
@@ -80,9 +81,10 @@ def read_data(
 
     if task == "classify":
         values, classes = as_classes(targets.iloc[:, 0], rows)
+        labels = targets.iloc[:, 0].to_numpy()[np.unique(values, return_index=True)[1]]
         notes += note_similar_classes(classes)
     else:
-        values, classes = as_quantities(targets), None
+        values, classes, labels = as_quantities(targets), None, None
         if (values[:rows] == values[0]).all(0).any():
             raise ValueError("A target has one value in every row, so there is nothing to predict.")
     if not isinstance(first, SequenceProcess):
@@ -111,6 +113,7 @@ def read_data(
         target=", ".join(names) or None,
         task=task,
         classes=classes,
+        _labels=labels,
         sequences=isinstance(first, SequenceProcess),
         notes=notes,
     )

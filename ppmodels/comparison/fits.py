@@ -23,6 +23,7 @@ from .splits import Split
 
 # Rough shares of the time, for the progress bar. Other methods have 1.
 _COSTS = {"committee": 2.5, "baselines": 0.3}
+_SECONDS_TO_ESTIMATE = 10
 
 
 class Job(NamedTuple):
@@ -42,7 +43,8 @@ def method_jobs(
             partial(_fit, estimator, method, is_shared and method == "map", X, y, split, keep),
             method,
         )
-        for method in methods
+        # The committee goes first, since its steps are the best guide to the time left.
+        for method in sorted(methods, key=lambda method: method != "committee")
         if not (is_shared and method == "laplace")
     ]
 
@@ -55,9 +57,12 @@ def run_jobs(jobs: Sequence[Job], n_jobs: int | None, progress: bool) -> list[di
     """The jobs' results. A warning that many fits give is given once."""
     ends = np.cumsum([_COSTS.get(job.name, 1.0) for job in jobs])
     with progress_bar("compare", ends[-1], progress) as bar:
+        began = time.perf_counter()
         bar.smoothing = 0  # the jobs differ, so only the mean rate tells the time left
 
         def reach(index: int, share: float = 1.0) -> None:
+            if not index and share < 0.1 and time.perf_counter() - began < _SECONDS_TO_ESTIMATE:
+                return  # the time so far is mostly compilation
             start = ends[index - 1] if index else 0.0
             bar.update(max(start + share * (ends[index] - start) - bar.n, 0))
 
@@ -84,12 +89,14 @@ def score(
 
 
 def take(X: Any, rows: np.ndarray, process: Process | None) -> Any:
-    """A process with a `prepare` of its own gets an array back if the user gave one."""
+    """Unnamed columns stay so, and reach a `prepare` of the process's own as an array."""
     if isinstance(X, np.ndarray):
         return X[rows]
-    prepares = process is not None and type(process).prepare is not Process.prepare
-    is_unnamed = list(X.columns) == [str(column) for column in range(X.shape[1])]
-    return X.iloc[rows].to_numpy() if prepares and is_unnamed else X.iloc[rows]
+    if list(X.columns) != [str(column) for column in range(X.shape[1])]:
+        return X.iloc[rows]
+    if process is not None and type(process).prepare is not Process.prepare:
+        return X.iloc[rows].to_numpy()
+    return X.iloc[rows].set_axis(range(X.shape[1]), axis=1)
 
 
 def _fit(
