@@ -181,12 +181,27 @@ def test_when_every_feature_matters_rows_stay_on_their_own_side_of_a_slanted_pla
     X, y = z * 10.0 ** np.arange(8), (z.sum(1) + 0.5 * random.normal(size=200) > 0).astype(int)
     fit = pp.Classifier(pp.Linear(), "laplace", **QUICK).fit(X, y)
     ax = pp.plots.boundary(fit, X, y, ax=new_axes())
-    assert "a plane through 8 features" in ax.get_xlabel()
+    assert ax.get_xlabel().endswith("(a plane through 8 features)")
     u, v = vertices(*drawn(ax, "_boundary")).T
     points = np.concatenate([drawn(ax, label)[0].get_offsets() for label in "01"])
     sides = points[:, 0] > np.polyval(np.polyfit(v, u, 1), points[:, 1])
     agreement = np.mean(sides == fit.predict(X[np.argsort(y, kind="stable")]))
     assert max(agreement, 1 - agreement) > 0.98
+
+
+def test_a_plane_that_misrepresents_the_rows_says_so():
+    y = np.arange(120) % 6
+    X = 5 * np.eye(6)[y] + np.random.default_rng(0).normal(size=(120, 6))
+    fit = pp.Classifier(pp.Linear(), "map", **QUICK).fit(X, y)
+    assert "keep their predictions" in pp.plots.boundary(fit, X, y, ax=new_axes()).get_xlabel()
+
+
+def test_a_far_outlier_does_not_squeeze_the_other_rows(three_classes):
+    single, _, X, y = three_classes
+    slipped = X.copy()
+    slipped.iloc[0, 0] = 1e4
+    low, high = pp.plots.boundary(single, slipped, y, ax=new_axes()).get_xlim()
+    assert low < X.iloc[1:, 0].min() and X.iloc[1:, 0].max() < high < 10
 
 
 def test_bands_hold_their_level_of_the_predictive_density(line_fit):

@@ -141,7 +141,9 @@ def _draw_regions(ax: "Axes", plane: Slice, grid: _Map) -> None:
     colours = np.array([to_rgb(style.series_style(k)["color"]) for k in range(classes)])
     _draw_image(ax, plane, 1 - _DEEPEST_TINT * sureness.clip(0) * (1 - colours[log_q.argmax(-1)]))
     for member in np.moveaxis(grid.members, 2, 0):
-        _draw_boundary(ax, plane, member, "member", color="0.2", lw=0.6, alpha=0.4)
+        _draw_boundary(
+            ax, plane, member, "member", color="0.2", lw=0.6, alpha=max(0.8 / classes, 0.1)
+        )
     _draw_boundary(ax, plane, grid.log_q, "boundary", color="black", lw=1.8)
 
 
@@ -185,14 +187,15 @@ def _draw_rows(
 ) -> None:
     shown = spread_rows(len(c), _MOST_POINTS)
     size = float(np.clip(4000 / len(shown), 9, 30))
+    is_crowded = len(classifier.classes_) > 4
     handles = [
         ax.scatter(
             *plane.points[shown[c[shown] == k]].T,
             s=size,
-            edgecolors="white",
-            linewidths=0.5,
+            edgecolors="0.15",
+            linewidths=0.35,
             zorder=2,
-            label=style.plain(label),
+            label=style.plain(label, longest=16 if is_crowded else 40),
             **style.series_style(k),
         )
         for k, label in enumerate(classifier.classes_)
@@ -202,7 +205,10 @@ def _draw_rows(
         ax.legend(
             handles=handles[:_MOST_IN_LEGEND],
             title=f"{_MOST_IN_LEGEND} of {len(handles)} classes" if more > 0 else None,
-            ncols=1 if len(handles) <= 4 else 2,
+            ncols=2 if is_crowded else 1,
+            handletextpad=0.1,
+            columnspacing=0.3,
+            labelspacing=0.3,
             markerscale=np.sqrt(30 / size),
-            **style.LEGEND,
+            **style.LEGEND | ({"fontsize": "x-small"} if is_crowded else {}),
         )

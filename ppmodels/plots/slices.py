@@ -1,7 +1,7 @@
 """A line or a plane through a table's columns, on which a fit can be drawn."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -16,7 +16,9 @@ from ppmodels.plots.style import plain
 Floats = NDArray[np.float64]
 
 _MARGIN = 0.25  # of the data's range on each side: members part company where the data end
+_FAR = 4  # times the span of the middle nine tenths
 _ROWS_JUDGED = 400
+_FAITHFUL = 0.9  # the share of rows that must keep their labels, or the plot says that they do not
 _NAMED_AXES_BONUS = 0.02  # in mean probability: axes with names are easier to read
 
 
@@ -49,8 +51,11 @@ class Slice:
         return frame if self.as_frame else frame.to_numpy()
 
     def ticks(self, count: int) -> list[Floats]:
-        """Evenly spaced values on each axis, reaching beyond the data."""
-        low, high = np.nanmin(self.points, axis=0), np.nanmax(self.points, axis=0)
+        """Evenly spaced values on each axis, reaching beyond the data but not to far outliers."""
+        low, high = np.nanquantile(self.points, [0.05, 0.95], axis=0)
+        is_far = (np.abs(self.points - (low + high) / 2) > _FAR * (high - low)) & (high > low)
+        near = np.where(is_far, np.nan, self.points)
+        low, high = np.nanmin(near, axis=0), np.nanmax(near, axis=0)
         margin = _MARGIN * (high - low)
         return list(np.linspace(low - margin, high + margin, count).T)
 
@@ -104,13 +109,15 @@ def best_plane(X: Any, predict_proba: Callable[[Any], Floats]) -> Slice:
     telling = np.sort(np.argsort(-forest.feature_importances_, kind="stable")[:2])
     named = along(X, [table.columns[moving[k]] for k in telling])
 
-    def distortion(plane: Slice) -> float:
-        return float(np.abs(predict_proba(plane.rows(plane.points[judged])) - q).sum(1).mean() / 2)
-
-    slanted = _slanted_plane(named, moving, values, judged, q)
-    if slanted is not None and distortion(slanted) + _NAMED_AXES_BONUS < distortion(named):
-        return slanted
-    return named
+    planes = [named, *filter(None, [_slanted_plane(named, moving, values, judged, q)])]
+    flattened = np.array([predict_proba(plane.rows(plane.points[judged])) for plane in planes])
+    distortions = np.abs(flattened - q).sum(-1).mean(-1) / 2
+    distortions[0] -= _NAMED_AXES_BONUS
+    best = int(distortions.argmin())
+    if (kept := np.mean(flattened[best].argmax(1) == q.argmax(1))) >= _FAITHFUL:
+        return planes[best]
+    warning = f"only {kept:.0%} of the rows keep their predictions"
+    return replace(planes[best], caption=f"{planes[best].caption};\n{warning}")
 
 
 def spread_rows(count: int, most: int) -> NDArray[np.intp]:
