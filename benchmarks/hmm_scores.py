@@ -22,7 +22,8 @@ import ppmodels as pp
 
 CASES = ["japanese_vowels", "basic_motions", "splice"]
 BASES = "ACGTN"
-SHORT = {"num_chains": 8, "num_warmup": 80, "num_samples": 32}
+SHORT = {"num_chains": 8, "num_warmup": 150, "num_samples": 256}
+DIAGNOSTICS = ("warmup", "draws", "r_hat", "ess")
 
 
 def read_sequences(data, name):
@@ -68,7 +69,7 @@ def main():
     parser = harness.parser(__doc__, cases=CASES)
     parser.add_argument("--method", default="committee")
     parser.add_argument("--objective", default="conditional")
-    parser.add_argument("--short", action="store_true", help="8 chains of 80 + 32 draws")
+    parser.add_argument("--short", action="store_true", help="8 chains of 150 + 256 draws")
     parser.add_argument("--peers-only", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -96,10 +97,13 @@ def main():
         ).fit(X, y)
         trained = time.process_time()
         show(name, "ours", ours.predict_log_proba(X_test), c)
+        found = ours.posterior_.diagnostics
+        shown = (f"{key} {found[key]:.4g}" for key in DIAGNOSTICS if key in found)
         print(
             f"{'':18}CPU seconds: fit {trained - start:.0f}, predict "
-            f"{time.process_time() - trained:.0f}"
-            f"{'' if ours.posterior_.diagnostics['converged'] else '; not converged'}"
+            f"{time.process_time() - trained:.0f}; {', '.join(shown)}"
+            f"{'' if found['converged'] else '; not converged'}",
+            flush=True,
         )
 
 

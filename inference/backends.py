@@ -11,6 +11,7 @@ from torch import Tensor
 from .compiler.contract import Density
 from .compiler.graph import Array, Node, ordered
 from .compiler.native import NativeDensity
+from .compiler.schedule import work
 from .compiler.terms import PRODUCT
 from .compiler.torch_backend import EagerDensity, TorchDensity
 from .compiler.trace import tracing
@@ -77,11 +78,13 @@ def _is_large(node: Node) -> bool:
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
+    cost: int | None = None
 
     def verified(build: Callable[[], Density]) -> Density:
         density = build()
         if problem := reference.disagreement(density):
             raise NotLowerable(problem)
+        density.work = cost
         return density
 
     try:
@@ -89,7 +92,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
     except NotTraceable as error:
         reason = f"cannot be traced: {error}"
     else:
-        reason = ""
+        reason, cost = "", work(ordered([value]))
         if backend != "torch" and example.device.type == "cpu":
             if backend == "auto" and _suits_blas(value):
                 with suppress(NotLowerable, NotTraceable, RuntimeError):

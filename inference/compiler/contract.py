@@ -76,6 +76,9 @@ class Density(ABC):
     """The value, in float64, and the gradient of a function at one point for each chain."""
 
     backend: str
+    # About how many additions and products one value takes; None if the function has no graph.
+    # Unlike a time, it is the same on every machine and back end.
+    work: int | None = None
 
     def __init__(self, example: Tensor) -> None:
         self.size, self.dtype, self.device = len(example), example.dtype, example.device

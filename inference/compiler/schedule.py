@@ -10,13 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .graph import POINTWISE, SOURCES, Array, Node
+from .graph import LIBM, POINTWISE, SOURCES, Array, Node
 from .indexing import Shape
 from .structure import MANY_ROWS, REDUCTIONS
 
 NODES_PER_NEST = 48  # LLVM's time grows faster than a block's length
 _SHORT_DOT = 3
 _ELEMENTS_PER_BLOCK = 768
+_FUNCTIONS, _FUNCTION_WORK = LIBM | {"exp", "expm1", "log", "log1p", "tanh", "lgamma"}, 16
 
 
 @dataclass
@@ -50,6 +51,20 @@ def is_fusable(node: Node) -> bool:
 def loop_shape(node: Node) -> Shape:
     is_reduction = node.op in REDUCTIONS or (node.op == "dot" and not is_short_dot(node))
     return node.args[0].shape if is_reduction else node.shape
+
+
+def work(nodes: Iterable[Node]) -> int:
+    """Roughly, the arithmetic of computing these nodes."""
+
+    def of(node: Node) -> int:
+        if node.op == "scan":
+            return node.detail.length * work(node.detail.body)
+        shape = node.args[0].shape if node.op == "dot" else loop_shape(node)
+        if node.op in ("cholesky", "invert_lower"):
+            return math.prod(shape) * shape[-1] // 6
+        return math.prod(shape) * (_FUNCTION_WORK if node.op in _FUNCTIONS else 1)
+
+    return sum(of(node) for node in nodes if node.op not in SOURCES | {"result"})
 
 
 def result_axis(node: Node, axis: int) -> int | None:
