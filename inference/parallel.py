@@ -5,6 +5,7 @@ import pickle
 import traceback
 import uuid
 from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -127,6 +128,10 @@ def _outcomes(
     try:
         for answer in answers:
             yield answer if is_shared else _unpickled(answer)
+    except CancelledError as error:
+        raise ConnectionError(
+            "The cluster cancelled the work, or the connection to its scheduler was lost."
+        ) from error
     except BaseException as error:
         if isinstance(answers, Generator):
             answers.throw(error)
@@ -166,9 +171,7 @@ def _run_pickled(task: bytes, crew: _Crew) -> bytes:
     return cloudpickle.dumps((outcome.result, outcome.heard, failure))
 
 
-def _unpickled(answer: Any) -> _Outcome:
-    if not isinstance(answer, bytes):
-        raise ConnectionError(f"The cluster gave up a task, or its scheduler was lost: {answer}")
+def _unpickled(answer: bytes) -> _Outcome:
     result, heard, failure = pickle.loads(answer)
     if failure is None:
         return _Outcome(result, heard)
