@@ -29,15 +29,20 @@ class Grid(NamedTuple):
     notes: list[str]
 
 
-def read_grid(path: Path, encoding: str, sheet: str | None, *, limited: bool) -> Grid:
-    """If `limited`, a table that is too large to fit is refused before it is parsed."""
+def read_grid(
+    path: Path, encoding: str, sheet: str | None, *, limited: bool, lone_commas: bool = False
+) -> Grid:
+    """If `limited`, a table that is too large to fit is refused before it is parsed.
+
+    With `lone_commas`, lines such as 1,5 are one column of numbers and not two.
+    """
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"{path.suffix} files cannot be read. Save it as CSV or xlsx.")
     try:
         if path.suffix.lower() in _WORKBOOKS:
             grid = _read_workbook(path, sheet)
         else:
-            grid = _read_text(_decoded(path, encoding, limited), limited)
+            grid = _read_text(_decoded(path, encoding, limited), limited, lone_commas)
     except OSError as error:
         raise ValueError(f"It cannot be read: {error.strerror or error}.") from error
     if not (grid.cells != "").any(axis=None):
@@ -68,12 +73,14 @@ def _not_text(encoding: str) -> str:
     )
 
 
-def _read_text(text: str, limited: bool) -> Grid:
+def _read_text(text: str, limited: bool, lone_commas: bool) -> Grid:
     sample = [line for line in text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES] if line.strip()]
     if not sample:
         raise ValueError("The file is empty.")
     dialect: dict[str, Any] = {"quotechar": _quote(sample), "skipinitialspace": True}
     separator, width = _separator(sample, dialect)
+    if lone_commas and not any(map(_holds_separator, sample)) and separator == ",":
+        separator, width = ";", 1
     if limited and text.count(separator) > limits.MAX_VALUES and separator != " ":
         limits.check_table(text.count("\n"), width)
     if separator == " ":

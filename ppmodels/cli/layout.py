@@ -9,6 +9,7 @@ import pandas as pd
 
 from ppmodels.cli.grid import Grid
 from ppmodels.cli.header import has_header, is_word, numeric_columns
+from ppmodels.cli.notation import looks_numeric
 from ppmodels.estimators.cells import listed, loosely
 
 _MOST_TITLE_LINES = 60
@@ -37,7 +38,7 @@ def find_table(
     filled = grid.cells[(grid.cells != "").any(axis=1)]
     start = _row_of_names(filled, expected) if expected and header is not False else None
     if start is None:
-        start = _count_titles(filled, grid.widths)
+        start = _count_titles(filled, grid, every_row)
     else:
         header = True
     if start:
@@ -67,28 +68,37 @@ def _row_of_names(rows: pd.DataFrame, expected: Sequence[str]) -> int | None:
     return int(np.argmax(found)) if max(found) > len(wanted) / 2 else None
 
 
-def _count_titles(rows: pd.DataFrame, widths: pd.Series) -> int:
+def _count_titles(rows: pd.DataFrame, grid: Grid, every_row: bool) -> int:
     """How many rows come before the header or, without one, before the data."""
     top, lower = rows[:_MOST_TITLE_LINES], rows[min(len(rows) // 2, _MOST_TITLE_LINES) :]
     used = [column for column in rows if (lower[column] != "").any()]
-    numeric, width = numeric_columns(lower), widths[lower.index].median()
-    sparse = None
-    for position, (line, row) in enumerate(top[:-1].iterrows()):
-        count, below = (row != "").sum(), top.iloc[position + 1]
-        is_comment = row[0].startswith("#") and not _heads(row, below, numeric)
-        is_set_apart = below.name > line + 1 and _is_heading(below, numeric)
-        is_full = count >= len(used) - (row[used[0]] == "" or widths[line] == width - 1)
-        if is_comment or (count == 1 and len(used) > 1 and not (is_full and row[0] == "")):
+    numeric, width = numeric_columns(lower), grid.widths[lower.index].median()
+    sparse = None  # the first row with gaps, which is data unless a header follows
+    for position, (line, row) in enumerate(top.iterrows()):
+        below = top.iloc[min(position + 1, len(top) - 1)]
+        count, written = (row != "").sum(), grid.widths[line]
+        is_full = count >= len(used) - (row[used[0]] == "" or written == width - 1)
+        if row[0].startswith("#") and not _heads(row, below, numeric):
             continue
-        if is_full and not (is_set_apart and (below != "").sum() >= count):
-            # Rows with gaps may be data, unless a header follows them.
-            return position if sparse is None or _is_heading(row, numeric) else sparse
-        is_short = widths[line] < width and not any(
-            row[c] and not is_word(row[c]) for c in used[:1]
-        )
-        if sparse is None and not is_full and not (is_short and count <= len(used) / 2):
+        if count == 1 < len(used) and not (is_full and row[0] == ""):
+            may_be_title = written < width or not every_row
+        elif is_full:
+            # Prose can fall into as many cells as the table has, or more.
+            stands_out = below.name > line + 1 or count > len(used) or grid.separator == " "
+            if not (stands_out and line != below.name and _is_header(below, used, numeric)):
+                return position if sparse is None or _is_heading(row, numeric) else sparse
+            may_be_title = True
+        else:
+            may_be_title = written < width and count <= len(used) / 2 and is_word(row[used[0]])
+        if sparse is None and not may_be_title:
             sparse = position
-    return sparse if sparse is not None else len(top) - 1 if len(rows) == len(top) else 0
+    return sparse or 0
+
+
+def _is_header(row: pd.Series, used: list[int], numeric: list[int]) -> bool:
+    """Whether a row has a name over every column but perhaps the first, and so gives no units."""
+    names = row[used[1:]]
+    return _is_heading(row, numeric) and all(is_word(n) and n[0] not in "([" for n in names)
 
 
 def _is_heading(row: pd.Series, numeric: list[int]) -> bool:
@@ -112,11 +122,7 @@ def _remarks(body: pd.DataFrame, names: pd.Series | None, grid: Grid, every_row:
     remarks = first.str.startswith("#") & (grid.widths[body.index] != width)
     if names is not None and numeric and _is_heading(names, numeric):
         remarks |= (body == names).all(axis=1)
-        units = body.iloc[0][numeric]
-        remarks.iloc[0] |= len(body) > 3 and (
-            sum(map(is_word, units)) > max(1, len(numeric) / 2)
-            and all(is_word(cell) or cell in ("", "-", "1") for cell in units)
-        )
+        remarks.iloc[0] |= len(body) > 3 and _gives_units(body.iloc[0], numeric, every_row)
     for line in body.index[:0:-1][:_MOST_TITLE_LINES]:
         is_short = grid.widths[line] < width or (first.name in numeric and " " in first[line])
         is_lone = counts[line] == 1 < counts.median() and (is_short or not every_row)
@@ -128,12 +134,19 @@ def _remarks(body: pd.DataFrame, names: pd.Series | None, grid: Grid, every_row:
     return remarks
 
 
+def _gives_units(row: pd.Series, numeric: list[int], every_row: bool) -> bool:
+    """Whether a row has words or dashes wherever the rows below have numbers."""
+    words = sum(is_word(cell) or (cell == "-" and not every_row) for cell in row[numeric])
+    return words >= max(2, len(numeric) / 2) and not any(map(looks_numeric, row[numeric]))
+
+
 def _aligned(names: pd.Series, widths: pd.Series, body: pd.DataFrame) -> pd.Series:
     """The header over its columns: R leaves out the row names' cell, and NumPy adds a #."""
     width, surplus = widths[names.name], body.iloc[:, min(widths[names.name], body.shape[1] - 1)]
     if names[0] == "#" and (widths[body.index] == width - 1).all():
         return names.shift(-1, fill_value="")
-    if (widths[body.index] == width + 1).all() and (surplus != "").any() and body[0].is_unique:
+    is_short = width > 1 and (widths[body.index] == width + 1).all()
+    if is_short and (surplus != "").any() and body[0].is_unique:
         return names.shift(1, fill_value="")
     return names.str.removeprefix("# ")
 

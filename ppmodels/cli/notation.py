@@ -10,7 +10,7 @@ from ppmodels.estimators.cells import listed, map_distinct, read_numbers, refuse
 _WRITTEN = re.compile(
     r"(?P<sign>[-+−–]?|\((?=.*\)$)) ?(?P<before>[$€£¥]?) ?(?P<late_sign>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,'’\s]*\d)?\.?)(?P<exponent>(?:[eE][-+]?\d+)?)"
-    r"\s?(?P<after>[$€£¥%]?)\)?"
+    r"(?P<last_sign>-?)\s?(?P<after>[$€£¥%]?)\)?"
 )
 _DIGITS = {
     mark: re.compile(
@@ -95,7 +95,8 @@ def _rewritten(column: pd.Series, mark: str) -> tuple[pd.Series, list[str]]:
         if mark == "," and digits["fraction"]:
             changes.add("decimal commas")
         units.add(unit := written["before"] + written["after"])
-        sign = "-" if written["sign"] not in ("", "+") or written["late_sign"] else ""
+        signs = written["sign"] + written["late_sign"] + written["last_sign"]
+        sign = "-" * len(signs.replace("+", ""))
         fraction = f".{digits['fraction']}" if digits["fraction"] else ""
         percent = "e-2" if unit == "%" else ""
         return sign + whole + fraction + written["exponent"] + percent

@@ -1,5 +1,6 @@
 """A table whose rows are the cases, as features and a target."""
 
+import re
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,6 +13,7 @@ from ppmodels.estimators.column_kinds import settle_columns
 
 _REMEDY = "add --categorical {name}"
 _GAP_REMEDY = "name it with --missing"
+_DATE_NAME = re.compile(r"(.*[ _])?(date|timestamp)([ _].*)?", re.IGNORECASE)
 
 
 class Data(NamedTuple):
@@ -68,6 +70,8 @@ def _coded(cells: pd.Series, numbers: pd.Series, is_first: bool) -> str | None:
     """What else a column of whole numbers might be, and the flag for that."""
     if not (numbers.dropna() % 1 == 0).all():
         return None
+    if _DATE_NAME.fullmatch(str(numbers.name)) and numbers.min() > 10**4:
+        return "dates, add --drop"
     is_varied = numbers.nunique() >= max(20, 0.9 * len(numbers))
     if is_varied and numbers.min() >= 0 and numbers.median() >= (1000 if is_first else 10**7):
         return "identifiers, add --drop"

@@ -71,7 +71,8 @@ def read_again(
 ) -> tuple[pd.DataFrame, list[str]]:
     """The cells of these columns, and notes. Unless the target is among them, no row is lost."""
     wanted = [*numbers, *texts]
-    grid = read_grid(path, reading.encoding, reading.sheet, limited=False)
+    lone_commas = len(wanted) == 1 and (reading.decimal or form.decimal) == ","
+    grid = read_grid(path, reading.encoding, reading.sheet, limited=False, lone_commas=lone_commas)
     header = reading.header
     if header is None and len(grid.cells) == 1 and not form.named:
         header = False

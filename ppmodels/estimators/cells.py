@@ -128,5 +128,6 @@ def _float(text: str) -> float:
 
 
 def loosely(name: str) -> str:
-    """What is left of a name when case and spaces are ignored."""
-    return "".join(unicodedata.normalize("NFC", name).casefold().split())
+    """What is left of a name when case, spaces and a word's full stop are ignored."""
+    key = "".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return key[:-1] if key.endswith(".") and key[:-1].isalpha() else key
