@@ -1,6 +1,6 @@
 """Would the verdict hold with another prior, with more rows, or with a smaller committee?
 
-Each study takes the keyword arguments of `compare`, and returns a `Study`.
+Each study returns a `Study`: a table, with a plot.
 """
 
 from collections.abc import Iterable
@@ -36,9 +36,16 @@ def prior_scales(
     X: Any,
     y: Any,
     scales: Iterable[float | None] = (0.3, 1.0, 3.0, 10.0, None),
+    *,
+    test: tuple[Any, Any] | None = None,
+    folds: int | None = None,
+    seed: int = 0,
     **settings: Any,
 ) -> Study:
-    """The verdict at each `prior_scale` of the process. None lets the data set the scales."""
+    """The verdict at each `prior_scale` of the process. None lets the data set the scales.
+
+    The keyword arguments are those of `compare`.
+    """
     _check_one(process)
     if "prior_scale" not in process.get_params():
         raise ValueError(
@@ -54,20 +61,29 @@ def prior_scales(
         f"prior scale {label}": clone(process).set_params(prior_scale=scale)
         for label, scale in values.items()
     }
-    (result,) = run_plans([_plan(processes, X, y, settings)])
+    (result,) = run_plans([_plan(processes, X, y, test=test, folds=folds, seed=seed, **settings)])
     rows = [_row(result, name) for name in processes]
     return Study(pd.DataFrame(rows, pd.Index(list(values), object, name="prior_scale")), [result])
 
 
 def training_sizes(
-    process: Process, X: Any, y: Any, sizes: Iterable[int] | None = None, **settings: Any
+    process: Process,
+    X: Any,
+    y: Any,
+    sizes: Iterable[int] | None = None,
+    *,
+    test: tuple[Any, Any] | None = None,
+    folds: int | None = None,
+    seed: int = 0,
+    **settings: Any,
 ) -> Study:
     """The verdict when each fit has only so many rows; by default all, and halved up to 4 times.
 
-    The test rows stay the same, and each set of training rows holds the smaller ones.
+    The test rows stay the same, and each set of training rows holds the smaller ones. The keyword
+    arguments are those of `compare`.
     """
     _check_one(process)
-    plan = _plan(process, X, y, settings)
+    plan = _plan(process, X, y, test=test, folds=folds, seed=seed, **settings)
     data = plan.data
     least = len(data.classes) if data.classes else 2
     most = min(len(split.training) for split in data.splits)
@@ -79,7 +95,7 @@ def training_sizes(
     strata = data.y if data.classes else np.zeros(len(data.y), dtype=int)
     plans = []
     for size in sizes:
-        splits = [shrink_training(split, strata, size, plan.options.seed) for split in data.splits]
+        splits = [shrink_training(split, strata, size, seed) for split in data.splits]
         plans.append(replace(plan, data=replace(data, splits=splits)))
     results = run_plans(plans)
     rows = [_row(result, *plan.processes) for result in results]
@@ -87,18 +103,29 @@ def training_sizes(
 
 
 def committee_sizes(
-    process: Process, X: Any, y: Any, sizes: Iterable[int] | None = None, **settings: Any
+    process: Process,
+    X: Any,
+    y: Any,
+    sizes: Iterable[int] | None = None,
+    *,
+    test: tuple[Any, Any] | None = None,
+    folds: int | None = None,
+    seed: int = 0,
+    **settings: Any,
 ) -> Study:
     """The score of so many members, picked at random from one committee; by default 1, 2, 4, ...
 
     It is the mean over many picks, and the column `spread` is their standard deviation. The last
-    row is the whole committee, and sizes beyond that are left out.
+    row is the whole committee, and sizes beyond that are left out. The keyword arguments are those
+    of `compare`.
     """
     _check_one(process)
     wanted = [2**k for k in range(20)] if sizes is None else _counts(sizes, 1)
-    plan = replace(_plan(process, X, y, settings), keeps_every_fit=True)
+    plan = replace(
+        _plan(process, X, y, test=test, folds=folds, seed=seed, **settings), keeps_every_fit=True
+    )
     (result,) = run_plans([plan])
-    sizes, row_losses, spreads = _smaller_committees(result, wanted, plan.options.seed)
+    sizes, row_losses, spreads = _smaller_committees(result, wanted, seed)
     rows = []
     for losses, spread in zip(row_losses, spreads, strict=True):
         gap = paired_difference(result.methods["map"].row_losses, losses)
@@ -106,6 +133,10 @@ def committee_sizes(
         smaller = {"committee": np.nanmean(losses), "winner": winner_of(gap), "spread": spread}
         rows.append(_row(result, *plan.processes) | verdict | smaller)
     return Study(pd.DataFrame(rows, pd.Index(sizes, name="members")), [result])
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def _smaller_committees(
@@ -131,7 +162,7 @@ def _smaller_committees(
     return sizes.tolist(), row_losses, (totals / result.test_rows).std(0, ddof=1)
 
 
-def _plan(process: Any, X: Any, y: Any, settings: dict[str, Any]) -> Plan:
+def _plan(process: Any, X: Any, y: Any, **settings: Any) -> Plan:
     plan = Plan.of(process, X, y, **settings)
     if not all({"map", "committee"} <= set(methods) for methods in plan.methods.values()):
         raise ValueError("A study follows the verdict, so it needs both 'map' and 'committee'.")
