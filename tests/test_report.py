@@ -120,7 +120,6 @@ def test_labels_stay_text_in_the_pictures(report, comparison):
     assert {"map", "laplace", "committee"} <= reliability and {"noise", "ignorance"} <= split
     assert {"MAP network", *LABELS, *COLUMNS} <= single
     assert set(COLUMNS) <= committee & dissent
-    assert list(comparison.methods["map"].estimator.classes_) == [0, 1, 2]  # left as it was
 
 
 def test_several_processes_with_vector_targets(tmp_path):

@@ -1,7 +1,6 @@
 """The report's plots. Each is a figure of its own, so that they can wrap on a narrow screen."""
 
 import base64
-import copy
 import io
 import warnings
 from collections.abc import Callable, Iterator
@@ -139,11 +138,8 @@ def _fits(comparison: Comparison, process: str) -> Iterator[Group]:
 
 
 def _boundaries(comparison: Comparison, scores: list[Score]) -> tuple[str, list[Picture]]:
-    rows, classes = comparison.splits[0].training, np.array(comparison.classes, dtype=object)
-    fits = [copy.copy(score.estimator) for score in scores]
-    for fit in fits:
-        fit.classes_ = classes  # it was fitted to their numbers
-    X, y = take(comparison.X, rows, fits[0].process_), classes[comparison.y[rows]]
+    rows, fits = comparison.splits[0].training, [score.estimator for score in scores]
+    X, y = take(comparison.X, rows, fits[0].process_), fits[0].classes_[comparison.y[rows]]
     caption = f"{_which_fits(comparison)}, with their training rows. Paler is less sure."
     if len(fits) == 1:
         ax = plots.boundary(fits[0], X, y, ax=_axes())
