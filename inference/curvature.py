@@ -1,7 +1,7 @@
 """The Gauss-Newton curvature of a likelihood whose model takes its data row by row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -148,6 +148,12 @@ def sampled_rows(joint: LogJoint) -> LogJoint:
         return joint
     rows = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_ROWS_SAMPLED]
     return joint.with_arguments([x[rows] for x in joint.args], joint.kwargs)
+
+
+def row_chunks(joint: LogJoint) -> Iterator[LogJoint]:
+    """The model on each run of 10,000 of its rows."""
+    for rows in zip(*(x.split(_ROWS_SAMPLED) for x in joint.args), strict=True):
+        yield joint.with_arguments(rows, joint.kwargs)
 
 
 def _factor(gram: Tensor) -> Tensor:

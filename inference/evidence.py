@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributions import Independent, Normal, constraints
 
 from .batching import map_rows
-from .curvature import gauss_newton, left_out_variance, sampled_rows
+from .curvature import gauss_newton, left_out_variance, row_chunks, sampled_rows
 from .joint import LogJoint, Site, is_data, sample_sites
 
 _STEP = 1e-3  # of the finite differences in h
@@ -138,6 +138,8 @@ class Scales:
             for name in self.scaled
         ]
         terms = self._terms(z)
+        if self._noise and self._sample is not self.joint:
+            terms["squares"] = self._squares_of_all_rows(z)
         log_occam = spread[~self.is_scale].log().sum() - log_determinant / 2
         log_evidence = log_density + float(terms["log_jacobian"] + log_occam)
         return Assessment(z, log_evidence, float(gamma.sum()), torch.cat(counts), terms)
@@ -159,40 +161,58 @@ class Scales:
             change += move / (2 * move.abs().max()).clamp(min=1)
         return change / change.abs().max().clamp(min=1) @ moves  # γ is only local
 
+    def all_noise(self, z: Tensor) -> Tensor:
+        """z with the noise as wide as the data. From less, a network fits the noise and stays."""
+        if not self._noise:
+            return z
+        (values,) = (site["value"] for site in self.joint.sites.values() if is_data(site))
+        spread = float(values.double().std(0, correction=0).log().mean())
+        return z + self._noise_move(z, spread) if math.isfinite(spread) else z
+
     def widening(self, z: Tensor) -> tuple[float, Tensor]:
         """The factor by which errors on new rows exceed the noise, and the move that applies it.
 
         The factor is 1 unless the weights' uncertainty outweighs the noise.
         """
-        move, direction = torch.zeros_like(z), self.mask(self._noise).to(z)
-        if not self._noise:
-            return 1.0, move
-        variance = left_out_variance(self.joint, z, self.prior_spread(z))
+        variance = left_out_variance(self.joint, z, self.prior_spread(z)) if self._noise else 1
         if not 2 < variance < math.inf:
-            return 1.0, move
+            return 1.0, torch.zeros_like(z)
+        move = self._noise_move(z, self._log_noise(z) + math.log(variance) / 2)
+        return math.exp(self._log_noise(z + move) - self._log_noise(z)), move
 
-        def log_noise(z: Tensor) -> Tensor:
-            with self.joint.context(z):
-                sites = sample_sites(self._sample.run_at(z)).values()
-                return next(site["fn"].stddev.log().mean() for site in sites if is_data(site))
+    def _noise_move(self, z: Tensor, log_noise: float) -> Tensor:
+        """By Newton's method, since a noise site may be a variance, or be added to a floor."""
+        move, direction = torch.zeros_like(z), self.mask(self._noise).to(z)
+        for _ in range(8):
+            here = self._log_noise(z + move)
+            slope = (self._log_noise(z + move + _STEP * direction) - here) / _STEP
+            if not (slope and abs(log_noise - here) > 1e-9):
+                break
+            move += min(max((log_noise - here) / slope, -3), 3) * direction
+        return move
 
-        wanted = log_noise(z) + math.log(variance) / 2
-        for _ in range(8):  # Newton's method: the site may be a variance, or be added to a floor
-            here = log_noise(z + move)
-            slope = (log_noise(z + move + _STEP * direction) - here) / _STEP
-            move += ((wanted - here) / slope).nan_to_num(0).clamp(-3, 3) * direction
-        return float((log_noise(z + move) - log_noise(z)).exp()), move
-
-    def _terms(self, z: Tensor) -> dict[str, Tensor]:
-        log_spreads, squares = [], []
-        share = len(self._sample.args[0]) / len(self.joint.args[0])
+    def _log_noise(self, z: Tensor) -> float:
         with self.joint.context(z):
-            sites = sample_sites(self._sample.run_at(z))
+            sites = sample_sites(self._sample.run_at(z)).values()
+            return next(float(site["fn"].stddev.log().mean()) for site in sites if is_data(site))
+
+    def _squares_of_all_rows(self, z: Tensor) -> Tensor:
+        parts = [self._terms(z, some)["squares"] for some in row_chunks(self.joint)]
+        sizes = [
+            self.joint.latents[k].shape.numel() if k in self.weights else 1 for k in self.scaled
+        ]
+        is_weight = torch.tensor([name in self.weights for name in self.scaled])
+        return torch.where(is_weight.repeat_interleave(torch.tensor(sizes)), parts[0], sum(parts))
+
+    def _terms(self, z: Tensor, rows: LogJoint | None = None) -> dict[str, Tensor]:
+        log_spreads, squares = [], []
+        with self.joint.context(z):
+            sites = sample_sites((rows or self._sample).run_at(z))
             for site in (sites[name] for name in self.scaled):
                 fn = site["fn"]
                 log_spread, square = fn.stddev.log(), ((site["value"] - fn.mean) / fn.stddev) ** 2
                 log_spreads.append((log_spread.mean() if is_data(site) else log_spread).flatten())
-                squares.append((square.sum() / share if is_data(site) else square).flatten())
+                squares.append((square.sum() if is_data(site) else square).flatten())
             scales = [sites[name] for name in self.names]
             log_jacobian = torch.stack([site["log_jacobian"].sum() for site in scales]).sum()
             priors = [site["fn"].log_prob(site["value"]).sum() for site in scales]

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .curvature import Information, information
+from .curvature import Information, information, row_chunks
 from .evidence import Scales
 from .joint import LogJoint, is_data
 
 LARGEST_DENSE = 3000
 _FLAT = 1e-3  # a prior's curvature, times its variance, below which the variance is used instead
-_ROWS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,8 @@ def approximate(joint: LogJoint, z: Tensor) -> tuple[Gaussian, Evidence]:
     curvatures, directions = _spectrum(found)
     log_volume = root.log().sum() if root.ndim == 1 else torch.linalg.slogdet(root)[1]
     log_volume += (len(z) * math.log(2 * math.pi) - curvatures.log1p().sum()) / 2
-    log_occam, log_likelihood = float(_log_prior(first_row, z) + log_volume), 0.0
-    for rows in zip(*(x.split(_ROWS_AT_ONCE) for x in joint.args), strict=True):
-        some = joint.with_arguments(rows, joint.kwargs)
-        log_likelihood += float(some.total(some.scored(z), is_data))
+    log_occam = float(_log_prior(first_row, z) + log_volume)
+    log_likelihood = sum(float(some.total(some.scored(z), is_data)) for some in row_chunks(joint))
     evidence = Evidence(
         log_evidence=log_likelihood + log_occam,
         log_likelihood=log_likelihood,

@@ -53,42 +53,52 @@ class ModeSearch:
         z = prior_points(joint, starts, seed, [*scales, *self.held], problem.start)
         z = starting_points(density, z.to(like), self._points[0].to(like), seed)
         self.chains = Chains(density, Lbfgs(), z, bar=bar)
-        self._fixed = z[0].cpu().double()[self.is_fixed]
+        self._fixed = self.scales.all_noise(z[0].cpu().double())[self.is_fixed]
         self._well_determined: float | None = None
         self._least_gain = -math.inf  # by the best start in a round, for the climb to go on
         self._move_to(self._positions())
 
     def best_mode(self) -> Modes:
-        """Set the scales, let fresh starts compete with the best so far, and set them again."""
-        if self.scales.names:
-            self._set_scales()
-            self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
-            self._climb(_LAST_ROUNDS // 4)
-            self._set_scales()
-        return self._on_all_rows(self._finish(), _FINALISTS)
+        """Set the scales as one, then more freely, and keep the mode with the greater evidence.
+
+        Freed scales can raise it while they are being set, only to overfit once training ends.
+        """
+        if not self.scales.names:
+            return self._on_all_rows(self._finish(), _FINALISTS)
+        first, *freer = self.scales.directions()
+        self._set_scales([first])
+        self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
+        self._climb(_LAST_ROUNDS // 4)
+        self._set_scales([first])
+        modes = self._finish()
+        if freer:
+            self._set_scales(freer)
+            modes = max(modes, self._finish(), key=self._log_evidence)
+        return self._on_all_rows(modes, _FINALISTS)
 
     def independent_modes(self) -> Modes:
         """Set the scales, then train every network from a start of its own."""
         if self.scales.names:
-            self._set_scales()
+            self._set_scales(self.scales.directions())
             self._move_to(self._fresh())
         modes = self._finish()
         return self._on_all_rows(modes, len(modes.z))
 
     def mode_with_every_scale_free(self) -> Modes | None:
-        """Go on from `best_mode` to relevance determination; None if it has already done that."""
-        if not self.scales.names:
+        """Go on from `best_mode` to relevance determination; None if no scale can be freed."""
+        if not self.scales.names or len(ways := self.scales.directions(every=True)) == 1:
             return None
-        further = self.scales.directions(every=True)[len(self.scales.directions()) :]
-        if not further:
-            return None
-        self._set_scales(further[-1:])
+        if len(ways) > len(self.scales.directions()):
+            self._set_scales(ways[-1:])
         return self._finish(_ROUNDS_PER_UPDATE)
 
     def widened(self, modes: Modes) -> tuple[dict[str, Tensor], float]:
         """The modes with their noise widened to the errors expected on new rows, and the factor."""
         factor, move = Scales(self._whole, self.problem.scales).widening(modes.z[0])
         return latent_values(self.joint, (modes.z + move)[:, None]), factor
+
+    def _log_evidence(self, modes: Modes) -> float:
+        return self.scales.assess(modes.z[0], float(modes.log_density[0])).log_evidence
 
     def _density(self, joint: LogJoint) -> Density:
         def log_posterior(z: Tensor) -> Tensor:
@@ -105,6 +115,7 @@ class ModeSearch:
         whole.joint, whole.scales = self._whole, Scales(self._whole, self.problem.scales)
         z, bar = modes.z[:count], self.chains.bar
         whole.chains = Chains(self._density(self._whole), Lbfgs(), z, bar=bar)
+        whole._fixed = z[0, self.is_fixed]
         whole._least_gain = 1e-4 * len(self._whole.args[0])
         whole._move_to(z.clone())
         if whole.scales.names:
@@ -139,14 +150,14 @@ class ModeSearch:
             self._positions()[best], float(self.chains.state.log_density[best])
         )
 
-    def _set_scales(self, ways: list[Tensor] | None = None) -> None:
+    def _set_scales(self, ways: list[Tensor]) -> None:
         """Take MacKay's updates only while the evidence really rises.
 
         They ignore how the curvature moves with the weights. Left alone, they shrink one layer
         and swell the next without end, though the network and its evidence stay the same.
         """
         now = self._assess()
-        for directions in ways or self.scales.directions():
+        for directions in ways:
             boldness = 1.0
             for _ in range(_UPDATES):
                 change = boldness * self.scales.change(now, directions)

@@ -180,6 +180,26 @@ def test_samplers_reproduce_the_closed_form(method, noise, seed):
         assert abs(posterior.log_evidence - exact.log_evidence) < 4.5 * posterior.log_evidence_error
 
 
+@pytest.mark.parametrize("noise", [0.3, OTHER_C], ids=["scalar", "vector"])
+def test_laplace_reproduces_the_closed_form(noise, seed):
+    x, c = map(stats.zscore, pairs(12, seed))
+    c = c if np.ndim(noise) else c[:, 0]
+    process = Linear(prior_scale=1.0, noise_covariance=noise)
+    exact = process.exact_posterior(x, c)
+    fitted = pp.Regressor(process, "laplace", random_state=seed, progress=False).fit(x, c)
+    assert fitted.posterior_.log_evidence == pytest.approx(exact.log_evidence, abs=1e-4)
+    C, w = np.atleast_2d(noise), np.r_[exact.weight.flatten(), exact.bias]
+    designs = [np.kron([*row, 1], np.eye(len(C))) for row in x]
+    rows = [
+        stats.multivariate_normal(d @ w, C + d @ exact.covariance.numpy() @ d.T) for d in designs
+    ]
+    mean, std = (part.reshape(12, -1) for part in fitted.predict(x, return_std=True))
+    np.testing.assert_allclose(mean, [row.mean for row in rows], atol=2e-3)
+    np.testing.assert_allclose(std**2, [row.cov.diagonal() for row in rows], rtol=1e-8)
+    expected = [row.logpdf(value) for row, value in zip(rows, c, strict=True)]
+    np.testing.assert_allclose(fitted.log_predictive(x, c), expected, atol=5e-3)
+
+
 @pytest.mark.parametrize("method", ["committee", "ensemble"])
 def test_default_fits_are_near_least_squares(method, seed):
     x, c = pairs(400, seed)

@@ -1,6 +1,7 @@
-"""MAP, ensemble and committee against closed forms."""
+"""The methods, other than Laplace, against closed forms."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyro
@@ -10,6 +11,7 @@ import torch
 from scipy import optimize, stats
 
 import ppmodels as pp
+from ppmodels.estimators.holdout import validation_rows
 from ppmodels.inference import curvature
 from ppmodels.inference.diagnostics import arviz
 from ppmodels.inference.joint import LogJoint
@@ -152,3 +154,96 @@ def test_well_determined_weights_match_the_exact_hessian(
     found = curvature.gauss_newton(joint, z, torch.full_like(z, 2.0))
     torch.testing.assert_close(found.gamma, 1 - whitened.inverse().diagonal())
     assert found.log_determinant == pytest.approx(float(whitened.logdet()))
+
+
+@pytest.mark.parametrize("rows", [14, 10], ids=["dense", "dual"])
+def test_an_interpolating_map_fit_widens_its_noise_to_the_left_out_variance(linear, seed, rows):
+    X, y = linear[0][:rows], stats.zscore(linear[0][:rows].sum(1))
+    model = pp.Regressor(Ridge(), "map", random_state=seed, progress=False).fit(X, y)
+    samples, factor = model.posterior_.samples, model.posterior_.diagnostics["noise_widened_by"]
+    scale, noise = samples["scale"].item(), samples["noise"].item() / factor
+    variances = [
+        noise**2 + x @ ridge(np.delete(X, k, 0), np.delete(y, k), scale, noise)[1] @ x
+        for k, x in enumerate(X)
+    ]
+    assert factor > 2**0.5
+    np.testing.assert_allclose(model.predict(X, return_std=True)[1] ** 2, np.mean(variances))
+
+
+def test_early_stopping_keeps_the_network_that_scored_best_on_the_held_out_rows(seed):
+    generator = np.random.default_rng(seed)
+    X = generator.standard_normal((1200, 8))
+    y = (X[:, 0] + generator.logistic(size=1200) > 0).astype(int)
+    model = pp.Classifier(pp.Network(16), "early_stopping", random_state=seed, progress=False)
+    found = model.set_params(validation_fraction=0.3).fit(X[:200], y[:200]).posterior_.diagnostics
+    held = validation_rows(torch.tensor(y[:200]), 0.3, seed).numpy()
+    losses = -model.log_predictive(X, y)
+    assert found["validation_rows"] == held.sum() == 60
+    assert found["validation_log_loss"] == pytest.approx(losses[:200][held].mean(), abs=1e-4)
+    assert found["best_step"] < found["steps"]
+    assert losses[200:].mean() < 0.7  # trained to the end, such a network scores over 2
+
+
+def test_validation_rows_are_stratified_and_leave_each_class_a_row(seed):
+    c = torch.tensor([0] * 80 + [1] * 19 + [2])
+    assert c[validation_rows(c, 0.2, seed)].bincount(minlength=3).tolist() == [16, 4, 0]
+    assert c[~validation_rows(c, 0.999, seed)].tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="a row to hold out"):
+        validation_rows(torch.tensor([0, 1]), 0.2, seed)
+
+
+@pytest.mark.parametrize(
+    ("guide", "batch_size"), [("diagonal", None), ("full", None), ("diagonal", 20)]
+)
+def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide, batch_size):
+    X, y = linear[0][:, :3] @ np.triu(np.ones((3, 3))), linear[1]
+    options = {"guide": guide, "batch_size": batch_size, "num_warmup": 700, "num_samples": 4000}
+    posterior = fit(Ridge(0.3, 0.5), X, y, seed, method="variational", **options)
+    assert posterior.backend == ("eager" if batch_size else "native")
+    mean, covariance = ridge(X, y, 0.3, 0.5)
+    if guide == "diagonal":  # the mean-field solution matches the precision's diagonal
+        covariance = np.diag(1 / np.diag(np.linalg.inv(covariance)))
+    else:
+        evidence = stats.multivariate_normal(cov=0.09 * X @ X.T + 0.25 * np.eye(40)).logpdf(y)
+        assert posterior.diagnostics["elbo"] == pytest.approx(evidence, abs=0.25)
+    white = (posterior.samples["w"][0].numpy() - mean) @ np.linalg.inv(
+        np.linalg.cholesky(covariance)
+    ).T
+    slack = 2 if batch_size else 1  # one particle, not eight
+    np.testing.assert_allclose(white.mean(0), 0, atol=0.25 * slack)
+    np.testing.assert_allclose(np.cov(white.T), np.eye(3), atol=0.2 * slack)
+
+
+@pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
+def test_variational_fits_share_nothing_with_each_other_or_the_user(linear):
+    def draws(seed):
+        options = {"num_warmup": 60, "batch_size": 10 if seed else None, "guide": "low_rank"}
+        return fit(Ridge(), *linear, seed, method="variational", **options).samples["w"]
+
+    with pyro.get_param_store().scope():
+        pyro.param("AutoLowRankMultivariateNormal.loc", torch.ones(2))
+        state = torch.get_rng_state()
+        with torch.no_grad(), pyro.poutine.trace() as tracer:
+            alone = [draws(seed) for seed in range(3)]
+        with ThreadPoolExecutor(3) as pool:
+            together = list(pool.map(draws, range(3)))
+        assert not tracer.trace.nodes
+        assert {name: x.tolist() for name, x in pyro.get_param_store().items()} == {
+            "AutoLowRankMultivariateNormal.loc": [1, 1]
+        }
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(map(torch.equal, alone, together))
+    assert not torch.equal(alone[1], alone[2])
+
+
+def test_a_short_variational_fit_warns(linear, seed):
+    with pytest.warns(pp.ConvergenceWarning, match="Raise num_warmup"):
+        fit(Ridge(), *linear, seed, method="variational", num_warmup=10)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"guide": "flow"}, {"batch_size": 0}, {"validation_fraction": 1.0}]
+)
+def test_bad_settings_are_named(linear, setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        fit(Ridge(), *linear, 0, method="variational", **setting)

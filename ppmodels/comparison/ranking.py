@@ -114,7 +114,7 @@ def _labelled(processes: Sequence[Process] | Mapping[Any, Process]) -> dict[str,
 
 def _task(task: str | None, y: Any, process: Process) -> str:
     if task is None:
-        return choose_task(check_targets(y, len(y), "", vectors=True), process)[0]
+        return choose_task(check_targets(y, len(y), "training", vectors=True), process)[0]
     if task not in ESTIMATORS:
         raise ValueError(f"task must be one of {list(ESTIMATORS)}, not {task!r}.")
     return task
