@@ -28,8 +28,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/posteriors.py "$(DATA)"
 	$(BIN)/python benchmarks/sampling.py "$(DATA)"
 	$(BIN)/python benchmarks/mclmc_bias.py
-	$(BIN)/python benchmarks/rbf.py "$(DATA)"
-	$(BIN)/python benchmarks/mixture.py "$(DATA)"
+	$(BIN)/python benchmarks/regression.py "$(DATA)"
+	$(BIN)/python benchmarks/families.py "$(DATA)"
 	$(BIN)/python benchmarks/hmm_scores.py "$(DATA)"
 	$(BIN)/python benchmarks/hmm_gradients.py
 	$(BIN)/python benchmarks/hmm_scaling.py

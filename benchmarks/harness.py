@@ -38,6 +38,22 @@ def read_table(data, name):
     return table.iloc[:, :-1].to_numpy(dtype=float), table.iloc[:, -1].to_numpy()
 
 
+def split_table(data, name):
+    """Features, target, and (training, test) rows: its own test file, or else five folds."""
+    from ppmodels.comparison.splits import Split
+
+    folder = data / "tabular"
+    if (folder / f"{name}_test.csv").exists():
+        parts = [pd.read_csv(folder / f"{name}_{part}.csv") for part in ["train", "test"]]
+        table = pd.concat(parts, ignore_index=True)
+        tests = [table.index >= len(parts[0])]
+    else:
+        table = pd.read_csv(folder / f"{name}.csv")
+        tests = [table.index % 5 == fold for fold in range(5)]
+    splits = [Split((~test).nonzero()[0], test.nonzero()[0]) for test in tests]
+    return table.iloc[:, :-1], table.iloc[:, -1].to_numpy(), splits
+
+
 def read_standardised_ripley(data):
     (x, y), (x_test, y_test) = read_table(data, "ripley_train"), read_table(data, "ripley_test")
     return (x - x.mean(0)) / x.std(0), y, (x_test - x.mean(0)) / x.std(0), y_test

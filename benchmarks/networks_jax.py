@@ -57,6 +57,12 @@ def log_prior(sites):
             total += normal(value, log_scale + (sites["input_scale"] if name == "weight_0" else 0))
         elif name == "noise_scale":
             total += normal(value + 1.5, math.log(1.55))
+        elif name == "weight_noise":
+            total += normal(value, math.log(0.2 / math.sqrt(len(value))))
+        elif name.startswith("scale"):
+            total += normal(value - 0.5)
+        elif name == "bias_0" and "scale_0" in sites:
+            total += normal(value, math.log(3))
         else:
             total += normal(value)
     return total
@@ -82,6 +88,9 @@ def log_density(sites, x, targets, tuning):
     outputs = affine(h, sites["weight_out"], sites["bias_out"], tuning)
     if len(sites["bias_out"]) > 1:
         fit = jnp.sum(targets * jax.nn.log_softmax(outputs, axis=0 if tuning.rows_last else 1))
+    elif "weight_noise" in sites:
+        log_noise = affine(h, sites["weight_noise"], sites["noise_scale"][None], tuning)
+        fit = normal(targets - outputs, log_noise)
     else:
         fit = normal(targets - outputs, sites.get("noise_scale", math.log(0.5)))
     return log_prior(sites) + fit

@@ -1,85 +1,89 @@
-"""Test log loss of the default committee and MAP network on eight public tables.
+"""Test log loss of the default committee on every classification table, against scikit-learn.
 
 Ripley and Pima have test files. Elsewhere row i is tested in fold i % 5, and the rows are pooled.
-"Trial" is a recorded result on the same splits: the recipe that our defaults started from, in JAX.
-Scikit-learn's logistic regression is fitted in this run.
+The peers run here with their defaults, on the same imputed, one-hot and standardised inputs. The
+best is picked afresh for each table, by its test score.
+
+Targets: the committee's log loss over the best peer's is at most 1 in the geometric mean, and at
+most 1.25 on every table.
 """
+
+import warnings
 
 import harness
 import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.metrics import log_loss
+from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 import ppmodels as pp
 from ppmodels.comparison.fits import score
-from ppmodels.comparison.splits import Split
+from ppmodels.comparison.inputs import encode_fold
 
-TRIAL = {
-    "ripley": 0.223,
-    "pima": 0.438,
-    "sonar": 0.334,
-    "ionosphere": 0.184,
-    "glass": 0.635,
-    "wheat_seeds": 0.101,
-    "ecoli": 0.452,
-    "haberman": 0.536,
+TABLES = [
+    "ripley",
+    "pima",
+    "sonar",
+    "ionosphere",
+    "glass",
+    "wheat_seeds",
+    "ecoli",
+    "haberman",
+    "german_credit",
+    "penguins",
+    "phoneme",
+]
+PEERS = {
+    "logistic": LogisticRegression(),
+    "MLP": MLPClassifier(),
+    "boosting": HistGradientBoostingClassifier(),
+    "forest": RandomForestClassifier(300),
 }
 
 
-def load(data, name):
-    if name in ("ripley", "pima"):
-        training, test = (harness.read_table(data, f"{name}_{part}") for part in ["train", "test"])
-        X, y = map(np.concatenate, zip(training, test, strict=True))
-        tests = [np.arange(len(X)) >= len(training[0])]
-    else:
-        X, y = harness.read_table(data, name)
-        tests = [np.arange(len(X)) % 5 == fold for fold in range(5)]
-    splits = [Split(np.flatnonzero(~test), np.flatnonzero(test)) for test in tests]
-    return X, np.unique(y, return_inverse=True)[1], splits
-
-
-def logistic_loss(X, y, splits):
-    losses = []
+def peer_loss(peer, X, y, splits):
+    probabilities = []
     for training, test in splits:
-        fitted = make_pipeline(StandardScaler(), LogisticRegression()).fit(X[training], y[training])
-        losses.extend(-fitted.predict_log_proba(X[test])[np.arange(len(test)), y[test]])
-    return np.mean(losses)
+        x = encode_fold(X, training)
+        x = StandardScaler().fit(x[training]).transform(x)
+        probabilities.append(peer.fit(x[training], y[training]).predict_proba(x[test]))
+    tested = np.concatenate([y[test] for _, test in splits])
+    return log_loss(tested, np.concatenate(probabilities))
 
 
 def main():
-    parser = harness.parser(__doc__, cases=TRIAL)
+    parser = harness.parser(__doc__, cases=TABLES)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--also", nargs="*", default=["map"], help="methods beside the committee")
     options = parser.parse_args()
     harness.describe_machine("scikit-learn")
-    print(f"{'table':12}  logistic     trial committee       MAP   / trial  error and seconds")
-    rows = []
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    methods = ["committee", *options.also]
+    print(f"{'table':14}" + "".join(f"{name:>10}" for name in [*PEERS, *methods, "/ best"]))
+    ratios = []
     for name in options.case:
-        X, y, splits = load(options.data, name)
-        committee, single = (
-            score(
-                pp.Classifier(
-                    pp.Network(), method=method, progress=False, random_state=options.seed
-                ),
-                X,
-                y,
-                splits,
-            )
-            for method in ["committee", "map"]
-        )
-        rows.append([logistic_loss(X, y, splits), TRIAL[name], committee.log_loss, single.log_loss])
+        X, labels, splits = harness.split_table(options.data, name)
+        y = np.unique(labels, return_inverse=True)[1]
+        peers = [
+            peer_loss(peer.set_params(random_state=options.seed), X, y, splits)
+            for peer in PEERS.values()
+        ]
+        ours = [
+            score(pp.Classifier(method=m, progress=False, random_state=options.seed), X, y, splits)
+            for m in methods
+        ]
+        ratios.append(ours[0].log_loss / min(peers))
+        cells = [*peers, *(method.log_loss for method in ours), ratios[-1]]
         print(
-            f"{line(name, rows[-1])}  committee {committee.error:.3f} {committee.seconds:.1f} s, "
-            f"MAP {single.error:.3f} {single.seconds:.1f} s"
-            f"{'' if committee.converged else ', not converged'}",
+            f"{name:14}{''.join(f'{cell:10.4f}' for cell in cells)}  "
+            f"{', '.join(f'{method.seconds:.1f}' for method in ours)} s"
+            f"{'' if ours[0].converged else ', not converged'}",
             flush=True,
         )
-    print(line("mean", np.mean(rows, axis=0)))
-
-
-def line(name, losses):
-    cells = "".join(f"{loss:10.4f}" for loss in losses)
-    return f"{name:12}{cells}{losses[2] / losses[1]:10.3f}"
+    print(f"\nGeometric mean {np.exp(np.log(ratios).mean()):.3f}; worst {max(ratios):.3f}.")
 
 
 if __name__ == "__main__":

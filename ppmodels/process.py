@@ -192,6 +192,10 @@ class Process(BaseEstimator):
         """The process to fit. A joint fit may need sites that the head ignores."""
         return self
 
+    def _for_data(self, sizes: Sizes, rows: int) -> Self:
+        """The process to fit, with any default that depends on the amount of data filled in."""
+        return self
+
     def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Sites that a fit holds at values taken from the data, and stores with its draws."""
         return {}

@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from scipy import special, stats
 
-from ppmodels import Classifier
+from ppmodels import Classifier, Regressor
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.process import Sizes
 from ppmodels.processes import simulation
@@ -53,7 +53,7 @@ def follows(draws, log_density):
     return stats.kstest(draws.flatten(), lambda x: np.interp(x, GRID, cdf)).pvalue > LEAST_P_VALUE
 
 
-SMALL = Network(hidden=2, prior_scale=1.0)
+SMALL = Network(hidden=2, prior_scale=1.0, noise="constant")
 THREE_CLASSES = one_input([[1.0, -1.0, 0.2], [0.5, 0.8, -1.0]], [0.3, -0.2, 0.0])
 CONTINUOUS = one_input([[0.6], [-0.4]], [0.2], noise_scale=0.7)
 
@@ -63,7 +63,9 @@ CONTINUOUS = one_input([[0.6], [-0.4]], [0.2], noise_scale=0.7)
     [
         (Network(), Sizes(3, 2), [(3, 16), (16, 1)]),
         (Network(), Sizes(3, 4), [(3, 16), (16, 4)]),
-        (Network(), Sizes(3), [(3, 16), (16, 16), (16, 1)]),
+        (Network(), Sizes(3), [(3, 16), (16, 16), (16, 1), (16, 1)]),
+        (Network(noise="constant"), Sizes(3), [(3, 16), (16, 16), (16, 1)]),
+        (Network(hidden=()), Sizes(3), [(3, 1)]),
         (Network(hidden=[5, 4, 2]), Sizes(3, 3), [(3, 5), (5, 4), (4, 2), (2, 3)]),
         (Network(hidden=()), Sizes(3, 3), [(3, 3)]),
     ],
@@ -89,14 +91,16 @@ def test_conditional_is_the_documented_density(classes, activation, f):
     for layer in ("0", "1", "out"):
         scale = t[f"scale_{layer}"] / math.sqrt(a.shape[1])
         scale = scale * t["input_scale"] if layer == "0" else scale
-        expected += stats.lognorm(1).logpdf(t[f"scale_{layer}"])
+        expected += stats.lognorm(1, scale=math.exp(0.5)).logpdf(t[f"scale_{layer}"])
         expected += stats.norm(0, scale).logpdf(t[f"weight_{layer}"]).sum()
-        expected += stats.norm.logpdf(t[f"bias_{layer}"]).sum()
-        a = a @ t[f"weight_{layer}"] + t[f"bias_{layer}"]
+        expected += stats.norm(0, 3 if layer == "0" else 1).logpdf(t[f"bias_{layer}"]).sum()
+        U, a = a, a @ t[f"weight_{layer}"] + t[f"bias_{layer}"]
         a = a if layer == "out" else f(a)
     if classes is None:
         expected += stats.lognorm(1.55, scale=math.exp(-1.5)).logpdf(t["noise_scale"])
-        expected += stats.norm(a[:, 0], t["noise_scale"]).logpdf(c).sum()
+        expected += stats.norm(0, 0.2 / math.sqrt(2)).logpdf(t["weight_noise"]).sum()
+        noise = t["noise_scale"] * np.exp(U @ t["weight_noise"][:, 0])
+        expected += stats.norm(a[:, 0], noise).logpdf(c).sum()
     elif classes == 2:
         expected += stats.bernoulli(special.expit(a[:, 0])).logpmf(c).sum()
     else:
@@ -114,7 +118,14 @@ def test_a_fixed_prior_has_no_scale_sites():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"hidden": (0,)}, {"hidden": 2.5}, {"hidden": "16"}, {"activation": "x"}, {"prior_scale": 0}],
+    [
+        {"hidden": (0,)},
+        {"hidden": 2.5},
+        {"hidden": "16"},
+        {"activation": "x"},
+        {"prior_scale": 0},
+        {"noise": 0.1},
+    ],
     ids=str,
 )
 def test_bad_settings_are_named(setting):
@@ -215,6 +226,45 @@ def test_vector_pairs_follow_the_head():
     assert stats.kstest(z.flatten(), "norm").pvalue > LEAST_P_VALUE
     log_joint = SMALL.cause(theta).log_prob(c[:5]) + SMALL.effect(c[:5], theta).log_prob(x[:1])
     assert np.ptp((log_joint - SMALL.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
+
+
+def test_varying_noise_pairs_match_quadrature():
+    network = Network(hidden=2, prior_scale=1.0)
+    theta = CONTINUOUS | tensors(weight_noise=[[0.4], [-0.2]])
+
+    def mean_and_noise(x):
+        log_factor = outputs(theta | {"weight_out": theta["weight_noise"]}, x) - 0.2
+        return outputs(theta, x)[:, 0], 0.7 * np.exp(log_factor[:, 0])
+
+    x, c = network.model(sizes=Sizes(1), theta=theta, rows=2000)
+    a, noise = mean_and_noise(GRID)
+    assert follows(x, stats.norm.logpdf(GRID) + np.log(noise) + (a / noise) ** 2 / 2)
+    a, noise = mean_and_noise(x)
+    assert stats.kstest((c.numpy() - a) / noise, "norm").pvalue > LEAST_P_VALUE
+    log_joint = network.cause(theta).log_prob(c[:5]) + network.effect(c[:5], theta).log_prob(x[:1])
+    assert np.ptp((log_joint - network.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
+
+
+def test_the_committee_finds_noise_that_varies(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, (400, 1))
+    y = X[:, 0] + 0.2 * np.exp(X[:, 0]) * rng.normal(size=400)
+    fitted = Regressor(Network(8), num_chains=8, random_state=seed).fit(X, y)
+    _, spread = fitted.predict([[-0.6], [0.6]], return_std=True)
+    # Some 200 rows tell of each log spread, to 1 / √400; the prior draws the two together.
+    assert np.log(spread) == pytest.approx(np.log(0.2) + np.array([-0.6, 0.6]), abs=4.5 / 20)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "rows", "layers"), [(None, 999, 1), (None, 1000, 2), (4, 1000, 1)]
+)
+def test_a_long_table_gets_a_second_layer(hidden, rows, layers):
+    X = np.linspace(-1, 1, rows)[:, None]
+    estimator = Classifier(Network(hidden), num_chains=1, num_warmup=0, num_samples=1)
+    with pytest.warns(ConvergenceWarning):
+        estimator.fit(X, X[:, 0] > 0)
+    assert sum(name.startswith("bias") for name in estimator.posterior_.samples) == layers + 1
+    assert estimator.process.hidden == hidden
 
 
 def test_threshold_units_predict_but_refuse_gradients():

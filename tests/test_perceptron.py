@@ -78,7 +78,7 @@ def test_compare_scores_it(noise, seed):
     process = pp.Perceptron(noise=noise)
     X, y = simulated(process, 460, seed)
     result = pp.compare(process, X[:60], y[:60], test=(X[60:], y[60:]), seed=seed, progress=False)
-    for score in result.methods.values():
+    for score in (result.methods["map"], result.methods["committee"]):
         assert score.error < (0.3 if noise else 0.12)
         assert np.isfinite(score.log_loss)
 

@@ -18,7 +18,7 @@ from ppmodels.processes.rbf import RBF
 from ppmodels.processes.tilted import TiltedNormal
 
 # Z(c) cancels a bias, and Q(c) takes the place of the noise.
-UNUSED = ("bias_out", "noise_scale", "noise_ratio")
+UNUSED = ("bias_out", "noise_scale", "noise_ratio", "weight_noise")
 STANDARD_NORMALS = {1: dist.Normal(0.0, 1.0), 2: dist.Normal(torch.zeros(2), 1.0).to_event(1)}
 ROWS_CHECKED = 2000
 

@@ -1,8 +1,11 @@
 """The Gibbs family: a network's hidden layer is the vector of potentials of a density."""
 
+import math
+from dataclasses import replace
 from functools import partial
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -22,7 +25,8 @@ class Gibbs(Process):
     Two classes have the logits [0, a]. See Luttrell, "Error measures in adaptive networks" (1990).
 
     A member of the family supplies the potentials U, and a prior that holds W as "weight_out",
-    the bias as "bias_out" and, if c is continuous, the sites of `draw_noise`.
+    the bias as "bias_out" and, if c is continuous, the sites of `draw_noise`. If it also holds V as
+    "weight_noise", σ becomes σ exp(U(x) V).
     """
 
     tasks = ("classify", "regress")
@@ -45,31 +49,46 @@ class Gibbs(Process):
         raise NotImplementedError
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
-        a = self._outputs(x, theta)
-        if (noise := _noise(theta)) is None:
+        a, noise = self._outputs(x, theta)
+        if noise is None:
             return dist.Categorical(logits=for_each_class(a))
-        if noise.ndim == 0:
-            return dist.Normal(a.squeeze(-1), noise)
-        return dist.Normal(a, noise).to_event(1)
+        if "noise_ratio" in theta:
+            return dist.Normal(a, noise).to_event(1)
+        return dist.Normal(a.squeeze(-1), noise.squeeze(-1))
 
     def cause(self, theta: Theta) -> Distribution:
         """Q(c) ∝ E_b exp(logit_c(x)), by Monte Carlo."""
-        a = self._outputs(self._potentials_at(theta).base_draws(), theta)
-        if (noise := _noise(theta)) is None:
+        a, noise = self._outputs(self._potentials_at(theta).base_draws(), theta)
+        if noise is None:
             return dist.Categorical(logits=log_tilts(for_each_class(a)).logsumexp(0))
-        # Completing the square in c leaves N(c; a, σ²) exp(a²/2σ²) for each draw of x.
-        return NormalMixture(log_tilts((a / noise).square().sum(-1) / 2), a, noise)
+        # Completing the square in c leaves N(c; a, σ²) σ exp(a²/2σ²) for each draw of x.
+        log_weights = log_tilts((noise.log() + (a / noise).square() / 2).sum(-1))
+        return NormalMixture(log_weights, a, noise.expand_as(a), "noise_ratio" in theta)
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
         """Q(x|c) = b(x) exp(tilt_c · U(x)) / Z(c)."""
         potentials, weight = self._potentials_at(theta), theta["weight_out"]
         if (noise := _noise(theta)) is None:
             return TiltedNormal(potentials, for_each_class(weight).T, c)
-        c = c if noise.ndim else c.unsqueeze(-1)
-        return TiltedNormal.of(potentials, (c / noise**2).to(weight.dtype) @ weight.T)
+        c = (c if noise.ndim else c.unsqueeze(-1)).to(weight.dtype)
+        if "weight_noise" not in theta:
+            return TiltedNormal.of(potentials, (c / noise**2).to(weight.dtype) @ weight.T)
 
-    def _outputs(self, x: Tensor, theta: Theta) -> Tensor:
-        return self.potentials(x, theta) @ theta["weight_out"] + theta["bias_out"]
+        def natural_parameters(x: Tensor) -> Tensor:
+            a, noise = self._outputs(x, theta)
+            assert noise is not None
+            return torch.cat([a / noise**2, -0.5 / noise**2], dim=-1)
+
+        # The logit is no longer linear in U, but it is in these, with the tilt (c, c²).
+        potentials = replace(potentials, function=natural_parameters, low=-math.inf, high=math.inf)
+        return TiltedNormal.of(potentials, torch.cat([c, c**2], dim=-1))
+
+    def _outputs(self, x: Tensor, theta: Theta) -> tuple[Tensor, Tensor | None]:
+        """a(x), and σ(x) if c is continuous."""
+        U, noise = self.potentials(x, theta), _noise(theta)
+        if "weight_noise" in theta:
+            noise = noise * (U @ theta["weight_noise"]).exp()
+        return U @ theta["weight_out"] + theta["bias_out"], noise
 
     def _potentials_at(self, theta: Theta) -> Potentials:
         """U as a function of x alone."""

@@ -35,7 +35,7 @@ def webb_lowe(U: Any, c: Any, A: Any = 1.0, *, fit_offset: bool = True) -> Tenso
 def fit_output_layer(
     process: Gibbs, x: Any, c: Any, theta: Theta | None = None, *, seed: int = 0
 ) -> Theta:
-    """θ in float64, with the output layer and the noise that minimise E for its hidden layer.
+    """θ in float64, with the output layer and the constant noise that minimise E.
 
     Without a θ, the hidden layer is the one that a fit would start from with this seed.
     """
@@ -44,6 +44,8 @@ def fit_output_layer(
     noise = best.covariance.diagonal().sqrt().clamp(min=torch.finfo(x.dtype).eps)
     noise_scale = noise.log().mean().exp()
     theta |= {"weight_out": best.gain.T, "bias_out": best.offset, "noise_scale": noise_scale}
+    if "weight_noise" in theta:
+        theta["weight_noise"] = torch.zeros_like(theta["weight_noise"])
     return theta | ({"noise_ratio": noise / noise_scale} if "noise_ratio" in theta else {})
 
 

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Self
 
 import pyro.distributions as dist
 import torch
+from sklearn.base import clone
 from torch import Tensor
 
 from ppmodels.process import Sizes, Theta
@@ -19,6 +21,7 @@ from ppmodels.processes.layers import (
     output_count,
 )
 
+ROWS_FOR_TWO_LAYERS = 1000
 ACTIVATIONS = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
     "sigmoid": (torch.sigmoid, (0.0, 1.0)),
@@ -29,15 +32,19 @@ ACTIVATIONS = {
 class Network(Gibbs):
     """A network of any depth, for classes or for regression.
 
-        weight ~ N(0, (scale / √fan_in)²)      bias ~ N(0, 1)      scale ~ LogNormal(0, 1)
+        weight ~ N(0, (scale / √fan_in)²)      bias ~ N(0, 1)      scale ~ LogNormal(½, 1)
 
-    Each layer has a scale, and each input has another, on its row of the first weights.
+    Each layer has a scale, and each input has another, on its row of the first weights. The first
+    hidden biases are N(0, 3²), so that steep units can lie anywhere among the data.
 
     Args:
-        hidden: The width of each hidden layer. None means (16,) for classes and (16, 16) for
-            regression; () gives a linear model.
+        hidden: The width of each hidden layer. None means (16, 16) for regression, and (16,) for
+            classes, to which the estimators add a second layer from 1,000 rows. () is linear.
         activation: "tanh" or "sigmoid"; or "sign", threshold units for `version_space`.
-        prior_scale: A number fixes every layer's scale to it, and drops the inputs' scales.
+        prior_scale: A number fixes every layer's scale to it, drops the inputs' scales, and makes
+            every bias N(0, 1).
+        noise: For regression. "varying" lets the last hidden layer move the log of the noise;
+            "constant" does not.
     """
 
     def __init__(
@@ -46,10 +53,12 @@ class Network(Gibbs):
         *,
         activation: str = "tanh",
         prior_scale: float | None = None,
+        noise: str = "varying",
     ) -> None:
         self.hidden = hidden
         self.activation = activation
         self.prior_scale = prior_scale
+        self.noise = noise
 
     def prior(self, sizes: Sizes) -> Theta:
         theta: Theta = {}
@@ -57,14 +66,19 @@ class Network(Gibbs):
         for index, (layer, width) in enumerate(self._layers(sizes).items()):
             scale: Tensor | float | None = self.prior_scale
             if scale is None:
-                scale = draw(theta, f"scale_{layer}", dist.LogNormal(0.0, 1.0))
+                scale = draw(theta, f"scale_{layer}", dist.LogNormal(0.5, 1.0))
                 if index == 0:
                     scale = scale * draw(theta, "input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
             spread = scale / math.sqrt(fan_in)
             draw(theta, f"weight_{layer}", dist.Normal(0.0, spread), fan_in, width)
-            draw(theta, f"bias_{layer}", dist.Normal(0.0, 1.0), width)
+            reach = 3.0 if layer == "0" and self.prior_scale is None else 1.0
+            draw(theta, f"bias_{layer}", dist.Normal(0.0, reach), width)
             fan_in = width
         draw_noise(theta, sizes)
+        if sizes.classes is None and self.noise == "varying" and "weight_0" in theta:
+            # Narrow, or the noise would swell to excuse whatever the mean has not yet fitted.
+            units, outputs = theta["weight_out"].shape
+            draw(theta, "weight_noise", dist.Normal(0.0, 0.2 / math.sqrt(units)), units, outputs)
         return theta
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
@@ -85,6 +99,11 @@ class Network(Gibbs):
             x = activation(x @ theta[f"weight_{layer}"] + theta[f"bias_{layer}"])
             layer += 1
         return x
+
+    def _for_data(self, sizes: Sizes, rows: int) -> Self:
+        if self.hidden is None and rows >= ROWS_FOR_TWO_LAYERS:
+            return clone(self).set_params(hidden=(16, 16))
+        return self
 
     def _log_equivalent_modes(self, sizes: Sizes) -> float:
         """The units of a layer can swap places, and a tanh unit can flip its sign."""
@@ -112,6 +131,7 @@ class Network(Gibbs):
     def _layers(self, sizes: Sizes) -> dict[str, int]:
         """The width of each layer by its name: "0", "1", …, "out"."""
         check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("noise", self.noise, ("varying", "constant"))
         check_prior_scale(self.prior_scale)
         hidden = self.hidden
         if hidden is None:

@@ -82,37 +82,44 @@ class TiltedNormal(dist.TorchDistribution):
 
 
 class NormalMixture(dist.TorchDistribution):
-    """Σₘ wₘ N(meanₘ, scale²). Unlike MixtureSameFamily, no row holds a copy of the components.
+    """Σₘ wₘ N(meanₘ, scaleₘ²). Unlike MixtureSameFamily, no row holds a copy of the components.
 
-    `means` is (components, outputs), and `scale` has the shape of an event.
+    `means` and `scales` are (components, outputs). A lone output may be a number or a vector.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(
-        self, log_weights: Tensor, means: Tensor, scale: Tensor, batch_shape: Sequence[int] = ()
+        self,
+        log_weights: Tensor,
+        means: Tensor,
+        scales: Tensor,
+        is_vector: bool,
+        batch_shape: Sequence[int] = (),
     ) -> None:
         self.log_weights = log_weights.log_softmax(0)
         self.means = means
-        self.scale = scale
-        super().__init__(torch.Size(batch_shape), scale.shape, validate_args=False)
+        self.scales = scales
+        event_shape = means.shape[1:] if is_vector else torch.Size()
+        super().__init__(torch.Size(batch_shape), event_shape, validate_args=False)
 
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
         return constraints.real_vector if self.event_shape else constraints.real
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "NormalMixture":
-        return NormalMixture(self.log_weights, self.means, self.scale, batch_shape)
+        is_vector = bool(self.event_shape)
+        return NormalMixture(self.log_weights, self.means, self.scales, is_vector, batch_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self._extended_shape(torch.Size(sample_shape))
         batch = torch.Size(sample_shape) + self.batch_shape
         component = dist.Categorical(logits=self.log_weights).sample(batch)
-        return dist.Normal(self.means[component], self.scale).sample().reshape(shape)
+        return dist.Normal(self.means[component], self.scales[component]).sample().reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value, _ = torch.broadcast_tensors(value, torch.empty(self.shape()))
-        components = dist.Normal(self.means, self.scale)
+        components = dist.Normal(self.means, self.scales)
         parts = [
             (self.log_weights + components.log_prob(part).sum(-1)).logsumexp(-1)
             for part in value.reshape(-1, 1, self.means.shape[-1]).split(ROWS_AT_ONCE)

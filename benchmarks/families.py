@@ -1,7 +1,8 @@
-"""Test error and log loss of the default Mixture on Ripley's data and on phoneme.
+"""Test error and log loss of the default RBF and Mixture on Ripley's data and on phoneme.
 
 Ripley has a test file. In phoneme, row i is tested in fold i % 5, and the rows are pooled. The peer
 is one scikit-learn GaussianMixture of 2 full components for each class, fitted in this run.
+Targets, for the committees: at most 0.24 on Ripley, and 0.8 of the peer's on phoneme.
 """
 
 import time
@@ -12,14 +13,14 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.mixture import GaussianMixture
 from sklearn.preprocessing import StandardScaler
-from tables import load
 
 import ppmodels as pp
 
 FITS = {
-    "committee": {},
-    "map": {"method": "map"},
-    "generative": {"method": "map", "objective": "joint"},
+    "rbf": {"process": pp.RBF()},
+    "mixture": {"process": pp.Mixture()},
+    "mixture_map": {"process": pp.Mixture(), "method": "map"},
+    "generative": {"process": pp.Mixture(), "method": "map", "objective": "joint"},
 }
 
 
@@ -34,7 +35,7 @@ def mixture_for_each_class(X, y, X_test, seed):
 
 
 def ours(X, y, X_test, seed, **options):
-    classifier = pp.Classifier(pp.Mixture(), progress=False, random_state=seed, **options)
+    classifier = pp.Classifier(progress=False, random_state=seed, **options)
     return classifier.fit(X, y).predict_log_proba(X_test)
 
 
@@ -45,16 +46,17 @@ def main():
     options = parser.parse_args()
     harness.describe_machine("scikit-learn")
     fits = {"peer": mixture_for_each_class} | {k: partial(ours, **FITS[k]) for k in options.fit}
-    print(f"{'':20}  error  log loss  / peer  CPU seconds")
+    print(f"{'':21}  error  log loss  / peer  CPU seconds")
     for name in options.case:
-        X, y, splits = load(options.data, name)
+        table, y, splits = harness.split_table(options.data, name)
+        X = table.to_numpy()
         c, losses = np.concatenate([y[test] for _, test in splits]), {}
         for label, fit in fits.items():
             start = time.process_time()
             log_q = np.concatenate([fit(X[a], y[a], X[b], options.seed) for a, b in splits])
             losses[label] = -log_q[np.arange(len(c)), c].mean()
             print(
-                f"{name:9}{label:11}{np.mean(log_q.argmax(1) != c):7.3f}{losses[label]:10.4f}"
+                f"{name:9}{label:12}{np.mean(log_q.argmax(1) != c):7.3f}{losses[label]:10.4f}"
                 f"{losses[label] / losses['peer']:8.2f}{time.process_time() - start:13.1f}",
                 flush=True,
             )
