@@ -68,7 +68,7 @@ def _differences(comparison: Comparison) -> Picture:
     if 0 < 3 * reaches[-2] < high:
         high = 1.4 * reaches[-2]
         ax.set_xlim(low - 0.05 * high, high)
-        for place in np.flatnonzero(gaps[:, 0] > high):
+        for place in np.flatnonzero(gaps[:, 0] > high).tolist():
             note = f"{gaps[place, 0]:+.3g} → "
             ax.text(high, place, note, ha="right", va="center", size="small", color="0.3")
     ax.set_yticks(range(len(names)), [_two_lines(comparison, name) for name in names], size=9)

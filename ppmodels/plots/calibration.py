@@ -73,7 +73,7 @@ def draw_frequencies(
         ax.set(xlabel=f"probability given to “{label}”", ylabel=f"share that are “{label}”")
     else:
         ax.set(xlabel="probability given to the chosen label", ylabel="share that are right")
-    ax.legend(**style.LEGEND)
+    style.legend(ax)
     return ax
 
 
@@ -93,7 +93,7 @@ def draw_coverage(
         covered = [np.mean(narrowest <= level) for level in _LEVELS]
         ax.plot(_LEVELS, covered, label=style.plain(name), lw=1.4, ms=5, markevery=2, **look)
     ax.set(xlabel="probability of the central interval", ylabel="share of targets inside it")
-    ax.legend(**style.LEGEND)
+    style.legend(ax)
     return ax
 
 

@@ -175,10 +175,10 @@ def _draw_boundary(ax: "Axes", plane: Slice, log_q: Floats, name: str, **options
     from matplotlib.collections import LineCollection
 
     lines: list[Any] = []
-    winners = np.unique(log_q.argmax(-1))
+    (u, v), winners = plane.ticks(_TICKS), np.unique(log_q.argmax(-1))
     for k in winners[:-1]:  # the last one's border is made of the others'
         margin = log_q[..., k] - log_q[..., winners[winners != k]].max(-1)
-        lines += contour_generator(*plane.ticks(_TICKS), margin).lines(0)
+        lines += contour_generator(u, v, margin).lines(0)
     ax.add_collection(LineCollection(lines, label=f"_{name}", zorder=1, **options), autolim=False)
 
 
@@ -186,11 +186,13 @@ def _draw_rows(
     ax: "Axes", plane: Slice, c: NDArray[np.intp], classifier: "Classifier", legend: bool
 ) -> None:
     shown = spread_rows(len(c), _MOST_POINTS)
+    u, v = plane.points[shown].T
     size = float(np.clip(4000 / len(shown), 9, 30))
     is_crowded = len(classifier.classes_) > 4
     handles = [
         ax.scatter(
-            *plane.points[shown[c[shown] == k]].T,
+            u[c[shown] == k],
+            v[c[shown] == k],
             s=size,
             edgecolors="0.15",
             linewidths=0.35,
@@ -202,7 +204,8 @@ def _draw_rows(
     ]
     if legend:
         more = len(handles) - _MOST_IN_LEGEND
-        ax.legend(
+        style.legend(
+            ax,
             handles=handles[:_MOST_IN_LEGEND],
             title=f"{_MOST_IN_LEGEND} of {len(handles)} classes" if more > 0 else None,
             ncols=2 if is_crowded else 1,
@@ -210,5 +213,5 @@ def _draw_rows(
             columnspacing=0.3,
             labelspacing=0.3,
             markerscale=np.sqrt(30 / size),
-            **style.LEGEND | ({"fontsize": "x-small"} if is_crowded else {}),
+            fontsize="x-small" if is_crowded else "small",
         )

@@ -71,8 +71,12 @@ def distinct_styles(methods: list[str]) -> list[dict[str, Any]]:
     return [method_style(name, k) for k, name in enumerate(methods)]
 
 
+def legend(ax: "Axes", **options: Any) -> None:
+    ax.legend(**LEGEND | options)
+
+
 def legend_above(ax: "Axes", columns: int, low: float, high: float) -> None:
     """A legend with room of its own, above data that reach from `low` up to `high`."""
     ax.update_datalim([(0, high + 0.16 * (high - low))], updatex=False)
     ax.autoscale_view(scalex=False)
-    ax.legend(ncols=columns, columnspacing=1.2, **LEGEND | {"loc": "upper left"})
+    legend(ax, ncols=columns, columnspacing=1.2, loc="upper left")

@@ -1,6 +1,6 @@
 """The evidence for each of several processes."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,12 +26,11 @@ def evidence(ranking: "Ranking", *, ax: "Axes | None" = None) -> "Axes":
     ax.hlines(places, support, fit, color=style.GREY, lw=3, label="Occam penalty")
     ax.plot(fit, places, "s", color=style.ORANGE, label="log likelihood of the best fit")
     best = [int(np.argmin(table["rank"]))]
-    ring = {"ms": 13, "mfc": "none", "mec": "black", "zorder": 4}
-    ax.plot(support[best], best, "o", label="most evidence", **ring)
+    ax.plot(support[best], best, "ko", ms=13, mfc="none", zorder=4, label="most evidence")
     if (doubtful := ~table["converged"].to_numpy(bool)).any():
-        cross = {"ms": 11, "color": style.VERMILION, "zorder": 4}
+        cross: dict[str, Any] = {"ms": 11, "color": style.VERMILION, "zorder": 4}
         ax.plot(support[doubtful], places[doubtful], "x", label="did not converge", **cross)
     ax.set_yticks(places, [style.plain(name) for name in table.index])
     ax.set(xlabel="nats", ylim=(len(table) - 0.5, -0.5 - 0.2 * len(table)))  # room for the legend
-    ax.legend(ncols=2, **style.LEGEND | {"loc": "upper center"})
+    style.legend(ax, ncols=2, loc="upper center")
     return ax
