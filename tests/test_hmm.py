@@ -9,6 +9,8 @@ from hmmlearn import hmm as hmmlearn
 from scipy import stats
 
 import ppmodels as pp
+from ppmodels.inference.backends import _trace
+from ppmodels.inference.compiler.native import NativeDensity
 from ppmodels.inference.compiler.trace import active_tracer
 from ppmodels.processes import hidden_paths, sequence_batches
 
@@ -298,3 +300,24 @@ def test_many_sequences_are_compiled_as_a_loop_over_batches(kind, seed, monkeypa
     )
     program = density._latest.program
     assert program.workspace < 8 * program.lanes * (50 * 40 * 2 * STATES)
+
+
+@pytest.mark.parametrize("topology", ["full", "left_to_right"])
+def test_100_000_steps_add_up_in_float32(topology):
+    process = pp.HMM(2, topology=topology)
+    x = process.prepare(np.random.default_rng(0).normal(size=(1, 100_000, 1)).astype(np.float32))
+    theta = {
+        "initial": torch.zeros(1, 2),
+        "transition": torch.zeros(1, 2, 2),
+        "lengths": x[0, :, 1],
+    }
+
+    def log_likelihood(z):
+        gaussians = {"mean": z.expand(1, 2, 1), "scale": torch.ones(1, 2, 1)}
+        return process.effect(CLASSES[0], theta | gaussians).log_prob(x[0])
+
+    z = torch.tensor([[0.3]])
+    value, gradient = NativeDensity(*_trace(log_likelihood, z[0]), z[0])(z)
+    steps = x[0, :, 0].double().numpy()
+    assert float(value) == pytest.approx(stats.norm(0.3).logpdf(steps).sum(), abs=0.3)
+    assert float(gradient) == pytest.approx((steps - 0.3).sum(), rel=1e-3)

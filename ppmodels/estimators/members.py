@@ -23,7 +23,7 @@ WORTH_COMPILING = 2**18  # pairs, times a sequence's values: eager torch then ta
 _FEWEST_COMPILED = 4  # members; with fewer, most lanes would be idle
 _COMPILED_ROWS_AT_ONCE = 4096
 _OUTPUTS_AT_ONCE = 2**20
-_INPUTS_AT_ONCE = 2**16  # they are read again for each vector of members, so stay in cache
+_INPUTS_AT_ONCE = 2**16
 
 Result = TypeVar("Result", Tensor, Theta)
 
@@ -122,9 +122,9 @@ def _compiled_chunks(
         with in_float64():
             return function({name: value[member] for name, value in thetas.items()}, *chunk)
 
-    outputs = eager(0, [_double(column[:1]) for column in data]).numel()
-    most = min(_OUTPUTS_AT_ONCE // (members * outputs), _INPUTS_AT_ONCE // data[0][0].numel())
-    step = math.ceil(rows / math.ceil(rows / min(max(most, 1), _COMPILED_ROWS_AT_ONCE)))
+    outputs = members * eager(0, [_double(column[:1]) for column in data]).numel()
+    most = _compiled_rows(outputs, data[0][0].numel(), _weight_count(thetas))
+    step = math.ceil(rows / math.ceil(rows / most))
     native, tolerance = None, 1e-10 * max(_sequence_values(data[0]) / 50, 1)  # long sums round
     for turn, start in enumerate(range(0, rows, step), 1):
         # The code takes one shape, so the last chunk reaches back into the one before it.
@@ -143,10 +143,17 @@ def _compiled_chunks(
         yield found[:, overlap:]
 
 
+def _compiled_rows(outputs: int, inputs: int, weights: int) -> int:
+    """Few enough to stay in cache, and enough to pay for moving the weights into their lanes."""
+    by_outputs = max(_OUTPUTS_AT_ONCE // max(outputs, 1), 8)
+    by_inputs = max(max(_INPUTS_AT_ONCE, 8 * weights) // inputs, 1)
+    return min(by_outputs, by_inputs, _COMPILED_ROWS_AT_ONCE)
+
+
 def _eager_chunks(
     function: Callable[..., Tensor], thetas: Theta, data: Sequence[Tensor]
 ) -> Iterator[Tensor]:
-    members, weights = _member_count(thetas), sum(value[0].numel() for value in thetas.values())
+    members, weights = _member_count(thetas), _weight_count(thetas)
     pairs = min(SEQUENCE_VALUES_AT_ONCE // _sequence_values(data[0]), _WEIGHTS_AT_ONCE // weights)
     pairs = max(min(pairs, PAIRS_AT_ONCE), 1)
     together = min(members, MEMBERS_AT_ONCE, pairs)
@@ -164,6 +171,10 @@ def _eager_chunks(
 
 def _member_count(thetas: Theta) -> int:
     return len(next(iter(thetas.values())))
+
+
+def _weight_count(thetas: Theta) -> int:
+    return sum(value[0].numel() for value in thetas.values())
 
 
 def _sequence_values(x: Tensor) -> int:

@@ -14,6 +14,7 @@ from ppmodels.processes.components import near_largest, relative_weights
 FORBIDDEN = -1e30  # −∞ would give NaN gradients
 _LONG = 128  # steps, past which a Python loop is slower than pairwise products
 _TERMS_AT_ONCE = 2**19
+_SUMMED_IN_TURN = 256
 
 Step = tuple[Tensor, ...]
 
@@ -57,7 +58,7 @@ def log_total(chain: Chain, *, dense: bool = False) -> Tensor:
         return _pairwise_total(chain)
     if dense:
         return _scaled_total(chain)
-    return torch.where(chain.mask, _forward(chain)[1], 0.0).sum(0)
+    return _sum_over_steps(torch.where(chain.mask, _forward(chain)[1], 0.0))
 
 
 def state_posteriors(chain: Chain) -> Tensor:
@@ -124,10 +125,18 @@ def _scaled_total(chain: Chain) -> Tensor:
 
     first, start = _carry(first, chain), first_shift - move_shift
     shape = torch.Size(np.broadcast_shapes(first.shape[:-1], chain.mask.shape[1:]))
-    if shape.numel() == first.shape[:-1].numel():  # a running sum saves storing every gain
+    # A running sum saves storing the gains, unless one pass serves sequences of every length.
+    if len(chain.mask) <= _SUMMED_IN_TURN and shape.numel() == first.shape[:-1].numel():
         return scan(adding_up, (first, start.expand(shape)), (chain.mask, *chain.steps))[0][1]
-    # The sequences differ only in length, so one pass serves them all.
-    return start + (chain.mask * scan(step, first, chain.steps)[1]).sum(0)
+    return start + _sum_over_steps(chain.mask * scan(step, first, chain.steps)[1])
+
+
+def _sum_over_steps(gains: Tensor) -> Tensor:
+    """In runs, since one running sum of 100,000 steps in float32 would be hundreds of nats out."""
+    if len(gains) <= _SUMMED_IN_TURN:
+        return gains.sum(0)
+    runs, rest = divmod(len(gains), _SUMMED_IN_TURN)
+    return gains[:rest].sum(0) + gains[rest:].unflatten(0, (runs, -1)).sum(1).sum(0)
 
 
 def _pairwise_total(chain: Chain) -> Tensor:
