@@ -84,6 +84,11 @@ class Scales:
                 raise ValueError(f"A scale is declared for {name!r}, which is not a Normal site.")
         self.weights = [name for name in self.scaled if name in joint.latents]
         self._noise = {name for name in scales if set(scales[name]) - set(self.weights)}
+        self.single = [  # the weight scales that are one number each
+            name
+            for name in scales
+            if name not in self._noise and joint.latents[name].shape.numel() == 1
+        ]
         self.is_scale = self.mask(self.names)
         self._sample = sampled_rows(joint) if self._noise else self._one_row
 
@@ -93,6 +98,25 @@ class Scales:
         for name in names:
             result[self.joint.latents[name].span] = True
         return result
+
+    def noise_weights(self, z: Tensor) -> list[str]:
+        """The Normal sites that move a declared noise from row to row, and leave the mean alone."""
+        if not self._noise:
+            return []
+        few = self.joint.with_arguments([x[:16] for x in self.joint.args], self.joint.kwargs)
+        with few.context(z), torch.enable_grad():
+            z = z.clone().requires_grad_()
+            (fn,) = (site["fn"] for site in sample_sites(few.run_at(z)).values() if is_data(site))
+            of_mean, of_spread = (
+                torch.autograd.grad(x.square().sum() + 0 * z.sum(), z, retain_graph=True)[0]
+                for x in (fn.mean, fn.stddev)
+            )
+        return [
+            name
+            for name, latent in self.joint.latents.items()
+            if name not in self.names and _is_normal(self.joint.sites[name])
+            if of_spread[latent.span].any() and not of_mean[latent.span].any()
+        ]
 
     def prior_spread(self, z: Tensor) -> Tensor:
         """Each coordinate's prior standard deviation; 1 where that is unknown, 0 for a scale."""
@@ -127,10 +151,12 @@ class Scales:
         has_classes = any(is_data(site) and site["fn"].support.is_discrete for site in sites)
         return ways[:1] if has_classes and not every else ways
 
-    def assess(self, z: Tensor, log_density: float) -> Assessment:
+    def assess(self, z: Tensor, log_density: float, held: Collection[str] = ()) -> Assessment:
         """The evidence at the mode z, whose log density has no Jacobian terms."""
         spread = self.prior_spread(z)
-        gamma, log_determinant, gamma_of_mean = gauss_newton(self.joint, z, spread)
+        gamma, log_determinant, gamma_of_mean = gauss_newton(
+            self.joint, z, spread * ~self.mask(held)
+        )
         counts = [
             gamma[self.joint.latents[name].span]
             if name in self.weights
@@ -169,12 +195,13 @@ class Scales:
         spread = float(values.double().std(0, correction=0).log().mean())
         return z + self._noise_move(z, spread) if math.isfinite(spread) else z
 
-    def widening(self, z: Tensor) -> tuple[float, Tensor]:
+    def widening(self, z: Tensor, held: Collection[str]) -> tuple[float, Tensor]:
         """The factor by which errors on new rows exceed the noise, and the move that applies it.
 
         The factor is 1 unless the weights' uncertainty outweighs the noise.
         """
-        variance = left_out_variance(self.joint, z, self.prior_spread(z)) if self._noise else 1
+        spread = self.prior_spread(z) * ~self.mask(held)
+        variance = left_out_variance(self.joint, z, spread) if self._noise else 1
         if not 2 < variance < math.inf:
             return 1.0, torch.zeros_like(z)
         move = self._noise_move(z, self._log_noise(z) + math.log(variance) / 2)

@@ -25,6 +25,7 @@ from .starts import finite_points, prior_points, starting_points
 _STEPS_PER_ROUND = 60
 _ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
 MOST_STEPS = _STEPS_PER_ROUND * (3 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
+_WIDER = 1.0  # in the log of each weight scale
 _LONG_TABLE = 20_000  # rows
 _FINALISTS = 8  # one vector of chains
 
@@ -47,7 +48,8 @@ class ModeSearch:
         joint = sampled_rows(self._whole) if len(problem.rows[0]) > _LONG_TABLE else self._whole
         self.problem, self.joint, self.scales = problem, joint, Scales(joint, scales)
         self._points = finite_points(joint, seed)
-        self.held = sorted(hyperparameters(joint, self._points[0]) - set(scales))
+        self._undeclared = sorted(hyperparameters(joint, self._points[0]) - set(scales))
+        self.held = self._undeclared + self.scales.noise_weights(self._points[0])
         self.is_fixed = self.scales.mask([*scales, *self.held])
         density, like = self._density(joint), problem.like
         z = prior_points(joint, starts, seed, [*scales, *self.held], problem.start)
@@ -62,10 +64,13 @@ class ModeSearch:
         """Set the scales as one, then more freely, and keep the mode with the greater evidence.
 
         Freed scales can raise it while they are being set, only to overfit once training ends.
+        Weights that shape the noise are freed last, on the same terms: with them a network can
+        shrink the noise around every row that it fits.
         """
         if not self.scales.names:
             return self._on_all_rows(self._finish(), _FINALISTS)
         first, *freer = self.scales.directions()
+        self._try_wider()
         self._set_scales([first])
         self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
         self._climb(_LAST_ROUNDS // 4)
@@ -74,6 +79,11 @@ class ModeSearch:
         if freer:
             self._set_scales(freer)
             modes = max(modes, self._finish(), key=self._log_evidence)
+        if self.held != self._undeclared:
+            self._resume(modes.z, self._undeclared)
+            self._set_scales([first])
+            modes = max(modes, self._finish(), key=self._log_evidence)
+        self._resume(modes.z, modes.scales_held)
         return self._on_all_rows(modes, _FINALISTS)
 
     def independent_modes(self) -> Modes:
@@ -88,17 +98,20 @@ class ModeSearch:
         """Go on from `best_mode` to relevance determination; None if no scale can be freed."""
         if not self.scales.names or len(ways := self.scales.directions(every=True)) == 1:
             return None
-        if len(ways) > len(self.scales.directions()):
-            self._set_scales(ways[-1:])
+        self._set_scales(ways[-1:])
         return self._finish(_ROUNDS_PER_UPDATE)
 
     def widened(self, modes: Modes) -> tuple[dict[str, Tensor], float]:
         """The modes with their noise widened to the errors expected on new rows, and the factor."""
-        factor, move = Scales(self._whole, self.problem.scales).widening(modes.z[0])
+        factor, move = Scales(self._whole, self.problem.scales).widening(
+            modes.z[0], modes.scales_held
+        )
         return latent_values(self.joint, (modes.z + move)[:, None]), factor
 
     def _log_evidence(self, modes: Modes) -> float:
-        return self.scales.assess(modes.z[0], float(modes.log_density[0])).log_evidence
+        return self.scales.assess(
+            modes.z[0], float(modes.log_density[0]), modes.scales_held
+        ).log_evidence
 
     def _density(self, joint: LogJoint) -> Density:
         def log_posterior(z: Tensor) -> Tensor:
@@ -115,7 +128,6 @@ class ModeSearch:
         whole.joint, whole.scales = self._whole, Scales(self._whole, self.problem.scales)
         z, bar = modes.z[:count], self.chains.bar
         whole.chains = Chains(self._density(self._whole), Lbfgs(), z, bar=bar)
-        whole._fixed = z[0, self.is_fixed]
         whole._least_gain = 1e-4 * len(self._whole.args[0])
         whole._move_to(z.clone())
         if whole.scales.names:
@@ -137,6 +149,11 @@ class ModeSearch:
         held = [*self.scales.names, *self.held]
         return prior_points(self.joint, count, self.problem.seed + 1, held, self.problem.start)
 
+    def _resume(self, z: Tensor, held: list[str]) -> None:
+        self.held, self.is_fixed = held, self.scales.mask([*self.scales.names, *held])
+        self._fixed = z[0, self.is_fixed]
+        self._move_to(z.clone())
+
     def _move_to(self, z: Tensor) -> None:
         z[:, self.is_fixed] = self._fixed
         self.chains.restart(z)
@@ -147,8 +164,22 @@ class ModeSearch:
         self._climb(_ROUNDS_PER_UPDATE, everyone=False)
         best = self._best()
         return self.scales.assess(
-            self._positions()[best], float(self.chains.state.log_density[best])
+            self._positions()[best], float(self.chains.state.log_density[best]), self.held
         )
+
+    def _try_wider(self) -> None:
+        """Let fresh starts under a wider prior compete for where the search begins.
+
+        Under a tight one a small network is a straight line, whose evidence asks for tighter still.
+        """
+        if not self.scales.single:
+            return
+        now, before, fixed = self._assess(), self._positions(), self._fixed
+        self._fixed = (now.z + _WIDER * self.scales.mask(self.scales.single))[self.is_fixed]
+        self._move_to(self._fresh())
+        if not self._assess().log_evidence > now.log_evidence:
+            self._fixed = fixed
+            self._move_to(before)
 
     def _set_scales(self, ways: list[Tensor]) -> None:
         """Take MacKay's updates only while the evidence really rises.

@@ -84,7 +84,7 @@ def fit_guide(
             bar.update(count)
     with _private(store, generator), torch.no_grad():
         z = guide.get_posterior().sample((members or MEMBERS,))
-    diagnostics = {"guide": guide_name, "steps": steps, "batch_size": batch_size}
+    diagnostics = {"autoguide": guide_name, "steps": steps, "batch_size": batch_size}
     diagnostics |= _judge(-np.array(losses), rows)
     backend = density.backend if is_whole else "eager"
     return Posterior(latent_values(joint, z[None]), backend, diagnostics)
@@ -143,6 +143,8 @@ class _FiniteELBO(Trace_ELBO):
     def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
         loss = self.differentiable_loss(model, guide, *args, **kwargs)
         loss.backward()
+        # The model's own scope of the store strips a back-reference that SVI needs; this mends it.
+        list(pyro.get_param_store().items())
         gradients = [x.grad for x in guide.parameters()]
         if loss.isfinite() and all(x.isfinite().all() for x in gradients):
             return loss.item()

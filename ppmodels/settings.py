@@ -18,7 +18,7 @@ class Settings:
     num_warmup: int | None = None
     num_samples: int | None = None
     validation_fraction: float = 0.2
-    guide: str = "diagonal"
+    autoguide: str = "diagonal"
     batch_size: int | None = None
     backend: str = "auto"
     device: str = "cpu"
@@ -29,8 +29,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.sampler not in SAMPLERS:
             raise ValueError(f"sampler must be one of {list(SAMPLERS)}, not {self.sampler!r}.")
-        if self.guide not in list(GUIDES):
-            raise ValueError(f"guide must be one of {list(GUIDES)}, not {self.guide!r}.")
+        if self.autoguide not in list(GUIDES):
+            raise ValueError(f"autoguide must be one of {list(GUIDES)}, not {self.autoguide!r}.")
         fraction = self.validation_fraction
         if not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
             raise ValueError(f"validation_fraction must lie between 0 and 1, not {fraction!r}.")

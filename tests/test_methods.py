@@ -197,7 +197,7 @@ def test_validation_rows_are_stratified_and_leave_each_class_a_row(seed):
 )
 def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide, batch_size):
     X, y = linear[0][:, :3] @ np.triu(np.ones((3, 3))), linear[1]
-    options = {"guide": guide, "batch_size": batch_size, "num_warmup": 700, "num_samples": 4000}
+    options = {"autoguide": guide, "batch_size": batch_size, "num_warmup": 700, "num_samples": 4000}
     posterior = fit(Ridge(0.3, 0.5), X, y, seed, method="variational", **options)
     assert posterior.backend == ("eager" if batch_size else "native")
     mean, covariance = ridge(X, y, 0.3, 0.5)
@@ -217,7 +217,7 @@ def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide,
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 def test_variational_fits_share_nothing_with_each_other_or_the_user(linear):
     def draws(seed):
-        options = {"num_warmup": 60, "batch_size": 10 if seed else None, "guide": "low_rank"}
+        options = {"num_warmup": 60, "batch_size": 10 if seed else None, "autoguide": "low_rank"}
         return fit(Ridge(), *linear, seed, method="variational", **options).samples["w"]
 
     with pyro.get_param_store().scope():
@@ -242,7 +242,7 @@ def test_a_short_variational_fit_warns(linear, seed):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"guide": "flow"}, {"batch_size": 0}, {"validation_fraction": 1.0}]
+    "setting", [{"autoguide": "flow"}, {"batch_size": 0}, {"validation_fraction": 1.0}]
 )
 def test_bad_settings_are_named(linear, setting):
     with pytest.raises(ValueError, match=next(iter(setting))):

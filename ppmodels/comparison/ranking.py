@@ -62,10 +62,11 @@ def rank_by_evidence(
     y: Any,
     *,
     task: str | None = None,
+    seed: int = 0,
     num_chains: int | None = None,
+    backend: str = "auto",
     n_jobs: int | None = None,
     progress: bool = True,
-    seed: int = 0,
 ) -> Ranking:
     """Fit each process with method="laplace", and rank them by the evidence for y given X.
 
@@ -81,10 +82,8 @@ def rank_by_evidence(
     named = _labelled(processes)
     check_count("seed", seed, 0)
     kind = ESTIMATORS[_task(task, y, next(iter(named.values())))]
-    estimators = [
-        kind(process, "laplace", num_chains=num_chains, progress=False, random_state=seed)
-        for process in named.values()
-    ]
+    options: dict[str, Any] = {"num_chains": num_chains, "backend": backend, "random_state": seed}
+    estimators = [kind(process, "laplace", progress=False, **options) for process in named.values()]
     for estimator in estimators:  # before any of the long fits
         estimator._checked_process()
     with progress_bar("evidence", len(named), progress) as bar:

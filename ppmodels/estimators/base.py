@@ -59,7 +59,7 @@ class Estimator(BaseEstimator):
         num_warmup: int | None = None,
         num_samples: int | None = None,
         validation_fraction: float = 0.2,
-        guide: str = "diagonal",
+        autoguide: str = "diagonal",
         batch_size: int | None = None,
         backend: str = "auto",
         device: str = "cpu",
@@ -75,7 +75,7 @@ class Estimator(BaseEstimator):
         self.num_warmup = num_warmup
         self.num_samples = num_samples
         self.validation_fraction = validation_fraction
-        self.guide = guide
+        self.autoguide = autoguide
         self.batch_size = batch_size
         self.backend = backend
         self.device = device
@@ -153,6 +153,7 @@ class Estimator(BaseEstimator):
             classes=None if c.is_floating_point() else int(c.max()) + 1,
             targets=c.shape[1] if c.ndim == 2 else None,
         )
+        self.process_ = self.process_._for_data(self.sizes_, len(x))
         check_size(self.process_, self.sizes_, len(x))
         self.process_._check_inputs(x, self.sizes_)
         self._settings = Settings(
@@ -163,7 +164,7 @@ class Estimator(BaseEstimator):
             num_warmup=self.num_warmup,
             num_samples=self.num_samples,
             validation_fraction=self.validation_fraction,
-            guide=self.guide,
+            autoguide=self.autoguide,
             batch_size=self.batch_size,
             backend=self.backend,
             device=self.device,

@@ -31,7 +31,7 @@ class Classifier(ClassifierMixin, Estimator):
         num_chains, num_warmup, num_samples: None takes the method's default. For "variational"
             the last two are the steps of SVI and the draws from its guide.
         validation_fraction: The share of rows that "early_stopping" holds out.
-        guide: The covariance of the "variational" Gaussian: "diagonal", "low_rank" or "full".
+        autoguide: The "variational" Gaussian's covariance: "diagonal", "low_rank" or "full".
         batch_size: Rows in a "variational" step. None means all, or 1,024 of more than 8,192.
         backend: "auto", "native" or "torch".
         device: Where to fit. Predictions are made on the CPU, in float64.

@@ -54,7 +54,7 @@ def fit_posterior(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings
         warn(posterior.diagnostics["advice"])
     elif settings.method == "variational":
         counts = settings.batch_size, settings.num_warmup, settings.num_samples
-        posterior = fit_guide(problem, settings.guide, *counts, settings.progress)
+        posterior = fit_guide(problem, settings.autoguide, *counts, settings.progress)
         warn(posterior.diagnostics["advice"])
     else:
         return _modes(problem, settings, fixed)
@@ -163,4 +163,5 @@ def _committee(
         settings.num_warmup,
         settings.num_samples,
         settings.progress,
+        settings.n_jobs,
     )
