@@ -58,7 +58,7 @@ def log_prior(sites):
         elif name == "noise_scale":
             total += normal(value + 1.5, math.log(1.55))
         elif name == "weight_noise":
-            total += normal(value, math.log(0.2 / math.sqrt(len(value))))
+            total += normal(value, math.log(0.3 / math.sqrt(len(value))))
         elif name.startswith("scale"):
             total += normal(value - 0.5)
         elif name == "bias_0" and "scale_0" in sites:

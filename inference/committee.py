@@ -25,8 +25,8 @@ from .starts import finite_points, prior_points, starting_points
 
 MEMBERS = 1024
 R_HAT_BELOW, ESS_ABOVE = 1.1, 100
-# A default run that has nearly converged is doubled; one in separate modes would not gain by it.
-_LONGEST, _WORTH_DOUBLING = 4, 1.3
+_LONGEST = 4  # times the usual number of draws
+_MOST_WORK = 8e9  # draws × a density's arithmetic, past which a run does not grow unasked
 _WORTH_SETTLING = 0.02  # nats a row
 
 
@@ -61,10 +61,6 @@ def draw_committee(
     joint = problem.joint(noncentred=scales.weights)
     sampler_name = sampler_name if joint.size > 1 else "nuts"  # MCLMC needs two dimensions
     usual = SAMPLERS[sampler_name]
-    may_settle, most = warmup is None and draws is None, draws or _LONGEST * usual.draws
-    warmup, draws = usual.warmup if warmup is None else warmup, draws or usual.draws
-    thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
-
     points = finite_points(joint, seed).to(problem.like)
     density = build_density(joint, points, problem.backend)
     z = prior_points(joint, count, seed, scales.names, problem.start).to(problem.like)
@@ -73,6 +69,10 @@ def draw_committee(
     recipe = Recipe(
         problem, scales.weights, points, is_trained, usual.sampler, usual.gradients_per_draw
     )
+
+    may_settle, most = warmup is None and draws is None, draws or _most_draws(usual, density.work)
+    warmup, draws = usual.warmup if warmup is None else warmup, draws or usual.draws
+    thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
     with progress_bar("committee", recipe.training_cost + warmup + draws, progress) as bar:
         chains, kept = ChainGroups(recipe, density, z, n_jobs, bar), draws // thin
         run = chains.run(warmup, kept, thin)
@@ -86,7 +86,7 @@ def draw_committee(
             samples = latent_values(joint, z)
             values = predictions(samples).unflatten(0, z.shape[:2])
             mixed, further = _judge_predictions(values, warmup, draws)
-            if not further or mixed["r_hat"] > _WORTH_DOUBLING or 2 * draws > most:
+            if not further or not _could_converge(mixed["r_hat"], most // draws):
                 break
             bar.total += draws
             more = chains.run(0, kept, thin)["position"]
@@ -108,6 +108,14 @@ def draw_committee(
     return Posterior(samples, density.backend, diagnostics | {"advice": advice})
 
 
+def _most_draws(usual: Defaults, work: float | None) -> int:
+    """Counted in arithmetic and not in seconds, so that a seed gives one result."""
+    most = usual.draws
+    while most < _LONGEST * usual.draws and 2 * most * (work or 0) <= _MOST_WORK:
+        most *= 2
+    return most
+
+
 def _all_but_prior_scales(problem: Problem, joint: LogJoint) -> Tensor:
     """Training would swell a non-centred prior scale, which frees all its weights at no cost."""
     is_trained = torch.ones(joint.size)
@@ -118,11 +126,15 @@ def _all_but_prior_scales(problem: Problem, joint: LogJoint) -> Tensor:
 
 
 def _is_settling(run: dict[str, Tensor], rows: int) -> bool:
-    """Whether the chains still fit the data better and better, by more than chance."""
+    """Whether most of the chains still fit the data better and better."""
     early, late = (half.mean(1) for half in run["log_density"].chunk(2, dim=1))
     gains = late - early
-    chance = 3 * gains.std() / len(gains) ** 0.5 if len(gains) > 1 else 0
-    return bool(gains.mean() > max(chance, _WORTH_SETTLING * rows))
+    return bool(gains.quantile(0.25) > 0 and gains.median() > _WORTH_SETTLING * rows)
+
+
+def _could_converge(r_hat: float, times_longer: int) -> bool:
+    """R-hat² − 1 falls as 1 / draws at best. Chains in separate modes would not gain at all."""
+    return times_longer > 1 and r_hat**2 - 1 < times_longer * (R_HAT_BELOW**2 - 1)
 
 
 def _judge_predictions(values: Tensor, warmup: int, draws: int) -> tuple[dict[str, Any], list[str]]:

@@ -98,7 +98,7 @@ def test_conditional_is_the_documented_density(classes, activation, f):
         a = a if layer == "out" else f(a)
     if classes is None:
         expected += stats.lognorm(1.55, scale=math.exp(-1.5)).logpdf(t["noise_scale"])
-        expected += stats.norm(0, 0.2 / math.sqrt(2)).logpdf(t["weight_noise"]).sum()
+        expected += stats.norm(0, 0.3 / math.sqrt(2)).logpdf(t["weight_noise"]).sum()
         noise = t["noise_scale"] * np.exp(U @ t["weight_noise"][:, 0])
         expected += stats.norm(a[:, 0], noise).logpdf(c).sum()
     elif classes == 2:

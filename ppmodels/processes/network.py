@@ -78,7 +78,7 @@ class Network(Gibbs):
         if sizes.classes is None and self.noise == "varying" and "weight_0" in theta:
             # Narrow, or the noise would swell to excuse whatever the mean has not yet fitted.
             units, outputs = theta["weight_out"].shape
-            draw(theta, "weight_noise", dist.Normal(0.0, 0.2 / math.sqrt(units)), units, outputs)
+            draw(theta, "weight_noise", dist.Normal(0.0, 0.3 / math.sqrt(units)), units, outputs)
         return theta
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
