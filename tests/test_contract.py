@@ -49,8 +49,15 @@ CASES = {
     "perceptron-hard": Case(pp.Perceptron(), pp.Sizes(3, 2)),
     "perceptron-noisy": Case(pp.Perceptron(noise=1.0), pp.Sizes(3, 2)),
 }
+# Each family meets each method, but not in each of its cases. Laplace contains a MAP fit.
+SECOND_CASES = ("network-vector", "rbf-number", "linear-vector", "mixture-number", "hmm-symbols")
+LEFT_OUT = dict.fromkeys(SECOND_CASES, ("map", "early_stopping", "variational"))
+LEFT_OUT |= dict.fromkeys(CASES.keys() - {*SECOND_CASES, "exact-number"}, ("laplace",))
 FITS = [
-    (name, method, "conditional") for name, case in CASES.items() for method in case.process.methods
+    (name, method, "conditional")
+    for name, case in CASES.items()
+    for method in case.process.methods
+    if method not in LEFT_OUT.get(name, ())
 ] + [(name, "map", "joint") for name, case in CASES.items() if "joint" in case.process.objectives]
 
 
@@ -101,6 +108,13 @@ def test_every_family_of_the_command_line_has_a_case():
     assert {type(case.process).__name__ for case in CASES.values()} >= set(FAMILIES.values())
 
 
+def test_every_family_is_fitted_by_each_of_its_methods():
+    declared = {
+        (type(process), method) for process, _ in CASES.values() for method in process.methods
+    }
+    assert {(type(CASES[name].process), method) for name, method, _ in FITS} == declared
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated):
     (process, sizes), data = CASES[name], simulated(name)
@@ -122,6 +136,8 @@ def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulat
     (process, sizes), data = CASES[name], simulated(name)
     kind = pp.Classifier if sizes.classes else pp.Regressor
     estimator = clone(kind(process, method, objective=objective, random_state=0, **SHORT))
+    if method == "variational":
+        estimator.set_params(num_warmup=400)
     estimator.fit(data.X[:150], data.y[:150])
     X, y = data.X[150:], data.y[150:]
     assert estimator.posterior_.backend == CASES[name].backend
@@ -168,6 +184,7 @@ def test_a_family_runs_through_compare_on_the_command_line(name, settings, simul
             path, index=False
         )
     arguments = [str(training), "--test", str(test), "--model", name.split("-")[0], "--json"]
+    settings = [*settings, "num_chains=4", "num_warmup=100", "num_samples=32"]
     done = CliRunner().invoke(app, ["compare", *arguments, *(f"--set={s}" for s in settings)])
     assert done.exit_code == 0, done.stderr
     result = json.loads(done.stdout, parse_constant=pytest.fail)
@@ -176,7 +193,9 @@ def test_a_family_runs_through_compare_on_the_command_line(name, settings, simul
         300,
         CASES[name].backend,
     )
-    for score in result["methods"].values():
+    ours = {method: score for method, score in result["methods"].items() if not score["baseline"]}
+    assert ours.keys() == {"map", "laplace", "committee"} & set(CASES[name].process.methods)
+    for score in ours.values():
         assert score["log_loss"] < ignorance(data) - 0.1
 
 

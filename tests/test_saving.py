@@ -9,6 +9,7 @@ import pickle
 import re
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,11 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import ppmodels as pp
-from ppmodels.estimators.saving import container, families, read_notes, save
+from ppmodels.estimators.saving import container, families, layout, read_notes, save
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ppmodels.inference.errors.ConvergenceWarning", "ignore:Missing values"
+)
 
 KEPT = sorted((Path(__file__).parent / "saved").glob("*/*.safetensors"))
 DOCS = Path(__file__).parent.parent / "docs"
@@ -102,6 +105,14 @@ def test_each_default_of_none_is_recorded_as_chosen_or_has_a_meaning_of_its_own(
                 assert name in meanings or (family, name) in families.CHOICES
 
 
+def test_every_field_of_what_a_fit_learns_has_a_key():
+    machine = {"backend", "device", "n_jobs", "progress"}
+    records = [value for value in vars(layout).values() if isinstance(value, layout._Fields)]
+    assert records
+    for record in records:
+        assert {field.name for field in fields(record.kind)} - machine == set(record.keys.split())
+
+
 def test_a_later_release_with_other_defaults_opens_the_same_model(monkeypatch):
     layers, count = pp.Network._layers, pp.Mixture._count
     monkeypatch.setattr(pp.Network, "_layers", lambda p, s: layers(copy_with(p, hidden=3), s))
@@ -115,6 +126,13 @@ def test_a_later_release_with_other_defaults_opens_the_same_model(monkeypatch):
     for name in ("network-default", "mixture", "exact-gibbs"):
         check_answers(pp.load(kept(name)), kept(name))
     check_answers(pp.load(kept("mixture"), pp.Mixture()), kept("mixture"))
+
+
+def test_a_process_may_be_passed_as_it_was_given_although_the_fit_changed_it():
+    for name, process in (("linear-joint", pp.Linear()), ("network-default", pp.Network())):
+        estimator = pp.load(kept(name), process)
+        assert estimator.process_.get_params() != process.get_params()
+        check_answers(estimator, kept(name))
 
 
 def test_a_new_python_process_predicts_the_same_bits(fitted, tmp_path):
@@ -252,6 +270,31 @@ def test_a_renamed_process_is_accepted_but_its_class_is_not():
     check_answers(pp.load(kept("own-process"), Renamed()), kept("own-process"))
     with pytest.raises(TypeError, match="must be a Process"):
         pp.load(kept("own-process"), Shifted)
+
+
+def test_a_distribution_among_the_settings_is_checked_by_what_it_predicts(path):
+    estimator = pp.load(kept("exact-gibbs"))
+    estimator.process = estimator.process_ = pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64)
+    twin = reloaded(estimator, path, pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64))
+    np.testing.assert_array_equal(twin.predict(X), estimator.predict(X))
+    with pytest.raises(ValueError, match="does not predict what the saved process did"):
+        pp.load(path, pp.ExactGibbs(None, dist.Normal(0.0, 1.0), draws=64))
+    with pytest.raises(ValueError, match="fitted with units="):
+        pp.load(path, pp.ExactGibbs(pp.RBF(3), dist.Normal(0.0, 2.0), draws=64))
+
+
+def test_a_process_that_takes_no_made_up_rows_is_known_by_its_name(path):
+    class Demanding(Shifted):
+        def head(self, x, theta):
+            assert len(x) == len(X)
+            return super().head(x, theta)
+
+    estimator = pp.load(kept("own-process"), Shifted())
+    estimator.process = estimator.process_ = Demanding()
+    twin = reloaded(estimator, path, Demanding())
+    np.testing.assert_array_equal(twin.predict_proba(X), estimator.predict_proba(X))
+    with pytest.raises(ValueError, match="fitted with Demanding, not with Shifted"):
+        pp.load(path, Shifted())
 
 
 def test_a_subclass_is_never_taken_for_the_family_whose_name_it_has(fitted, path):

@@ -23,6 +23,7 @@ from ppmodels.estimators.saving.layout import ESTIMATORS, Record, read_state, wr
 from ppmodels.estimators.saving.probe import check_process, probe
 from ppmodels.estimators.saving.values import from_json, to_json
 from ppmodels.process import Process
+from ppmodels.processes.network import Network
 
 
 def save(
@@ -64,7 +65,7 @@ def load(path: str | os.PathLike[str], process: Process | None = None) -> Any:
         if process is None:
             fitted = rebuild(record)
         else:
-            fitted = matched(process._for_objective(document["fit"]["objective"]), record)
+            fitted = matched(process, record, argument or describe(Network()))
             _check_name(process, document)
         check_process(fitted, estimator.sizes_, estimator.posterior_.samples, document["probe"])
         estimator.process_ = fitted

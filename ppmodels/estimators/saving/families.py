@@ -45,11 +45,10 @@ class WrongProcess(ValueError):
 
 def describe(process: Process, sizes: Sizes | None = None) -> Record:
     """Given the sizes, each None that the library replaces is recorded as what it became."""
-    settings, chosen = process.get_params(deep=False), []
+    settings = process.get_params(deep=False)
     for (family, name), choice in CHOICES.items():
         if sizes and isinstance(process, family) and settings.get(name, ...) is None:
             settings[name] = choice(process, sizes)
-            chosen.append(name)
     parts = {k: describe(v, sizes) for k, v in settings.items() if isinstance(v, Process)}
     plain = {name: value for name, value in settings.items() if is_savable(value)}
     return {
@@ -58,7 +57,6 @@ def describe(process: Process, sizes: Sizes | None = None) -> Record:
         "settings": plain,
         "processes": parts,
         "withheld": [name for name in settings if name not in plain and name not in parts],
-        "chosen": chosen,
     }
 
 
@@ -82,8 +80,11 @@ def rebuild(record: Record) -> Process:
     return FAMILIES[name](**record["settings"], **parts)
 
 
-def matched(process: Process, record: Record) -> Process:
-    """A copy of the caller's process, if it has the saved settings, with the saved choices."""
+def matched(process: Process, record: Record, argument: Record | None) -> Process:
+    """A copy of the caller's process as it was fitted.
+
+    Each setting must be as it was fitted, or else as it was in the estimator's `argument`.
+    """
     given, name = process.get_params(deep=False), type(process).__name__
     saved = record["settings"] | record["processes"] | dict.fromkeys(record["withheld"])
     if missing := [setting for setting in saved if setting not in given]:
@@ -91,22 +92,25 @@ def matched(process: Process, record: Record) -> Process:
             f"it was fitted with {record['family']}, which has the settings {missing} that the "
             f"given {name} lacks."
         )
-    changes = {}
+    argument, changes = argument or record, {}
     for setting, value in saved.items():
         own, is_part = given[setting], setting in record["processes"]
-        if own is None and setting in record["chosen"]:
-            changes[setting] = rebuild(value) if is_part else value
-        elif is_part and isinstance(own, Process):
-            changes[setting] = matched(own, value)
-        elif setting in record["withheld"] or is_part:
+        is_as_given = setting in argument["settings"] and _same(own, argument["settings"][setting])
+        if is_part and isinstance(own, Process):
+            changes[setting] = matched(own, value, argument["processes"].get(setting))
+        elif is_part and is_as_given:
+            changes[setting] = rebuild(value)
+        elif is_part or setting in record["withheld"]:
             if is_savable(own):
                 raise WrongProcess(
                     f"its {setting} was an object, but the given {name}'s is {own!r}."
                 )
         elif not _same(own, value):
-            raise WrongProcess(
-                f"it was fitted with {setting}={value!r}, but the given {name} has {own!r}."
-            )
+            if not is_as_given:
+                raise WrongProcess(
+                    f"it was fitted with {setting}={value!r}, but the given {name} has {own!r}."
+                )
+            changes[setting] = value
     return clone(process).set_params(**changes)
 
 

@@ -49,7 +49,7 @@ _EVIDENCE = _Fields(
 # Nothing about the machine: the one that loads the file may lack that device.
 _FIT = _Fields(
     Settings,
-    "method objective sampler num_chains num_warmup num_samples validation_fraction guide "
+    "method objective sampler num_chains num_warmup num_samples validation_fraction autoguide "
     "batch_size seed",
 )
 _POSTERIOR = ("statistics", "seconds", "log_evidence", "log_evidence_error")
