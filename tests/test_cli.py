@@ -247,6 +247,7 @@ def test_jobs_and_a_scheduler_reach_the_fit(monkeypatch):
         ("compare data.csv --set hiden=3", "For network: activation, hidden"),
         ("compare data.csv --set hidden=wide --folds 2", "hidden must be"),
         ("compare data.csv --set num_chains=many --folds 2", "num_chains must be"),
+        ("compare long.csv --set normalised=no", "takes true or false"),
         ("compare data.csv --method best --folds 2", "best"),
         ("compare data.csv --model hmm", "takes sequences in long form"),
         ("compare long.csv --model network", "holds sequences"),

@@ -71,6 +71,7 @@ FORMS = {
     "thousands": CLEAN.replace("1200.5", '"1,200.5"'),
     "German thousands": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
     "currency": CLEAN.replace("-3.25", "($3.25)").replace("2.5,", "$2.5,"),
+    "trailing minus": CLEAN.replace("-3.25", "3.25-"),
     "runs of spaces": spaced("   "),
     "spaces and tabs": spaced(" \t").replace("\n", " \n"),
     "aligned": FRAME.to_string(index=False),

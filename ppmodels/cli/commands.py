@@ -1,5 +1,7 @@
 """The commands and their options. Slow imports wait until a command needs them."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -175,4 +177,6 @@ def predict(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label must not cost a finished run
     app(prog_name="ppmodels")

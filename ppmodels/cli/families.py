@@ -60,6 +60,8 @@ def make_processes(
                 f"{', '.join(_OF_THE_FIT)}."
             )
         for process in having:
+            if isinstance(process.get_params()[name], bool) and _value(text) not in (True, False):
+                raise ValueError(f"--set {name} takes true or false, not {text!r}.")
             process.set_params(**{name: _value(text)})
         if not having:
             settings[name] = text if name in ("objective", "sampler", "backend") else _value(text)

@@ -60,7 +60,7 @@ def _decoded(path: Path, encoding: str, limited: bool) -> str:
         raise ValueError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from None
     except UnicodeError as error:
         raise ValueError(_not_text(encoding)) from error
-    text = "".join(lines).removeprefix("\ufeff").removesuffix("\x1a")
+    text = "".join(lines).replace("\ufeff", "").replace("\u200b", "").removesuffix("\x1a")
     if "\0" in text:
         raise ValueError(_not_text(encoding))
     return text
@@ -93,7 +93,7 @@ def _read_text(text: str, limited: bool, lone_commas: bool) -> Grid:
         raise ValueError(f"Line {records.line_num}: {error}. Is a quote left open?") from None
     lines = pd.Index(np.append(0, ends[:-1]) + 1, name="line")
     if limited:
-        limits.check_table(np.count_nonzero(widths) - _SPARE_LINES, int(widths.max()) - 1)
+        limits.check_table(int((widths > 0).sum()) - _SPARE_LINES, int(widths.max()) - 1)
     try:
         cells = pd.read_csv(
             io.StringIO(text),
@@ -185,5 +185,5 @@ def _truth(value: Any) -> Any:
 
 
 def _stripped(cells: pd.DataFrame) -> pd.DataFrame:
-    strip = np.frompyfunc(lambda cell: cell.strip().strip("\u200b\ufeff"), 1, 1)
+    strip = np.frompyfunc(str.strip, 1, 1)
     return pd.DataFrame(strip(cells.fillna("").to_numpy(dtype=object)), cells.index, dtype=object)

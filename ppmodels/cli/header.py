@@ -8,14 +8,15 @@ from ppmodels.cli.notation import looks_numeric
 from ppmodels.estimators.cells import GAPS, GAPS_AMONG_NUMBERS, read_numbers
 
 _SAMPLED_ROWS = 300
+_SAMPLED_CELLS = 10_000
 
 
 def numeric_columns(rows: pd.DataFrame) -> list[int]:
     """The columns that are mostly numbers."""
     found = []
-    for position, column in _sampled(rows).items():
+    for position, column in zip(rows, _sampled(rows).to_numpy().T, strict=True):
         numbers = sum(map(looks_numeric, column))
-        if numbers and numbers >= sum(map(is_word, column)):
+        if numbers and (2 * numbers >= len(column) or numbers >= sum(map(is_word, column))):
             found.append(position)
     return found
 
@@ -74,4 +75,5 @@ def _ascend(cells: list[str]) -> bool:
 
 
 def _sampled(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.iloc[:: 1 + len(rows) // _SAMPLED_ROWS]
+    most = min(_SAMPLED_ROWS, 20 + _SAMPLED_CELLS // rows.shape[1])
+    return rows.iloc[:: 1 + len(rows) // most]

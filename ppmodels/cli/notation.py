@@ -19,12 +19,12 @@ _DIGITS = {
     )
     for mark, other in (".,", ",.")
 }
-_PLAIN = re.compile(r"[-+\d.eE]*")
+_NOT_PLAIN = re.compile(r"[^-+\d.eE\n]|-$", re.MULTILINE)
 _SAMPLED_CELLS = 2000
 
 
 def looks_numeric(cell: str) -> bool:
-    return bool(_marks(cell))
+    return cell.replace(".", "", 1).removeprefix("-").isdecimal() or bool(_marks(cell))
 
 
 def plain_numbers(
@@ -38,7 +38,7 @@ def plain_numbers(
     shown = {name: _marks_shown(column) for name, column in cells.items()}
     numeric = {name: marks for name, marks in shown.items() if marks is not None}
     everywhere = sum(numeric.values(), Counter[str]())
-    agreed = list(everywhere) or [usual]
+    agreed: list[str | None] = [*everywhere] or [usual]
     common = decimal or (agreed[0] if len(agreed) == 1 else None)
     # "1.234" is in doubt only among signs of decimal commas; "1,234" always is.
     safe_point = separator != ";" and "," not in everywhere
@@ -80,7 +80,7 @@ def _marks_shown(column: pd.Series) -> Counter[str] | None:
 
 
 def _rewritten(column: pd.Series, mark: str) -> tuple[pd.Series, list[str]]:
-    if mark == "." and _PLAIN.fullmatch("".join(column)):
+    if mark == "." and not _NOT_PLAIN.search("\n".join(column)):
         return column, []
     units: set[str] = set()
     changes: set[str] = set()

@@ -14,7 +14,7 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[-=+@－＝＋＠])|^(?=[\t\r])")
 
 
 def write_csv(table: pd.DataFrame, path: Path | None) -> None:
-    """To standard output if there is no path."""
+    """As UTF-8, whatever the locale; to standard output if there is no path."""
     safe = pd.DataFrame(
         {
             _as_text(name): column
@@ -23,7 +23,8 @@ def write_csv(table: pd.DataFrame, path: Path | None) -> None:
             for name, column in table.items()
         }
     )
-    safe.to_csv(sys.stdout if path is None else path, index=False, compression=None)
+    file = sys.stdout.buffer if path is None else path
+    safe.to_csv(file, index=False, encoding="utf-8", compression=None)
 
 
 def _as_text(cell: str) -> str:

@@ -122,7 +122,7 @@ def encode_columns(
         if numbers.dtype.kind in "biuf" and np.isfinite(numbers).all():
             return numbers, []
     inputs = np.empty((len(table), sum(len(column.input_names) for column in used)))
-    start, notes = 0, []
+    start, notes = 0, list[str]()
     for column in used:
         block, remarks = column.encode(table[column.name])
         inputs[:, start : start + block.shape[1]] = block
