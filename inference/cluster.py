@@ -1,5 +1,6 @@
 """Send joblib's tasks to a Dask cluster, given its scheduler's address."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -44,6 +45,12 @@ def dask_cluster(address: str) -> Iterator[None]:
                 f"The scheduler at {address} has no workers. Start some with "
                 f"`dask worker {address}`."
             ) from error
+        if sum(client.nthreads().values()) == 1:
+            warnings.warn(
+                f"The cluster at {address} has only one thread, so joblib will do the work on this "
+                "machine unless more workers join.",
+                stacklevel=3,
+            )
         with joblib.parallel_config(backend="dask", client=client):
             yield
     finally:

@@ -112,7 +112,7 @@ def _outcomes(
             yield _Outcome(result, [])
         return
 
-    client = getattr(backend, "client", None)
+    client: Any = getattr(backend, "client", None)
     crew = _Crew(_process(), workers, client.nthreads() if hasattr(client, "nthreads") else {})
     is_shared = getattr(backend, "supports_sharedmem", False)
     # Pickled here, where a failure is an error and not a hang. As bytes, a task needs no torch on

@@ -222,6 +222,16 @@ def test_a_cluster_that_cannot_be_used_gets_a_clear_error(monkeypatch):
         refused(empty.scheduler_address, r"ppmodels\[dask\]")
 
 
+def test_a_cluster_too_small_for_joblib_to_use_is_pointed_out():
+    options = {"processes": False, "protocol": "tcp", "silence_logs": 50, **LOOPBACK}
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=1, **options) as local,
+        pytest.warns(UserWarning, match="only one thread"),
+        dask_cluster(local.scheduler_address),
+    ):
+        assert run_tasks([threads.dask_worker], None) == [None]
+
+
 def test_a_scheduler_that_is_lost_midway_is_an_error():
     options = {"processes": False, "protocol": "tcp", "silence_logs": 50, **LOOPBACK}
     with (

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,9 +42,10 @@ def check_process(
             trace = prune_subsample_sites(poutine.trace(process.prior).get_trace(sizes))
     except Exception as error:
         raise WrongProcess(f"the prior of {name} fails for its {sizes}: {error}") from error
-    sites = {site: tuple(trace.nodes[site]["value"].shape) for site in trace.stochastic_nodes}
+    nodes: Any = trace.nodes
+    sites = {site: tuple(nodes[site]["value"].shape) for site in trace.stochastic_nodes}
     drawn = {site: tuple(values.shape[2:]) for site, values in samples.items()}
-    for site in sites | {site: None for site in drawn if site not in trace.nodes}:
+    for site in sites | {site: None for site in drawn if site not in nodes}:
         if sites.get(site) != drawn.get(site):
             raise WrongProcess(
                 f"the site {site!r} is {_shaped(drawn.get(site))} in the file, but "
