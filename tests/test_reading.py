@@ -84,6 +84,8 @@ FORMS = {
     "title": "Results of the trial\n" + CLEAN,
     "title with a comma": "Results, 2024\n\n" + CLEAN,
     "title as wide as the table": "Oslo, Bern, and more, in brief\n\n" + CLEAN,
+    "title in as many cells": "Oslo, Bern, trial, 2024\n" + CLEAN,
+    "facts above the table": "By,Ann,Bob\nDate,2024-01-31\n\n" + CLEAN,
     "padded title": "Results,,,\nRows,6,,\n,,,\n" + CLEAN,
     "title over tabs": "Results of the trial\n" + CLEAN.replace(",", "\t"),
     "title over spaces": "Results of the first, small trial\n" + spaced(" "),
@@ -95,6 +97,7 @@ FORMS = {
     "footer": CLEAN + "Total,8,1613,\nSource: the town hall\n",
     "joined files": CLEAN.replace("7,8", HEADER + "\n7,8"),
     "pandas index": FRAME.to_csv(),
+    "two-level index": FRAME.set_index([FRAME.index // 2, FRAME.index % 2]).to_csv(),
     "shuffled index": FRAME.set_axis([4, 0, 4, 9, 2, 1]).to_csv(),
     "index saved twice": FRAME.reset_index(names="Unnamed: 0").to_csv(),
     "R's write.csv": FRAME.set_axis(range(1, 7)).to_csv(quoting=2, na_rep="NA"),
@@ -125,6 +128,7 @@ def test_every_form_gives_the_clean_result_as_a_test_file(form):
     [
         BODY,
         "Results\n\n" + BODY,
+        "The first trial\n" + spaced(" ").partition("\n")[2],
         BODY.replace(",", ";").replace(".", ","),
         FRAME.to_csv(header=False),
         FRAME.to_string(index=False, header=False),
@@ -184,6 +188,7 @@ def test_a_workbook_reads_like_text():
             1.5,
         ),
         ('u,y\n"1,234",a\n5,b\n', "line 2: '1,234'.*--decimal", {"decimal": "."}, 1234),
+        ('u,y\n"1,234",a\n2.5,b\n', "--decimal", {"decimal": "."}, 1234),
         ("u;y\n1,234;a\n5;b\n", "--decimal", {"decimal": ","}, 1.234),
         ("u;y\n1.234;a\n5;b\n", "--decimal", {"decimal": ","}, 1234),
         ("0,1,2\n4,4,5\n2,1,1\n", "--no-header", {"header": False}, 0),
@@ -203,8 +208,8 @@ def test_a_doubt_is_settled_by_the_flag_that_its_message_names(content, message,
 def test_the_decimal_mark_is_shown_by_a_columns_own_cells_before_the_others():
     data = read("u;v;w;y\n1,5;1.5;7%;a\n1,234;1.234;12,5 %;b\n")
     assert values(data.X) == {"u": [1.5, 1.234], "v": [1.5, 1.234], "w": [0.07, 0.125]}
-    data = read("u;v;y\n1,5;1.234;a\n2;7;b\n")
-    assert data.X["v"].tolist() == [1234, 7]
+    data = read("u;v;y\n1,5;1.234;a\n2;700;b\n")
+    assert data.X["v"].tolist() == [1234, 700]
     assert told(data, "thousands separators")
 
 
@@ -221,6 +226,7 @@ def test_the_decimal_mark_is_shown_by_a_columns_own_cells_before_the_others():
         (CLEAN, {"task": "regress"}, "line 2: 'a' is not a number"),
         (CLEAN, {"symbols": True}, "for sequences"),
         (CLEAN.replace("400", "1e999"), {}, "'v', line 3: '1e999' is not finite"),
+        ("u y\n1.S a\n2 b\n3 a\n4 b\n5 a\n", {}, "line 2: '1.S' is text among numbers"),
         (CLEAN.replace("400", "4_00"), {}, "'4_00' is text among numbers"),
         (CLEAN.replace("400", '"40,5"'), {}, "'40,5' is text among numbers"),
         (CLEAN.replace("400", "40%"), {}, "other units"),

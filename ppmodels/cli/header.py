@@ -25,6 +25,15 @@ def is_word(cell: str) -> bool:
     return cell.lower() not in GAPS_AMONG_NUMBERS and not looks_numeric(cell)
 
 
+def is_heading(row: pd.Series, numeric: list[int]) -> bool:
+    """Whether a row has words over most of the columns of numbers."""
+    return sum(map(is_word, row[numeric])) > len(numeric) / 2
+
+
+def are_row_names(column: pd.Series) -> bool:
+    return column.is_unique and all(c.isdecimal() or is_word(c) for c in column[:_SAMPLED_ROWS])
+
+
 def has_header(rows: pd.DataFrame) -> bool:
     first, body = rows.iloc[0], rows.iloc[1:]
     if body.empty:

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from ppmodels.cli.grid import Grid
-from ppmodels.cli.header import has_header, is_word, numeric_columns
+from ppmodels.cli.header import are_row_names, has_header, is_heading, is_word, numeric_columns
 from ppmodels.cli.notation import looks_numeric
+from ppmodels.cli.titles import MOST_TITLE_LINES, count_titles
 from ppmodels.estimators.cells import listed, loosely
 
-_MOST_TITLE_LINES = 60
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -38,7 +38,7 @@ def find_table(
     filled = grid.cells[(grid.cells != "").any(axis=1)]
     start = _row_of_names(filled, expected) if expected and header is not False else None
     if start is None:
-        start = _count_titles(filled, grid, every_row)
+        start = count_titles(filled, grid, every_row)
     else:
         header = True
     if start:
@@ -64,52 +64,8 @@ def find_table(
 
 def _row_of_names(rows: pd.DataFrame, expected: Sequence[str]) -> int | None:
     wanted = {loosely(name) for name in expected}
-    found = [len(wanted & set(map(loosely, row))) for row in rows[:_MOST_TITLE_LINES].to_numpy()]
+    found = [len(wanted & set(map(loosely, row))) for row in rows[:MOST_TITLE_LINES].to_numpy()]
     return int(np.argmax(found)) if max(found) > len(wanted) / 2 else None
-
-
-def _count_titles(rows: pd.DataFrame, grid: Grid, every_row: bool) -> int:
-    """How many rows come before the header or, without one, before the data."""
-    top, lower = rows[:_MOST_TITLE_LINES], rows[min(len(rows) // 2, _MOST_TITLE_LINES) :]
-    used = [column for column in rows if (lower[column] != "").any()]
-    numeric, width = numeric_columns(lower), grid.widths[lower.index].median()
-    sparse = None  # the first row with gaps, which is data unless a header follows
-    for position, (line, row) in enumerate(top.iterrows()):
-        below = top.iloc[min(position + 1, len(top) - 1)]
-        count, written = (row != "").sum(), grid.widths[line]
-        is_full = count >= len(used) - (row[used[0]] == "" or written == width - 1)
-        if row[0].startswith("#") and not _heads(row, below, numeric):
-            continue
-        if count == 1 < len(used) and not (is_full and row[0] == ""):
-            may_be_title = written < width or not every_row
-        elif is_full:
-            # Prose can fall into as many cells as the table has, or more.
-            stands_out = below.name > line + 1 or count > len(used) or grid.separator == " "
-            if not (stands_out and line != below.name and _is_header(below, used, numeric)):
-                return position if sparse is None or _is_heading(row, numeric) else sparse
-            may_be_title = True
-        else:
-            may_be_title = written < width and count <= len(used) / 2 and is_word(row[used[0]])
-        if sparse is None and not may_be_title:
-            sparse = position
-    return sparse or 0
-
-
-def _is_header(row: pd.Series, used: list[int], numeric: list[int]) -> bool:
-    """Whether a row has a name over every column but perhaps the first, and so gives no units."""
-    names = row[used[1:]]
-    return _is_heading(row, numeric) and all(is_word(n) and n[0] not in "([" for n in names)
-
-
-def _is_heading(row: pd.Series, numeric: list[int]) -> bool:
-    return sum(is_word(row[column]) for column in numeric) > len(numeric) / 2
-
-
-def _heads(row: pd.Series, below: pd.Series, numeric: list[int]) -> bool:
-    """Whether a row that starts with # is a header, as NumPy writes it, or even data."""
-    if (row != "").sum() - (row[0] == "#") not in ((below != "").sum() - n for n in (0, 1)):
-        return False
-    return not _is_heading(below, numeric) and (bool(numeric) or row[0][1:2] != " ")
 
 
 def _remarks(body: pd.DataFrame, names: pd.Series | None, grid: Grid, every_row: bool) -> pd.Series:
@@ -120,10 +76,10 @@ def _remarks(body: pd.DataFrame, names: pd.Series | None, grid: Grid, every_row:
     first, counts = body[used.idxmax()], (body != "").sum(axis=1)
     numeric, width = numeric_columns(body), grid.widths[body.index].median()
     remarks = first.str.startswith("#") & (grid.widths[body.index] != width)
-    if names is not None and numeric and _is_heading(names, numeric):
+    if names is not None and numeric and is_heading(names, numeric):
         remarks |= (body == names).all(axis=1)
         remarks.iloc[0] |= len(body) > 3 and _gives_units(body.iloc[0], numeric, every_row)
-    for line in body.index[:0:-1][:_MOST_TITLE_LINES]:
+    for line in body.index[:0:-1][:MOST_TITLE_LINES]:
         is_short = grid.widths[line] < width or (first.name in numeric and " " in first[line])
         is_lone = counts[line] == 1 < counts.median() and (is_short or not every_row)
         is_total = _TOTAL.fullmatch(first[line]) and (first == first[line]).sum() == 1
@@ -146,7 +102,7 @@ def _aligned(names: pd.Series, widths: pd.Series, body: pd.DataFrame) -> pd.Seri
     if names[0] == "#" and (widths[body.index] == width - 1).all():
         return names.shift(-1, fill_value="")
     is_short = width > 1 and (widths[body.index] == width + 1).all()
-    if is_short and (surplus != "").any() and body[0].is_unique:
+    if is_short and (surplus != "").any() and are_row_names(body[0]):
         return names.shift(1, fill_value="")
     return names.str.removeprefix("# ")
 

@@ -21,6 +21,8 @@ _DIGITS = {
 }
 _NOT_PLAIN = re.compile(r"[^-+\d.eE\n]|-$", re.MULTILINE)
 _SAMPLED_CELLS = 2000
+_GROUPED = "thousands separators (see --decimal)"
+_TWO_WAYS = "can be read in two ways. Add --decimal point or --decimal comma"
 
 
 def looks_numeric(cell: str) -> bool:
@@ -48,9 +50,10 @@ def plain_numbers(
         mark = decimal or max(marks, key=marks.__getitem__, default=common)
         if mark is None or (len(marks) > 1 and not decimal):
             doubtful = map_distinct(column, lambda cs: [_is_ambiguous(c, safe_point) for c in cs])
-            problem = "can be read in two ways. Add --decimal point or --decimal comma"
-            refuse_cells(column, doubtful.astype(bool), problem)
+            refuse_cells(column, doubtful.astype(bool), _TWO_WAYS)
         rewritten[name], found = _rewritten(column, mark or ".")
+        if _GROUPED in found and not decimal:
+            _refuse_slips(column, rewritten[name])
         for change in found:
             changes.setdefault(change, []).append(name)
     notes = [f"Read {change} in {listed(names)}." for change, names in changes.items()]
@@ -65,6 +68,15 @@ def _marks(cell: str) -> list[str]:
 
 def _is_ambiguous(cell: str, safe_point: bool) -> bool:
     return ("," in cell or ("." in cell and not safe_point)) and len(_marks(cell)) == 2
+
+
+def _refuse_slips(column: pd.Series, rewritten: pd.Series) -> None:
+    """Among small numbers, 1,234 is as likely to have the wrong mark as to be thousands."""
+    sizes = read_numbers(rewritten)[0].abs()
+    ambiguous = map_distinct(column, lambda cells: [_is_ambiguous(cell, False) for cell in cells])
+    doubtful = ambiguous.astype(bool) & (sizes >= 1000)
+    if sizes[~doubtful].max() < 100:
+        refuse_cells(column, doubtful, _TWO_WAYS)
 
 
 def _marks_shown(column: pd.Series) -> Counter[str] | None:
@@ -91,7 +103,7 @@ def _rewritten(column: pd.Series, mark: str) -> tuple[pd.Series, list[str]]:
             return cell
         whole = re.sub(r"\D", "", digits["whole"])
         if whole != digits["whole"]:
-            changes.add("thousands separators (see --decimal)")
+            changes.add(_GROUPED)
         if mark == "," and digits["fraction"]:
             changes.add("decimal commas")
         units.add(unit := written["before"] + written["after"])

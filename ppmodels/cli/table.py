@@ -134,7 +134,8 @@ def _lookup(cells: pd.DataFrame, name: str) -> str | None:
 def _labels_rows(column: pd.Series, layout: Layout, features: int) -> bool:
     name = str(column.name)
     is_first = name == layout.cells.columns[0]
-    if (is_first and name in layout.unnamed) or _SAVED_INDEX.fullmatch(name):
+    leading = layout.cells.columns[: layout.cells.columns.get_loc(name) + 1]
+    if set(leading) <= set(layout.unnamed) or _SAVED_INDEX.fullmatch(name):
         return True
     is_index = _INDEX_NAME.fullmatch(name) or (is_first and not layout.named)
     if features == 1 or len(column) < 3 or not (is_index or ID_NAME.fullmatch(name)):
