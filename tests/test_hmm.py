@@ -13,6 +13,7 @@ from ppmodels.inference.backends import _trace
 from ppmodels.inference.compiler.native import NativeDensity
 from ppmodels.inference.compiler.trace import active_tracer
 from ppmodels.processes import hidden_paths, sequence_batches
+from ppmodels.processes.hidden_chain import HiddenChain
 
 STATES, STEPS = 3, 4
 CLASSES = torch.arange(2)
@@ -281,10 +282,10 @@ def test_grouping_by_length_changes_no_row(kind, seed, monkeypatch):
     process, theta, sequences, _ = drawn(kind, seed, position_dependent=True, normalised=False)
     sequences = [sequences[k] for k in (0, 3, 1, 0, 2, 0, 1)]
     alone = torch.cat([process.head(packed(process, [each]), theta).logits for each in sequences])
-    shapes, bayes_rule = [], process._bayes_rule
+    shapes, given = [], HiddenChain.given
     monkeypatch.setattr(sequence_batches, "_LEAST_STEPS_SAVED", 2)
     monkeypatch.setattr(
-        process, "_bayes_rule", lambda x, theta: shapes.append(x.shape[:2]) or bayes_rule(x, theta)
+        HiddenChain, "given", lambda self, x: shapes.append(x.shape[::2]) or given(self, x)
     )
     torch.testing.assert_close(process.head(packed(process, sequences), theta).logits, alone)
     assert shapes == [(3, 1), (2, 2), (2, 4)]
@@ -321,3 +322,17 @@ def test_100_000_steps_add_up_in_float32(topology):
     steps = x[0, :, 0].double().numpy()
     assert float(value) == pytest.approx(stats.norm(0.3).logpdf(steps).sum(), abs=0.3)
     assert float(gradient) == pytest.approx((steps - 0.3).sum(), rel=1e-3)
+
+
+def test_torch_func_can_differentiate_the_head_of_long_sequences(seed):
+    process = pp.HMM(2)
+    data = process.simulate(3, pp.Sizes(1, 2, steps=500), seed=seed)
+
+    def logit(mean, x):
+        return process.head(x, data.theta | {"mean": mean}).logits[:, 0].sum()
+
+    mean = data.theta["mean"].clone().requires_grad_()
+    (expected,) = torch.autograd.grad(logit(mean, data.x), mean)
+    by_row = torch.vmap(torch.func.grad(logit), (None, 0))(mean, data.x[:, None])
+    torch.testing.assert_close(by_row.sum(0), expected)
+    torch.testing.assert_close(torch.func.grad(logit)(mean, data.x), expected)

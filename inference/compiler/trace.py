@@ -281,7 +281,9 @@ def _index_by_tensors(tensor: Tensor, index: Any, *value: Any) -> Tensor | None:
 
 
 def is_readable(x: Tensor) -> bool:
-    """Whether Python may read x: it is not a value that a trace in progress leaves open."""
+    """Whether Python may read x: neither a trace in progress nor `torch.func` leaves it open."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return False
     tracer = active_tracer.get()
     return tracer is None or x not in tracer.memory
 

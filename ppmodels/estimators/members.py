@@ -156,7 +156,8 @@ def _eager_chunks(
     members, weights = _member_count(thetas), _weight_count(thetas)
     pairs = min(SEQUENCE_VALUES_AT_ONCE // _sequence_values(data[0]), _WEIGHTS_AT_ONCE // weights)
     pairs = max(min(pairs, PAIRS_AT_ONCE), 1)
-    together = min(members, MEMBERS_AT_ONCE, pairs)
+    fewest_rows = min(max(len(data[0]), 1), 32)  # or reading the weights would take all the time
+    together = min(members, MEMBERS_AT_ONCE, max(pairs // fewest_rows, 1))
     groups = [
         {name: value[start : start + together] for name, value in thetas.items()}
         for start in range(0, members, together)

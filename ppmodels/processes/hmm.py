@@ -84,9 +84,10 @@ class HMM(SequenceProcess):
         return HiddenChain(c, theta, dense=dense, by_position=self.position_dependent)
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
+        each_class = self.effect(torch.arange(len(theta["initial"]), device=x.device), theta)
         states = theta["initial"].numel()
-        logits = in_batches(lambda x: self._bayes_rule(x, theta).logits, x, kept_for_a_step=states)
-        return dist.Categorical(logits=logits)
+        log_effect = in_batches(lambda x: each_class.log_prob(x[:, None]), x, states)
+        return dist.Categorical(logits=theta["class_logit"] + log_effect)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         chain, emissions = (

@@ -21,10 +21,11 @@ ForEachRow = Callable[[Tensor], Tensor]
 
 def in_batches(function: ForEachRow, x: Tensor, kept_for_a_step: int) -> Tensor:
     """function(x), which has one result for each row."""
-    if x.shape[0] * x.shape[1] <= _LEAST_STEPS_SAVED or not is_readable(x):
+    if x.shape[0] * x.shape[1] <= _LEAST_STEPS_SAVED:
+        return function(x)
+    if not is_readable(lengths := (x[..., -1] > 0).sum(1)):
         return function(x)
     most_steps = _KEPT_AT_ONCE // kept_for_a_step
-    lengths = (x[..., -1] > 0).sum(1)
     order = lengths.argsort(stable=True)
     groups = _length_groups(np.array(lengths[order].tolist()))
     if len(groups) == 1:
