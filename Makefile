@@ -18,13 +18,15 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/has-bench
+bench: .venv/has-laplace
 	$(if $(DATA),,$(error name the data folder, as in make bench DATA=path; see benchmarks/README.md))
 	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/ripley.py "$(DATA)"
 	$(BIN)/python benchmarks/memory.py "$(DATA)"
 	$(BIN)/python benchmarks/tables.py "$(DATA)"
+	$(BIN)/python benchmarks/laplace.py
+	$(BIN)/python benchmarks/size.py
 	$(BIN)/python benchmarks/posteriors.py "$(DATA)"
 	$(BIN)/python benchmarks/sampling.py "$(DATA)"
 	$(BIN)/python benchmarks/mclmc_bias.py
@@ -40,6 +42,12 @@ $(BIN)/python:
 
 .venv/has-package: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
+	touch $@
+
+# Without dependencies, or these would bring torchvision and with it another torch.
+.venv/has-laplace: .venv/has-bench
+	$(BIN)/python -m pip install --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 \
+		backpack-for-pytorch torchmetrics lightning-utilities einops einconv linear_operator unfoldNd
 	touch $@
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python

@@ -2,7 +2,8 @@
 
 Ripley and Pima have test files. Elsewhere row i is tested in fold i % 5, and the rows are pooled.
 The peers run here with their defaults, on the same imputed, one-hot and standardised inputs. The
-best is picked afresh for each table, by its test score.
+MLP's default of 200 epochs stops it short, so it is also trained to the end. The best is picked
+afresh for each table, by its test score.
 
 Targets: the committee's log loss over the best peer's is at most 1 in the geometric mean, and at
 most 1.25 on every table.
@@ -39,6 +40,7 @@ TABLES = [
 PEERS = {
     "logistic": LogisticRegression(),
     "MLP": MLPClassifier(),
+    "long MLP": MLPClassifier(max_iter=2000),
     "boosting": HistGradientBoostingClassifier(),
     "forest": RandomForestClassifier(300),
 }

@@ -47,16 +47,16 @@ def test_the_three_forms_of_the_filter_agree(seed):
     assert_same_filter(LinearFilter.from_data(*pairs_with_exact_moments(20, seed)), L0, 0, C)
 
 
-@pytest.mark.parametrize("fit_offset", [True, False])
+@pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize("keep", [1.0, 0.7])
-def test_batches_give_weighted_least_squares(keep, fit_offset, seed):
+def test_batches_give_weighted_least_squares(keep, fit_intercept, seed):
     x, c = (values + 3 for values in pairs(30, seed))
     batches = np.split(np.arange(30), [1, 2, 9, 29])
-    found = LinearFilter.from_data(x[:1], c[:1], fit_offset=fit_offset)
+    found = LinearFilter.from_data(x[:1], c[:1], fit_intercept=fit_intercept)
     for batch in batches[1:]:
         found = found.update(x[batch], c[batch], keep=keep)
     weights = np.repeat(keep ** np.arange(4, -1, -1), [len(batch) for batch in batches])
-    peer = LinearRegression(fit_intercept=fit_offset).fit(x, c, weights)
+    peer = LinearRegression(fit_intercept=fit_intercept).fit(x, c, weights)
     residual = c - peer.predict(x)
     scatter = residual.T * weights @ residual / weights.sum()
     assert_same_filter(found, peer.coef_, peer.intercept_, scatter)

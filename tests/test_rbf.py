@@ -147,13 +147,13 @@ def collinear_features(seed):
     return np.c_[U, U[:, 0] - U[:, 1]], U[:, :2] ** 2 + generator.normal(size=(40, 2))
 
 
-@pytest.mark.parametrize("fit_offset", [False, True])
-def test_e_is_a_constant_less_half_of_d(fit_offset, seed):
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_e_is_a_constant_less_half_of_d(fit_intercept, seed):
     U, c = collinear_features(seed)
-    D = webb_lowe(U, c, A, fit_offset=fit_offset).item()
-    residual = c - LinearFilter.from_data(U, c, fit_offset=fit_offset)(U).numpy()
+    D = webb_lowe(U, c, A, fit_intercept=fit_intercept).item()
+    residual = c - LinearFilter.from_data(U, c, fit_intercept=fit_intercept)(U).numpy()
     E = -stats.multivariate_normal(cov=A).logpdf(residual).mean()
-    U, c = (U - U.mean(0), c - c.mean(0)) if fit_offset else (U, c)
+    U, c = (U - U.mean(0), c - c.mean(0)) if fit_intercept else (U, c)
     UU, Uc, cc, precision = U.T @ U / 40, U.T @ c / 40, c.T @ c / 40, np.linalg.inv(A)
     assert pytest.approx(np.trace(np.linalg.pinv(UU, 1e-12) @ Uc @ precision @ Uc.T)) == D
     constant = np.linalg.slogdet(2 * np.pi * A)[1] / 2

@@ -86,7 +86,7 @@ class Gibbs(Process):
     def _outputs(self, x: Tensor, theta: Theta) -> tuple[Tensor, Tensor | None]:
         """a(x), and σ(x) if c is continuous."""
         U, noise = self.potentials(x, theta), _noise(theta)
-        if "weight_noise" in theta:
+        if noise is not None and "weight_noise" in theta:
             noise = noise * (U @ theta["weight_noise"]).exp()
         return U @ theta["weight_out"] + theta["bias_out"], noise
 

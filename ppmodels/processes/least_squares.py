@@ -22,13 +22,13 @@ STEPS_PER_ROUND = 25
 LEAST_GAIN = 1e-4  # of D in a round, as a fraction of D's ceiling
 
 
-def webb_lowe(U: Any, c: Any, A: Any = 1.0, *, fit_offset: bool = True) -> Tensor:
+def webb_lowe(U: Any, c: Any, A: Any = 1.0, *, fit_intercept: bool = True) -> Tensor:
     """D = tr[⟨U Uᵀ⟩⁺ ⟨U cᵀ⟩ A⁻¹ ⟨c Uᵀ⟩], with moments about the means, or else about zero."""
-    best = LinearFilter.from_data(U, c, fit_offset=fit_offset)
+    best = LinearFilter.from_data(U, c, fit_intercept=fit_intercept)
     U, c = paired_rows(U, c, "U")
     A = covariance("A", A, c.shape[1])
     # As the variance that L₀ explains. L₀ is stationary, so D's gradient need not pass through it.
-    residual, c = c - best(U), c - c.mean(0) if fit_offset else c
+    residual, c = c - best(U), c - c.mean(0) if fit_intercept else c
     return torch.linalg.solve(A, c.T @ c - residual.T @ residual).trace() / len(c)
 
 

@@ -35,9 +35,9 @@ class LinearFilter:
         return cls(C @ matched, C.new_zeros(len(C)), C)
 
     @classmethod
-    def from_data(cls, x: Any, c: Any, *, fit_offset: bool = True) -> "LinearFilter":
+    def from_data(cls, x: Any, c: Any, *, fit_intercept: bool = True) -> "LinearFilter":
         """L₀ = ⟨c xᵀ⟩ ⟨x xᵀ⟩⁺, with moments about the means, or else about zero."""
-        return cls._from_moments(Moments.of(x, c, centred=fit_offset))
+        return cls._from_moments(Moments.of(x, c, centred=fit_intercept))
 
     def update(self, x: Any, c: Any, *, keep: float = 1.0) -> "LinearFilter":
         """The filter for the earlier rows, their weights multiplied by `keep`, and for these."""
