@@ -22,6 +22,7 @@ from .curvature import gauss_newton, left_out_variance, row_chunks, sampled_rows
 from .joint import LogJoint, Site, is_data, sample_sites
 
 _STEP = 1e-3  # of the finite differences in h
+_MOST_FREED = 512  # scales: an update takes memory in proportion to them times the weights
 
 
 def _is_normal(site: Site) -> bool:
@@ -40,6 +41,7 @@ def _is_real(site: Site) -> bool:
 
 def hyperparameters(joint: LogJoint, z: Tensor) -> set[str]:
     """The latent sites that set the spread of another one's prior."""
+    joint = joint.with_arguments([x[:1] for x in joint.args], joint.kwargs)
     with torch.enable_grad():
         z = z.clone().requires_grad_()
         with joint.context(z):
@@ -141,12 +143,19 @@ class Scales:
         kinds = [(name, size) for name, size in spans if name in self.names for _ in range(size)]
         is_noise = torch.tensor([name in self._noise for name, _ in kinds])
         is_single = torch.tensor([size == 1 for _, size in kinds]) & ~is_noise
-        each = torch.eye(len(kinds), dtype=torch.float64)
-        ways = (
-            [torch.cat([each[is_noise], is_single[None].double()])] if is_single.sum() > 1 else []
-        )
-        ways += [each[is_noise | is_single]] if (is_noise | is_single).any() else []
-        ways += [] if (is_noise | is_single).all() else [each]
+        is_few = is_noise | is_single
+
+        def each(chosen: Tensor) -> Tensor:
+            return (chosen.nonzero() == torch.arange(len(kinds))).double()
+
+        ways = []
+        if is_single.sum() > 1:
+            ways.append(torch.cat([each(is_noise), is_single[None].double()]))
+        if is_few.any():
+            ways.append(each(is_few))
+        if not is_few.all() and len(kinds) <= _MOST_FREED:
+            ways.append(each(torch.ones_like(is_few)))
+        ways = ways or [torch.ones((1, len(kinds)), dtype=torch.float64)]
         sites = self.joint.sites.values()
         has_classes = any(is_data(site) and site["fn"].support.is_discrete for site in sites)
         return ways[:1] if has_classes and not every else ways

@@ -25,6 +25,7 @@ from ppmodels.estimators.regressor import Regressor
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.posterior import Posterior
 from ppmodels.process import Process, Sizes
+from ppmodels.processes.linear import Linear
 from ppmodels.processes.network import Network
 from ppmodels.sequences import SequenceProcess
 
@@ -106,7 +107,7 @@ def test_classifier_averages_its_members_probabilities(known_draws, table):
 
 def test_regressor_is_the_mixture_of_its_members_in_the_units_of_y(known_draws, table):
     X, _, y = table
-    regressor = Regressor(Network(4)).fit(X, y)
+    regressor = Regressor(Network(4, noise="constant")).fit(X, y)
     means = y.mean() + y.std() * outputs(regressor, X)[..., 0]
     stds = y.std() * regressor.posterior_.samples["noise_scale"].reshape(-1, 1).numpy()
     mean, std = regressor.predict(X, return_std=True)
@@ -134,7 +135,7 @@ def test_log_predictive_uses_the_heads_own_density(known_draws, table):
             return dist.Laplace(normal.loc, normal.scale)
 
     X, _, y = table
-    regressor = Regressor(Robust(4)).fit(X, y)
+    regressor = Regressor(Robust(4, noise="constant")).fit(X, y)
     widths = y.std() * regressor.posterior_.samples["noise_scale"].reshape(-1, 1).numpy()
     expected = stats.laplace.pdf(y, regressor.votes(X), widths).mean(0)
     np.testing.assert_allclose(regressor.log_predictive(X, y), np.log(expected), rtol=1e-9)
@@ -228,8 +229,8 @@ def test_data_frames_keep_their_column_names(known_draws, table):
     classifier = Classifier().fit(frame, pd.Series(y, dtype="category"))
     assert list(classifier.feature_names_in_) == ["width", "depth"]
     assert set(classifier.predict(frame)) <= set(y)
-    with pytest.raises(ValueError, match="same order"):
-        classifier.predict(frame[["depth", "width"]])
+    swapped = classifier.predict_proba(frame[["depth", "width"]])
+    np.testing.assert_array_equal(swapped, classifier.predict_proba(frame))
     assert not hasattr(classifier.fit(X, y), "feature_names_in_")
 
 
@@ -239,8 +240,7 @@ ROWS = [[0.0], [1.0], [2.0]]
 @pytest.mark.parametrize(
     ("estimator", "X", "y", "message"),
     [
-        (Classifier(), [[0.0], [np.nan], [2.0]], [0, 1, 0], "X contains NaN"),
-        (Regressor(), [[0.0], [np.inf], [2.0]], [0, 1, 0], "X contains infinity"),
+        (Regressor(), [[0.0], [np.inf], [2.0]], [0, 1, 0], "is not finite"),
         (Regressor(), ROWS, [0, np.nan, 0], "y contains NaN"),
         (Regressor(), ROWS, [0, np.inf, 0], "y contains infinity"),
         (Classifier(), ROWS, ["a", np.nan, "b"], "y contains NaN"),
@@ -283,7 +283,7 @@ def test_an_interrupted_refit_leaves_the_earlier_fit(known_draws, table, monkeyp
 def test_vector_targets_are_scaled_column_by_column(known_draws, table):
     X, _, y = table
     Y = np.stack([y, X[:, 0] / 1000], axis=1)
-    regressor = Regressor(Network(4)).fit(X, Y)
+    regressor = Regressor(Network(4, noise="constant")).fit(X, Y)
     means = Y.mean(0) + Y.std(0) * outputs(regressor, X)
     t = {name: v.reshape(6, 1, -1).numpy() for name, v in regressor.posterior_.samples.items()}
     shares = t["noise_ratio"] / stats.gmean(t["noise_ratio"], axis=-1, keepdims=True)
@@ -349,11 +349,13 @@ def test_classes_share_one_alphabet(known_draws, spell):
         classifier.predict([spell([2]), spell([2, 3])])
 
 
-def test_named_channels_must_keep_their_order(known_draws):
+def test_named_channels_are_found_by_name(known_draws):
     frame = pd.DataFrame({"u": [1.0, 2.0], "v": [5.0, 3.0]})
     classifier = Classifier(Bag()).fit([frame, frame + 1], [0, 1])
+    swapped = classifier.predict_proba([frame[["v", "u"]]])
+    np.testing.assert_array_equal(swapped, classifier.predict_proba([frame]))
     with pytest.raises(ValueError, match=r"in training they were \['u', 'v'\]"):
-        classifier.predict([frame[["v", "u"]]])
+        classifier.predict([frame.rename(columns={"v": "w"})])
 
 
 @pytest.mark.parametrize(
@@ -438,14 +440,15 @@ def test_a_fit_begins_at_the_start_and_keeps_its_fixed_sites(method, seed):
     assert regressor.score(x[:, None] + 3, np.sin(100 * x)) > 0.9
 
 
-def test_a_map_regression_that_uses_up_its_data_says_so(seed):
+def test_a_map_regression_that_uses_up_its_data_widens_its_noise_or_says_so(seed):
     X = np.random.default_rng(seed).normal(size=(200, 8))
     y, regressor = X.sum(1) + X[::-1, 0] / 100, Regressor(Network(()), "map", random_state=seed)
-    with pytest.warns(ConvergenceWarning, match="too narrow"):
-        regressor.fit(X[:12], y[:12])
+    assert regressor.fit(X[:12], y[:12]).posterior_.diagnostics["noise_widened_by"] > 2**0.5
+    with pytest.warns(ConvergenceWarning, match="too narrow"):  # a known noise cannot be widened
+        Regressor(Linear(noise_covariance=1e-4), "map", random_state=seed).fit(X[:12], y[:12])
     diagnostics = regressor.fit(X, y).posterior_.diagnostics
     assert diagnostics["well_determined"] == pytest.approx(9, abs=0.1)
-    assert not diagnostics["advice"]
+    assert not diagnostics["advice"] and diagnostics["noise_widened_by"] == 1
 
 
 def test_the_default_regressor_has_the_tags_of_its_process():

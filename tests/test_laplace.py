@@ -332,6 +332,28 @@ def test_labels_that_are_pure_noise_score_near_log_2(seed):
         assert abs(-model.log_predictive(X[200:], y[200:]).mean() - math.log(2)) < 0.03
 
 
+def test_a_noise_that_varies_is_fitted_where_the_evidence_supports_it(seed):
+    class Fan(Smooth):
+        def prior(self, sizes):
+            noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))
+            slope = pyro.sample("slope", dist.Normal(0.0, 3.0))
+            return super().prior(sizes) | {"noise": noise, "slope": slope}
+
+        def head(self, x, theta):
+            return dist.Normal(x @ theta["w"], theta["noise"] * (theta["slope"] * x[:, 0]).exp())
+
+        def scales(self, sizes):
+            return {"noise": ("c",)}
+
+    generator = np.random.default_rng(seed)
+    X, noise = stats.zscore(generator.standard_normal((800, 4))), generator.standard_normal(800)
+    varying = fitted(Fan(), X, stats.zscore(noise * np.exp(0.5 * X[:, 0])), seed).posterior_
+    assert varying.samples["slope"].item() == pytest.approx(0.5, abs=4.5 / math.sqrt(2 * 800))
+    constant = fitted(Fan(), X, np.sign(noise), seed).posterior_
+    assert constant.diagnostics["held_at_prior_median"] == ["slope"]
+    assert constant.samples["slope"].item() == 0
+
+
 def test_a_target_that_is_pure_noise_is_not_fitted(seed):
     generator = np.random.default_rng(seed)
     X, y = generator.standard_normal((1100, 6)), generator.standard_normal(1100)

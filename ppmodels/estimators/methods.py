@@ -116,6 +116,17 @@ def _modes(problem: Problem, settings: Settings, fixed: Theta) -> Fit:
             "in its last round). Try a smaller network, or method='committee'."
         )
     shown, widening = search.widened(modes) if settings.method == "map" else (modes.samples, 1.0)
+    c, used = problem.rows[1], modes.well_determined or 0.0
+    if (
+        settings.method == "map"
+        and c.is_floating_point()
+        and widening == 1
+        and used > c.numel() / 2
+    ):
+        advice.append(
+            f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its spread "
+            "is the noise alone, which will be too narrow on new rows. Use method='laplace'."
+        )
     warn(advice)
     scales = {*modes.scales_by_evidence, *modes.scales_held}
     diagnostics = {
