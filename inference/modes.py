@@ -24,7 +24,7 @@ from .starts import finite_points, prior_points, starting_points
 
 _STEPS_PER_ROUND = 60
 _ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
-MOST_STEPS = _STEPS_PER_ROUND * (3 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
+MOST_STEPS = _STEPS_PER_ROUND * (4 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
 _WIDER = 1.0  # in the log of each weight scale
 _LONG_TABLE = 20_000  # rows
 _FINALISTS = 8  # one vector of chains
@@ -71,14 +71,14 @@ class ModeSearch:
             return self._on_all_rows(self._finish(), _FINALISTS)
         first, *freer = self.scales.directions()
         self._try_wider()
-        self._set_scales([first])
-        self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
-        self._climb(_LAST_ROUNDS // 4)
-        self._set_scales([first])
-        modes = self._finish()
+        start = self._positions()
+        modes = self._search(first)
         if freer:
             self._set_scales(freer)
-            modes = max(modes, self._finish(), key=self._log_evidence)
+            further = self._finish()
+            # From the start as well: a network that has fitted idle inputs no longer sheds them.
+            self._resume(start, self.held)
+            modes = max(modes, further, self._search(freer[-1]), key=self._log_evidence)
         if self.held != self._undeclared:
             self._resume(modes.z, self._undeclared)
             self._set_scales([first])
@@ -107,6 +107,14 @@ class ModeSearch:
             modes.z[0], modes.scales_held
         )
         return latent_values(self.joint, (modes.z + move)[:, None]), factor
+
+    def _search(self, directions: Tensor) -> Modes:
+        """Set the scales, let fresh starts compete with the best so far, and set them again."""
+        self._set_scales([directions])
+        self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
+        self._climb(_LAST_ROUNDS // 4)
+        self._set_scales([directions])
+        return self._finish()
 
     def _log_evidence(self, modes: Modes) -> float:
         return self.scales.assess(
