@@ -120,7 +120,7 @@ def test_probabilities_convert_back_to_the_same_model(kind, position_dependent, 
     process, theta, _, x = drawn(
         kind, seed, topology="left_to_right", position_dependent=position_dependent
     )
-    again = process.potentials(**process.probabilities(theta), lengths=STEPS)
+    again = process.theta_from_probabilities(**process.probabilities(theta), lengths=STEPS)
     assert again.keys() == theta.keys()
     assert all(value.isfinite().all() for value in again.values())
     torch.testing.assert_close(process.head(x, again).logits, process.head(x, theta).logits)
@@ -196,7 +196,7 @@ def test_pairwise_products_of_long_sequences_agree_with_the_loop(symbols, topolo
 def two_narrow_states(topology):
     process = pp.HMM(2, topology=topology)
     moves = [[0.5, 0.5], [0.0, 1.0]] if topology == "left_to_right" else [[0.5, 0.5]] * 2
-    theta = process.potentials(
+    theta = process.theta_from_probabilities(
         [[1.0, 0.0]] * 2,
         [moves] * 2,
         mean=[[[10_000.0], [10_001.0]]] * 2,
@@ -274,7 +274,7 @@ def test_bad_probabilities_are_refused(change, message):
     halves = np.full((2, 2, 2), 0.5)
     good = {"initial": halves[0], "transition": halves, "emission": halves, "lengths": 3}
     with pytest.raises(ValueError, match=message):
-        pp.HMM(2).potentials(**good | change)
+        pp.HMM(2).theta_from_probabilities(**good | change)
 
 
 @pytest.mark.parametrize("kind", ["symbols", "diagonal"])

@@ -37,7 +37,9 @@ def simulated(symbols, rows, seed):
         emissions = {"mean": [np.c_[LEVELS]] * 2, "scale": np.full((2, 2, 1), NOISE)}
     source = pp.HMM(2)
     halves = np.full((2, 2), 0.5)
-    theta = source.potentials(halves, STICKY_OR_RESTLESS, **emissions, lengths=range(5, 11))
+    theta = source.theta_from_probabilities(
+        halves, STICKY_OR_RESTLESS, **emissions, lengths=range(5, 11)
+    )
     sizes = pp.Sizes(1, 2, steps=10, symbols=3 if symbols else None)
     return source.simulate(rows, sizes, theta, seed=seed)
 
@@ -100,7 +102,10 @@ def test_the_generative_fit_recovers_the_parameters_in_the_data_s_units(generati
 
 def test_paths_and_posteriors_are_those_of_the_extracted_model(generative):
     process, model, X = pp.HMM(2), generative.model_, simulated(False, 20, 1).X
-    theta, x = process.potentials(**model.probabilities(), lengths=10), process.prepare(X)
+    theta, x = (
+        process.theta_from_probabilities(**model.probabilities(), lengths=10),
+        process.prepare(X),
+    )
     head = process.head(x, theta)
     np.testing.assert_allclose(head.probs, generative.predict_proba(X), atol=1e-9)
     expected = best_path(process.effect(head.probs.argmax(1), theta).given(x)).T
@@ -152,7 +157,14 @@ def test_the_classes_share_one_alphabet(seed):
 
 
 @pytest.mark.parametrize(
-    "options", [{"states": 0}, {"states": 2.5}, {"topology": "ring"}, {"covariance": "tied"}]
+    "options",
+    [
+        {"states": 0},
+        {"states": 2.5},
+        {"topology": "ring"},
+        {"covariance": "tied"},
+        {"normalised": "no"},
+    ],
 )
 def test_bad_settings_are_refused(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):

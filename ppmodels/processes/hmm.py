@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
@@ -117,7 +118,7 @@ class HMM(SequenceProcess):
                 sites |= ClassTable.split(name, value)
         return sites
 
-    def potentials(
+    def theta_from_probabilities(
         self,
         initial: ArrayLike,
         transition: ArrayLike,
@@ -138,7 +139,7 @@ class HMM(SequenceProcess):
         return to_potentials(given, lengths, self.position_dependent, self.covariance == "full")
 
     def probabilities(self, theta: Theta, steps: int | None = None) -> Theta:
-        """The arguments of `potentials`, from θ.
+        """The arguments of `theta_from_probabilities`, from θ.
 
         Given `steps`, "transition" is (classes, steps − 1, from, to), and the potentials need not
         be normalised.
@@ -181,6 +182,9 @@ class HMM(SequenceProcess):
         """The numbers of classes and of steps."""
         check_count("states", self.states, 1)
         check_covariance(self.covariance)
+        for name in ("position_dependent", "normalised"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, not {value!r}.")
         if self.topology not in TOPOLOGIES:
             raise ValueError(f"topology must be one of {list(TOPOLOGIES)}, not {self.topology!r}.")
         if sizes.classes is None or sizes.steps is None:
