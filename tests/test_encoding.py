@@ -11,8 +11,8 @@ from sklearn.exceptions import DataConversionWarning
 import ppmodels as pp
 from ppmodels.comparison.inputs import check_table, encode_fold
 from ppmodels.comparison.leaks import note_leaks
-from ppmodels.estimators.column_kinds import settle_columns
 from ppmodels.estimators.encoding import encode, learn_encoding
+from ppmodels.tables.column_kinds import settle_columns
 
 quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
 silent = pytest.mark.filterwarnings("error")

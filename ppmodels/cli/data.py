@@ -11,7 +11,7 @@ from ppmodels.cli.long_form import gather, label_sequences, order_steps, read_lo
 from ppmodels.cli.reading import Form, Reading
 from ppmodels.cli.rows import Data, read_rows, typed_rows
 from ppmodels.cli.table import is_long_form, naming, read_again, read_table
-from ppmodels.estimators.cells import listed, match_categories
+from ppmodels.tables.cells import listed, match_categories
 
 
 class Features(NamedTuple):

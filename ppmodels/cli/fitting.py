@@ -8,7 +8,7 @@ import typer
 import ppmodels as pp
 from ppmodels.cli.data import read_training
 from ppmodels.cli.training import Training
-from ppmodels.estimators.cells import as_text
+from ppmodels.tables.cells import as_text
 
 
 def fit_file(training: Training, method: str, output: Path) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ppmodels import limits
-from ppmodels.estimators.cells import as_text, listed
+from ppmodels.tables.cells import as_text, listed
 
 _SEPARATORS = "\t;|,"  # in a tie the first wins, since a comma may be a decimal mark
 _SAMPLED_LINES = 200

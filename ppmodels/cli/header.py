@@ -5,7 +5,7 @@ from itertools import pairwise
 import pandas as pd
 
 from ppmodels.cli.notation import looks_numeric
-from ppmodels.estimators.cells import GAPS, GAPS_AMONG_NUMBERS, read_numbers
+from ppmodels.tables.cells import GAPS, GAPS_AMONG_NUMBERS, read_numbers
 
 _SAMPLED_ROWS = 300
 _SAMPLED_CELLS = 10_000

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from ppmodels.estimators.cells import (
+from ppmodels.tables.cells import (
     GAPS,
     listed,
     match_categories,

@@ -11,7 +11,7 @@ from ppmodels.cli.grid import Grid
 from ppmodels.cli.header import are_row_names, has_header, is_heading, is_word, numeric_columns
 from ppmodels.cli.notation import looks_numeric
 from ppmodels.cli.titles import MOST_TITLE_LINES, count_titles
-from ppmodels.estimators.cells import listed, loosely
+from ppmodels.tables.cells import listed, loosely
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 

@@ -7,7 +7,7 @@ from ppmodels.cli.labels import drop_unlabelled, read_target
 from ppmodels.cli.reading import Reading
 from ppmodels.cli.rows import Data, read_features
 from ppmodels.cli.table import SEQUENCE_KEYS, Table
-from ppmodels.estimators.cells import (
+from ppmodels.tables.cells import (
     GAPS,
     as_text,
     is_real,

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pandas as pd
 
-from ppmodels.estimators.cells import listed, map_distinct, read_numbers, refuse_cells
+from ppmodels.tables.cells import listed, map_distinct, read_numbers, refuse_cells
 
 _WRITTEN = re.compile(
     r"(?P<sign>[-+−–]?|\((?=.*\)$)) ?(?P<before>[$€£¥]?) ?(?P<late_sign>-?)"

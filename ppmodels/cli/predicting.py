@@ -10,10 +10,10 @@ from sklearn.base import is_classifier
 
 from ppmodels.cli.data import Features, read_later
 from ppmodels.cli.reading import Form, Reading
-from ppmodels.estimators.cells import as_text
 from ppmodels.estimators.encoding import SequenceEncoding
 from ppmodels.estimators.saving import load, read_notes
 from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
+from ppmodels.tables.cells import as_text
 
 _INTERVAL = (0.05, 0.95)
 

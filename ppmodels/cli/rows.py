@@ -8,8 +8,8 @@ import pandas as pd
 from ppmodels.cli.labels import drop_unlabelled, read_target
 from ppmodels.cli.reading import Form, Reading
 from ppmodels.cli.table import Table
-from ppmodels.estimators.cells import is_real, require_numbers
-from ppmodels.estimators.column_kinds import settle_columns
+from ppmodels.tables.cells import is_real, require_numbers
+from ppmodels.tables.column_kinds import settle_columns
 
 _REMEDY = "add --categorical {name}"
 _GAP_REMEDY = "name it with --missing"

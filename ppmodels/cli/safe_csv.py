@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ppmodels.estimators.cells import map_distinct
+from ppmodels.tables.cells import map_distinct
 
 _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # A spreadsheet that expects another separator starts a cell after that one too.

@@ -12,8 +12,8 @@ from ppmodels.cli.grid import read_grid
 from ppmodels.cli.layout import Layout, find_table
 from ppmodels.cli.notation import plain_numbers
 from ppmodels.cli.reading import Form, Reading
-from ppmodels.estimators.cells import listed, loosely, read_numbers
-from ppmodels.estimators.column_kinds import ID_NAME
+from ppmodels.tables.cells import listed, loosely, read_numbers
+from ppmodels.tables.column_kinds import ID_NAME
 
 SEQUENCE_KEYS = ("sequence", "step")
 _INDEX_NAME = re.compile(r"(?i:#|idx|index|level_0|no\.?|row[ _.]?(names?|num|number)?|obs)|X")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..process import Process
-from .plan import Plan, run_plans
-from .result import Comparison
+from ppmodels.comparison.plan import Plan, run_plans
+from ppmodels.comparison.result import Comparison
+from ppmodels.process import Process
 
 
 def compare(

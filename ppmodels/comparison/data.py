@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..process import Process
-from ..sequences import SequenceProcess
-from .inputs import check_table, check_targets, join_targets
-from .leaks import note_leaks
-from .sequences import check_sequences, keep_unscorable_in_training
-from .splits import Split, note_rare_classes, stratified_folds
-from .targets import as_classes, as_quantities, choose_task, note_similar_classes
+from ppmodels.comparison.inputs import check_table, check_targets, join_targets
+from ppmodels.comparison.leaks import note_leaks
+from ppmodels.comparison.sequences import check_sequences, keep_unscorable_in_training
+from ppmodels.comparison.splits import Split, note_rare_classes, stratified_folds
+from ppmodels.comparison.targets import as_classes, as_quantities, choose_task
+from ppmodels.estimators.targets import note_similar_classes
+from ppmodels.process import Process
+from ppmodels.sequences import SequenceProcess
 
 _DEFAULT_FOLDS = 5
 

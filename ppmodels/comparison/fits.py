@@ -11,15 +11,15 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
-from ..inference.errors import ConvergenceWarning
-from ..inference.hearing import Heard, heard_warnings
-from ..inference.parallel import run_tasks, worker_count
-from ..inference.progress import progress_bar, reporting_to
-from ..process import Process
-from .baselines import as_features, predict_baseline
-from .held_out import predict_held_out, restarts_of
-from .scores import Fold, Score, pool
-from .splits import Split
+from ppmodels.comparison.baselines import as_features, predict_baseline
+from ppmodels.comparison.held_out import predict_held_out, restarts_of
+from ppmodels.comparison.scores import Fold, Score, pool
+from ppmodels.comparison.splits import Split
+from ppmodels.inference.errors import ConvergenceWarning
+from ppmodels.inference.hearing import Heard, heard_warnings
+from ppmodels.inference.parallel import run_tasks, worker_count
+from ppmodels.inference.progress import progress_bar, reporting_to
+from ppmodels.process import Process
 
 # Rough shares of the time, for the progress bar. Other methods have 1.
 _COSTS = {"committee": 2.5, "baselines": 0.3}

@@ -9,10 +9,14 @@ import torch
 from sklearn.base import is_classifier
 from torch import Tensor
 
-from ..estimators.base import log_mean_exp
-from ..estimators.members import member_log_density_chunks
-from ..estimators.uncertainty import noise_and_ignorance, predictive_cdf, predictive_quantiles
-from .predictions import INTERVAL, Predictions, class_predictions
+from ppmodels.comparison.predictions import INTERVAL, Predictions, class_predictions
+from ppmodels.estimators.base import log_mean_exp
+from ppmodels.estimators.members import member_log_density_chunks
+from ppmodels.estimators.uncertainty import (
+    noise_and_ignorance,
+    predictive_cdf,
+    predictive_quantiles,
+)
 
 
 def predict_held_out(fitted: Any, X: Any, y: np.ndarray) -> Predictions:

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .. import limits
-from ..estimators.cells import is_real, match_categories, require_numbers
-from ..estimators.column_kinds import note_gaps, settle_columns
-from ..estimators.columns import as_table, encode_columns, learn_columns, note_pooling
+from ppmodels import limits
+from ppmodels.tables.cells import is_real, match_categories, require_numbers
+from ppmodels.tables.column_kinds import note_gaps, settle_columns
+from ppmodels.tables.columns import as_table, encode_columns, learn_columns, note_pooling
 
 
 def check_table(X: Any, X_test: Any) -> tuple[pd.DataFrame, list[str]]:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..estimators.cells import is_real
+from ppmodels.tables.cells import is_real
 
 _FEWEST_PAIRS = 15
 _MOST_ROWS = 5000

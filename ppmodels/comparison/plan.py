@@ -6,16 +6,16 @@ from importlib import metadata
 from numbers import Integral
 from typing import Any
 
-from ..estimators.classifier import Classifier
-from ..estimators.regressor import Regressor
-from ..inference.parallel import worker_count
-from ..process import Process
-from .baselines import BASELINES
-from .data import Data, read_data
-from .fits import Job, baseline_job, method_jobs, run_jobs
-from .result import Comparison
-from .scores import Fold, Score, pool
-from .verdict import judge, note_doubtful_scores, with_restarts_judged
+from ppmodels.comparison.baselines import BASELINES
+from ppmodels.comparison.data import Data, read_data
+from ppmodels.comparison.fits import Job, baseline_job, method_jobs, run_jobs
+from ppmodels.comparison.result import Comparison
+from ppmodels.comparison.scores import Fold, Score, pool
+from ppmodels.comparison.verdict import judge, note_doubtful_scores, with_restarts_judged
+from ppmodels.estimators.classifier import Classifier
+from ppmodels.estimators.regressor import Regressor
+from ppmodels.inference.parallel import worker_count
+from ppmodels.process import Process
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
 _PACKAGES = ("ppmodels", "torch", "pyro-ppl", "numpy", "scikit-learn")

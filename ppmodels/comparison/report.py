@@ -11,9 +11,9 @@ from typing import Any
 
 import jinja2
 
-from .report_plots import draw_groups
-from .result import Comparison
-from .scores import Score
+from ppmodels.comparison.report_plots import draw_groups
+from ppmodels.comparison.result import Comparison
+from ppmodels.comparison.scores import Score
 
 _MOST_NAMES = 100
 _DIAGNOSTIC_NAMES = {"r_hat": "R-hat", "ess": "ESS"}

@@ -13,14 +13,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .. import plots
-from ..plots import style
-from ..plots.calibration import draw_coverage, draw_frequencies
-from ..plots.slices import is_one_number
-from ..plots.spread import draw_split_by_row
-from .fits import take
-from .result import Comparison
-from .scores import Score
+from ppmodels import plots
+from ppmodels.comparison.fits import take
+from ppmodels.comparison.result import Comparison
+from ppmodels.comparison.scores import Score
+from ppmodels.plots import style
+from ppmodels.plots.calibration import draw_coverage, draw_frequencies
+from ppmodels.plots.slices import is_one_number
+from ppmodels.plots.spread import draw_split_by_row
 
 # The browser sets the text, since its fonts have the scripts that matplotlib's lacks.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "ppmodels", "axes.titlesize": "medium"}

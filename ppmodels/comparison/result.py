@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from .data import Data
-from .scores import Difference, Score, paired_difference
-from .verdict import Verdict, judge, ranked, remarks
+from ppmodels.comparison.data import Data
+from ppmodels.comparison.scores import Difference, Score, paired_difference
+from ppmodels.comparison.verdict import Verdict, judge, ranked, remarks
 
 _MEASURES = {
     "classify": ("error", "log_loss", "brier", "calibration_error"),

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..inference.hearing import Heard
-from .predictions import Predictions, floored, joined
-from .splits import Split
+from ppmodels.comparison.predictions import Predictions, floored, joined
+from ppmodels.comparison.splits import Split
+from ppmodels.inference.hearing import Heard
 
 _CALIBRATION_BINS = 10
 

@@ -12,18 +12,18 @@ import pandas as pd
 import torch
 from sklearn.base import clone
 
-from ..inference.options import check_count
-from ..process import Process
-from ..processes.layers import check_prior_scale
-from .fits import take
-from .held_out import member_log_densities
-from .plan import Plan, run_plans
-from .predictions import floored
-from .result import Comparison
-from .scores import paired_difference
-from .splits import shrink_training
-from .study import LEARNT, Study
-from .verdict import winner_of
+from ppmodels.comparison.fits import take
+from ppmodels.comparison.held_out import member_log_densities
+from ppmodels.comparison.plan import Plan, run_plans
+from ppmodels.comparison.predictions import floored
+from ppmodels.comparison.result import Comparison
+from ppmodels.comparison.scores import paired_difference
+from ppmodels.comparison.splits import shrink_training
+from ppmodels.comparison.study import LEARNT, Study
+from ppmodels.comparison.verdict import winner_of
+from ppmodels.inference.options import check_count
+from ppmodels.process import Process
+from ppmodels.processes.layers import check_prior_scale
 
 __all__ = ["committee_sizes", "prior_scales", "training_sizes"]
 

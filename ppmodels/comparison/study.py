@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..plots import style
-from .baselines import BASELINES
-from .result import Comparison
+from ppmodels.comparison.baselines import BASELINES
+from ppmodels.comparison.result import Comparison
+from ppmodels.plots import style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

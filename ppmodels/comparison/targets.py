@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from ..estimators.cells import is_real
-from ..estimators.targets import note_similar_classes as note_similar_classes
+from ppmodels.tables.cells import is_real
 
 if TYPE_CHECKING:
-    from ..process import Process
+    from ppmodels.process import Process
 
 _MOST_NUMBERED_CLASSES = 20
 _FEWEST_ROWS_PER_NUMBERED_CLASS = 3

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .predictions import SMALLEST_PROBABILITY
-from .scores import Difference, Score, paired_difference
+from ppmodels.comparison.predictions import SMALLEST_PROBABILITY
+from ppmodels.comparison.scores import Difference, Score, paired_difference
 
 _BASELINES = {
     "frequencies": "the class frequencies",

@@ -13,14 +13,6 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from ppmodels import limits
-from ppmodels.estimators.column_kinds import note_gaps, settle_columns
-from ppmodels.estimators.columns import (
-    Column,
-    as_table,
-    encode_columns,
-    learn_columns,
-    note_pooling,
-)
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.process import Process
 from ppmodels.sequences import (
@@ -32,6 +24,14 @@ from ppmodels.sequences import (
     read_sequences,
 )
 from ppmodels.sizes import Sizes
+from ppmodels.tables.column_kinds import note_gaps, settle_columns
+from ppmodels.tables.columns import (
+    Column,
+    as_table,
+    encode_columns,
+    learn_columns,
+    note_pooling,
+)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 from sklearn.utils.validation import column_or_1d
 
-from ppmodels.estimators.cells import spellings
+from ppmodels.tables.cells import spellings
 
 
 def checked_target(estimator: Any, y: Any, rows: int, takes_vectors: bool) -> NDArray[Any]:

@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
-from ppmodels.estimators.cells import read_numbers
 from ppmodels.plots.style import plain
+from ppmodels.tables.cells import read_numbers
 
 Floats = NDArray[np.float64]
 

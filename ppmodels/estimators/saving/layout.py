@@ -9,7 +9,6 @@ from typing import Any
 
 from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.classifier import Classifier
-from ppmodels.estimators.columns import Column
 from ppmodels.estimators.encoding import SequenceEncoding, TableEncoding
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.estimators.scaling import Scaling
@@ -17,6 +16,7 @@ from ppmodels.inference.laplace import Evidence, Gaussian
 from ppmodels.inference.posterior import Posterior
 from ppmodels.settings import Settings
 from ppmodels.sizes import Sizes
+from ppmodels.tables.columns import Column
 
 Record = dict[str, Any]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from ppmodels.estimators.cells import (
+from ppmodels.tables.cells import (
     GAPS,
     as_text,
     is_real,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import check_array
 
-from ppmodels.estimators.cells import is_real, listed, match_categories, require_numbers
+from ppmodels.tables.cells import is_real, listed, match_categories, require_numbers
 
 MOST_CATEGORIES = 64
 
