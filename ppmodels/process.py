@@ -10,14 +10,13 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 from pyro.poutine.runtime import get_plates
-from pyro.poutine.util import prune_subsample_sites
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.arguments import as_parameter, check_cause, complete_theta, count_rows
 from ppmodels.fitted import Fitted
 from ppmodels.inference.isolation import isolated
 from ppmodels.inference.options import check_count
@@ -93,7 +92,7 @@ class Process(BaseEstimator):
         rows: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Draw θ, then c, then x, holding fixed whichever are given. Returns (x, c)."""
-        rows = _count_rows(x, c, rows)
+        rows = count_rows(x, c, rows)
         parameters = self._parameters(x, c, sizes, theta)
         with pyro.plate("rows", rows, dim=-1):
             c = pyro.sample("c", self.cause(parameters), obs=c)  # type: ignore[arg-type]
@@ -111,7 +110,7 @@ class Process(BaseEstimator):
         """Invert `model`: draw c from the head. A c that is given leaves no site to draw."""
         if c is None:
             return self.conditional(x, sizes=sizes, theta=theta)
-        _count_rows(x, c)
+        count_rows(x, c)
         self._parameters(x, c, sizes, theta)
         return c
 
@@ -124,7 +123,7 @@ class Process(BaseEstimator):
         theta: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
         """Draw θ, then observe c under the head: the density p(θ) Π q(cₙ|xₙ,θ). Returns c."""
-        rows = _count_rows(x, c)
+        rows = count_rows(x, c)
         head = self.head(x, self._parameters(x, c, sizes, theta))
         # The plate would broadcast a head of shape (rows, 1) to (rows, rows) without a word.
         if head.batch_shape[-1:] != (rows,) or math.prod(head.batch_shape) != rows:
@@ -142,7 +141,7 @@ class Process(BaseEstimator):
         check_count("rows", rows, 1)
         check_count("seed", seed, 0)
         with in_float64(seed, validate=True):
-            given = None if theta is None else {k: _as_tensor(v) for k, v in theta.items()}
+            given = None if theta is None else {k: as_parameter(v) for k, v in theta.items()}
             drawn = self._parameters(None, None, sizes, given)
             # A stream of its own, so that θ and the rows are independent whichever seed gave θ.
             torch.default_generator.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
@@ -255,12 +254,8 @@ class Process(BaseEstimator):
             raise ValueError(f"x has {inputs} inputs, but sizes says {sizes.inputs}.")
         if sizes.targets is not None and not self.vector_targets:
             raise ValueError(f"{type(self).__name__} takes no vector c: c must have shape (rows,).")
-        if c is not None and c.shape[1:] != (() if sizes.targets is None else (sizes.targets,)):
-            raise ValueError(
-                f"c must have shape (rows,{sizes.targets or ''}), not {tuple(c.shape)}."
-            )
-        if c is not None and sizes.classes is not None and c.dtype != torch.int64:
-            raise ValueError(f"c must hold class indices as torch.int64, not {c.dtype}.")
+        if c is not None:
+            check_cause(c, sizes)
         self._check_task("regress" if sizes.classes is None else "classify")
         return sizes
 
@@ -280,27 +275,7 @@ class Process(BaseEstimator):
             raise ValueError(f"{type(self).__name__} cannot {task}: its tasks are {self.tasks}.")
 
     def _checked_theta(self, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
-        """θ from either what `prior` returns or the values of its latent sites."""
-        with isolated(), torch.no_grad():
-            trace = prune_subsample_sites(poutine.trace(self.prior).get_trace(sizes))
-        latent = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
-        returned: Any = trace.nodes["_RETURN"]["value"]
-        known = latent | returned
-        for name, value in given.items():
-            if name not in known:
-                raise ValueError(f"theta has an unknown name {name!r}; it takes {list(known)}.")
-            if value.shape != known[name].shape:
-                raise ValueError(
-                    f"theta[{name!r}] has shape {tuple(value.shape)}, but {sizes} needs "
-                    f"{tuple(known[name].shape)}."
-                )
-        if returned.keys() <= given.keys():
-            return {name: given[name] for name in returned}
-        if missing := [name for name in latent if name not in given]:
-            raise ValueError(f"theta is missing {missing}.")
-        with poutine.block(), poutine.condition(data={name: given[name] for name in latent}):
-            theta = self.prior(sizes)
-        return {name: given.get(name, value) for name, value in theta.items()}
+        return complete_theta(self.prior, given, sizes)
 
     def _row_effect(self, c: Tensor, theta: Theta, x: Tensor | None) -> Distribution:
         effect = self.effect(c, theta)
@@ -318,29 +293,3 @@ def in_float64(seed: int | None = None, *, validate: bool = False) -> Iterator[N
     promotion = Promotion(torch.float64, torch.device("cpu"))
     with isolated(seed=seed, validate=validate), torch.no_grad(), promotion:
         yield
-
-
-def _as_tensor(value: Any) -> Tensor:
-    """Plain numbers are parameters, even if whole. Only a tensor can hold indices."""
-    if not isinstance(value, Tensor):
-        return torch.tensor(np.asarray(value, dtype=float))
-    return value.detach().double() if value.is_floating_point() else value
-
-
-def _count_rows(x: Tensor | None, c: Tensor | None, rows: int | None = None) -> int:
-    """The number of rows, on which x, c and `rows` must agree."""
-    for name, value in (("x", x), ("c", c)):
-        if value is not None and not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
-    if x is not None and x.ndim < 2:
-        raise ValueError(f"x must have shape (rows, inputs), not {tuple(x.shape)}.")
-    if c is not None and c.ndim not in (1, 2):
-        raise ValueError(f"c must have shape (rows,) or (rows, targets), not {tuple(c.shape)}.")
-    counts = {name: value.shape[0] for name, value in (("x", x), ("c", c)) if value is not None}
-    if rows is not None:
-        counts["rows"] = rows
-    if not counts:
-        raise ValueError("Say how many rows to simulate: pass rows=, or x or c.")
-    if len(set(counts.values())) > 1:
-        raise ValueError(f"The numbers of rows differ: {counts}.")
-    return next(iter(counts.values()))

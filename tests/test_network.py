@@ -12,9 +12,9 @@ from scipy import special, stats
 
 from ppmodels import Classifier, Regressor
 from ppmodels.inference.errors import ConvergenceWarning
-from ppmodels.process import Sizes
 from ppmodels.processes import simulation
 from ppmodels.processes.network import Network
+from ppmodels.sizes import Sizes
 
 pytestmark = pytest.mark.filterwarnings("error::ppmodels.inference.errors.ConvergenceWarning")
 

@@ -11,8 +11,9 @@ from pyro.infer.inspect import get_model_relations
 from pyro.optim import Adam
 from sklearn.base import clone
 
-from ppmodels.process import Process, Sizes
+from ppmodels.process import Process
 from ppmodels.processes.network import Network
+from ppmodels.sizes import Sizes
 
 
 class Blobs(Process):

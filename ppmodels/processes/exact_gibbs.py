@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.inference.isolation import isolated
-from ppmodels.process import Process, Sizes, Theta
+from ppmodels.process import Process, Theta
 from ppmodels.processes.exact_head import ExactHead, base_draws
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import check_positive_integer
 from ppmodels.processes.rbf import RBF
 from ppmodels.processes.tilted import TiltedNormal
+from ppmodels.sizes import Sizes
 
 # Z(c) cancels a bias, and Q(c) takes the place of the noise.
 UNUSED = ("bias_out", "noise_scale", "noise_ratio", "weight_noise")

@@ -10,7 +10,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ppmodels.process import Sizes, Theta
+from ppmodels.process import Theta
+from ppmodels.sizes import Sizes
 
 
 def draw(theta: Theta, name: str, each: dist.TorchDistribution, *shape: int) -> Tensor:

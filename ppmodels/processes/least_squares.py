@@ -12,11 +12,12 @@ from torch import Tensor
 
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.isolation import isolated
-from ppmodels.process import Sizes, Theta
+from ppmodels.process import Theta
 from ppmodels.processes.arrays import covariance, finite, paired_rows
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import check_positive_integer
 from ppmodels.processes.linear_filter import LinearFilter
+from ppmodels.sizes import Sizes
 
 STEPS_PER_ROUND = 25
 LEAST_GAIN = 1e-4  # of D in a round, as a fraction of D's ceiling

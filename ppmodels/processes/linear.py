@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.fitted import Fitted
-from ppmodels.process import Process, Sizes, Theta
+from ppmodels.process import Process, Theta
 from ppmodels.processes.arrays import covariance, finite, known_root, paired_rows
 from ppmodels.processes.layers import (
     check_choice,
@@ -24,6 +24,7 @@ from ppmodels.processes.layers import (
 )
 from ppmodels.processes.linear_filter import LinearFilter, checked_model
 from ppmodels.processes.linear_posterior import LinearPosterior, linear_posterior
+from ppmodels.sizes import Sizes
 
 BIAS_SCALE = 5.0
 

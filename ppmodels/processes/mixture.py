@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.inference.options import check_count
-from ppmodels.process import Process, Sizes, Theta
+from ppmodels.process import Process, Theta
 from ppmodels.processes.clustering import mixture_start
 from ppmodels.processes.components import (
     Gaussian,
@@ -21,6 +21,7 @@ from ppmodels.processes.components import (
 )
 from ppmodels.processes.own_components import OwnComponents
 from ppmodels.processes.pools import GivenTarget, LinearFilters, Pooled
+from ppmodels.sizes import Sizes
 
 
 class Mixture(Process):

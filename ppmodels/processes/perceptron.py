@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.arguments import count_rows
 from ppmodels.inference.posterior import Posterior
-from ppmodels.process import Process, Sizes, Theta, _count_rows
+from ppmodels.process import Process, Theta
 from ppmodels.settings import Settings
+from ppmodels.sizes import Sizes
 
 
 class Perceptron(Process):
@@ -65,7 +67,7 @@ class Perceptron(Process):
         """Draw θ, then x, then c, holding fixed whichever are given. Returns (x, c)."""
         if x is None and c is not None:
             raise ValueError("In a Perceptron x causes c, so c cannot be given without x.")
-        rows = _count_rows(x, c, rows)
+        rows = count_rows(x, c, rows)
         parameters = self._parameters(x, c, sizes, theta)
         inputs = dist.Normal(torch.zeros_like(parameters["weight"]), 1.0).to_event(1)
         with pyro.plate("rows", rows, dim=-1):

@@ -8,7 +8,7 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
 
-from ppmodels.process import Sizes, Theta
+from ppmodels.process import Theta
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import (
     check_choice,
@@ -18,6 +18,7 @@ from ppmodels.processes.layers import (
     draw_noise,
     output_count,
 )
+from ppmodels.sizes import Sizes
 
 BASES = {"gaussian": lambda d: torch.exp(-d / 2), "cauchy": lambda d: 1 / (1 + d / 2)}
 ROWS_CLUSTERED = 10_000

@@ -11,7 +11,8 @@ from scipy import special
 from torch import Tensor
 
 from ppmodels.inference.version_space.networks import Networks
-from ppmodels.process import Process, Sizes, Theta
+from ppmodels.process import Process, Theta
+from ppmodels.sizes import Sizes
 
 Floats = NDArray[np.float64]
 _PAIRS_AT_ONCE = 2**20
