@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .decisions_hard import Cells
 from .decisions_soft import Beliefs
 from .errors import ConvergenceWarning
-from .options import check_count
+from .options import check_choice, check_count
 
 RULES = ("marginal", "sequential", "joint", "at_least")
 
@@ -61,8 +61,7 @@ def decide(
             on each query among the members that agree with the labels so far.
         weights: The mass of each member, on any scale. None means equal.
     """
-    if rule not in RULES:
-        raise ValueError(f"rule must be one of {list(RULES)}, not {rule!r}.")
+    check_choice("rule", rule, RULES)
     committee, classes = _committee(votes, weights, X)
     queries = committee.queries
     if m is not None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from numbers import Integral
 
-_LEAST = {"inputs": 1, "classes": 2, "targets": 1, "steps": 1, "symbols": 1}
+_LEAST = {"classes": 2, "targets": 1, "steps": 1, "symbols": 1}
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,7 @@ def test_an_unreliable_head_warns(process, weight, x, doubt):
         (ExactGibbs(cause_prior=dist.Uniform(-0.5, 0.5)), 1, "outside the support"),
         (ExactGibbs(cause_prior=TWO_MODES, nodes=5), 1, "integrates to"),
         (ExactGibbs(draws=0), 1, "draws"),
+        (ExactGibbs(draws=True), 1, "draws"),
         (ExactGibbs("rbf"), 1, "family"),
     ],
 )

@@ -323,6 +323,7 @@ def test_bad_arguments_are_named(three_classes, line_fit, two_targets):
         (ValueError, "must differ", lambda: plots.boundary(single, X, y, features=[0, "$a_1$"])),
         (ValueError, "two columns", lambda: plots.boundary(single, X, y, features="ab")),
         (ValueError, "members must", lambda: plots.boundary(committee, X, y, members=-1)),
+        (ValueError, "members must", lambda: plots.boundary(committee, X, y, members=True)),
         (ValueError, "three axes", lambda: plots.boundaries(*three_classes, axes=new_axes(2))),
         (ValueError, "'kind' cannot be", lambda: plots.bands(*two_targets, feature="kind")),
         (ValueError, "from 0 to 1", lambda: plots.bands(*two_targets, target=2)),

@@ -10,12 +10,11 @@ from sklearn.base import is_classifier
 
 from ppmodels.cli.data import Features, read_later
 from ppmodels.cli.reading import Form, Reading
+from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
 from ppmodels.estimators.saving import load, read_notes
 from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
 from ppmodels.tables.cells import as_text
-
-_INTERVAL = (0.05, 0.95)
 
 
 def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
@@ -72,7 +71,7 @@ def _classes(classifier: Any, X: Any) -> pd.DataFrame:
 
 def _quantities(regressor: Any, X: Any) -> pd.DataFrame:
     mean, std = regressor.predict(X, return_std=True)
-    lower, upper = predictive_quantiles(regressor, X, _INTERVAL)
+    lower, upper = predictive_quantiles(regressor, X, INTERVAL)
     columns = {"prediction": mean, "std": std, "lower": lower, "upper": upper}
     if mean.ndim == 1:
         return pd.DataFrame(columns)

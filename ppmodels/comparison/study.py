@@ -58,7 +58,7 @@ class Study:
         ax.set(xscale="log", xlabel=self._setting, ylabel="held-out log loss (nats a row)")
         ax.set_xticks(x, map(_shown, table.index))
         ax.set_xticks([], minor=True)
-        ax.legend(**style.LEGEND)
+        style.legend(ax)
         return ax
 
     def __repr__(self) -> str:

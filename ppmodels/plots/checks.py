@@ -33,11 +33,6 @@ def check_takes_tables(estimator: Any) -> None:
         raise ValueError("Sequences have no features to draw against; only a table does.")
 
 
-def check_count(name: str, value: Any, least: int = 0) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
 def class_numbers(classifier: Any, X: Any, y: Any) -> NDArray[np.intp]:
     """Each row's place in `classes_`."""
     labels = np.asarray(y, dtype=object).ravel()

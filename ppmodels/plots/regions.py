@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ppmodels.inference.options import check_count
 from ppmodels.plots import style
-from ppmodels.plots.checks import check_count, check_kind, check_takes_tables, class_numbers
+from ppmodels.plots.checks import check_kind, check_takes_tables, class_numbers
 from ppmodels.plots.slices import Floats, Slice, along, best_plane, spread_rows
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def _plane_and_classes(
 ) -> tuple[Slice, NDArray[np.intp]]:
     check_kind(classifier, "classifier")
     check_takes_tables(classifier)
-    check_count("members", members)
+    check_count("members", members, 0)
     c = class_numbers(classifier, X, y)
     if features is None:
         return best_plane(X, classifier.predict_proba), c

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ppmodels.inference.options import check_count
 from ppmodels.plots import style
 from ppmodels.plots.checks import (
-    check_count,
     check_kind,
     check_takes_tables,
     check_target,
@@ -50,7 +50,7 @@ def bands(
 
     check_kind(regressor, "regressor")
     check_target(regressor, target)
-    check_count("members", members)
+    check_count("members", members, 0)
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.9 does, not {level!r}.")
     observed = target_values(regressor, X, y)[:, target]

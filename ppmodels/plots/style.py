@@ -6,10 +6,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
-BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, YELLOW = COLOURS
+BLUE, ORANGE, VERMILION = COLOURS[0], COLOURS[1], COLOURS[5]
 GREY = "#BBBBBB"
 MARKERS = "osD^vPX"
-LEGEND: dict[str, Any] = {
+_LEGEND: dict[str, Any] = {
     "loc": "best",
     "fontsize": "small",
     "title_fontsize": "small",
@@ -72,7 +72,7 @@ def distinct_styles(methods: list[str]) -> list[dict[str, Any]]:
 
 
 def legend(ax: "Axes", **options: Any) -> None:
-    ax.legend(**LEGEND | options)
+    ax.legend(**_LEGEND | options)
 
 
 def legend_above(ax: "Axes", columns: int, low: float, high: float) -> None:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ppmodels.inference.options import check_choice
+
 COVARIANCES = ("spherical", "diagonal", "full")
 LEAST_SCALE = 1e-3  # or a component could gain without limit by closing in on repeated rows
 
@@ -63,8 +65,7 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 def check_covariance(covariance: str) -> None:
-    if covariance not in COVARIANCES:
-        raise ValueError(f"covariance must be one of {list(COVARIANCES)}, not {covariance!r}.")
+    check_choice("covariance", covariance, COVARIANCES)
 
 
 def free_entries(covariance: str, inputs: int) -> tuple[int, int]:

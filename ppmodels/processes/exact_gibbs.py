@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.inference.isolation import isolated
+from ppmodels.inference.options import check_count
 from ppmodels.process import Process, Theta
 from ppmodels.processes.exact_head import ExactHead, base_draws
 from ppmodels.processes.gibbs import Gibbs
-from ppmodels.processes.layers import check_positive_integer
 from ppmodels.processes.rbf import RBF
 from ppmodels.processes.tilted import TiltedNormal
 from ppmodels.sizes import Sizes
@@ -127,9 +127,9 @@ class ExactGibbs(Process):
     def _check_settings(self, sizes: Sizes) -> None:
         if not isinstance(self._family, Gibbs):
             raise ValueError(f"family must be a Network or an RBF, not {self.family!r}.")
-        check_positive_integer("draws", self.draws)
+        check_count("draws", self.draws, 1)
         if self.nodes is not None:
-            check_positive_integer("nodes", self.nodes)
+            check_count("nodes", self.nodes, 1)
         if sizes.targets not in (None, 2):
             raise ValueError(f"c must be a number or a pair, but it has length {sizes.targets}.")
         prior, shape = self.cause_prior, (2,) if sizes.targets else ()

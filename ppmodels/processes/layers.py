@@ -1,8 +1,7 @@
 """What the priors and heads of Linear, Network and RBF have in common."""
 
 import math
-from collections.abc import Collection
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import pyro
@@ -10,6 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ppmodels.inference.options import check_choice as check_choice
 from ppmodels.process import Theta
 from ppmodels.sizes import Sizes
 
@@ -44,16 +44,6 @@ def for_each_class(outputs: Tensor) -> Tensor:
     if outputs.shape[-1] > 1:
         return outputs
     return torch.cat([torch.zeros_like(outputs), outputs], dim=-1)
-
-
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in list(choices):
-        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
-
-
-def check_positive_integer(name: str, value: Any) -> None:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
 
 
 def check_prior_scale(scale: Any) -> None:

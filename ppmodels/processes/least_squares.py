@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.isolation import isolated
+from ppmodels.inference.options import check_count
 from ppmodels.process import Theta
 from ppmodels.processes.arrays import covariance, finite, paired_rows
 from ppmodels.processes.gibbs import Gibbs
-from ppmodels.processes.layers import check_positive_integer
 from ppmodels.processes.linear_filter import LinearFilter
 from ppmodels.sizes import Sizes
 
@@ -61,7 +61,7 @@ def fit_hidden_layer(
     seed: int = 0,
 ) -> Theta:
     """Climb D from θ by L-BFGS, then set the output layer. No prior acts, so this can overfit."""
-    check_positive_integer("steps", steps)
+    check_count("steps", steps, 1)
     x, c, theta = _checked(process, x, c, theta, seed)
     free = {name: theta[name].clone().requires_grad_() for name in process._hidden_sites(theta)}
     ceiling = float(webb_lowe(c, c, A))

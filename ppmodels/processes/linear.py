@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.fitted import Fitted
+from ppmodels.inference.options import check_choice
 from ppmodels.process import Process, Theta
 from ppmodels.processes.arrays import covariance, finite, known_root, paired_rows
 from ppmodels.processes.layers import (
-    check_choice,
     check_prior_scale,
     draw,
     for_each_class,

@@ -8,11 +8,10 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
 
+from ppmodels.inference.options import check_choice, check_count
 from ppmodels.process import Theta
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import (
-    check_choice,
-    check_positive_integer,
     check_prior_scale,
     draw,
     draw_noise,
@@ -134,7 +133,7 @@ class RBF(Gibbs):
         return theta["centre"].shape[-1]
 
     def _check_settings(self) -> None:
-        check_positive_integer("units", self.units)
+        check_count("units", self.units, 1)
         check_choice("covariance", self.covariance, ("spherical", "diagonal", "full"))
         check_choice("centres", self.centres, ("trained", "fixed"))
         check_choice("basis", self.basis, BASES)

@@ -13,13 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.saving import container
 from ppmodels.estimators.saving.families import (
+    Record,
     WrongProcess,
     describe,
     is_complete,
     matched,
     rebuild,
 )
-from ppmodels.estimators.saving.layout import ESTIMATORS, Record, read_state, write_state
+from ppmodels.estimators.saving.layout import ESTIMATORS, read_state, write_state
 from ppmodels.estimators.saving.probe import check_process, probe
 from ppmodels.estimators.saving.values import from_json, to_json
 from ppmodels.process import Process

@@ -11,14 +11,13 @@ from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.encoding import SequenceEncoding, TableEncoding
 from ppmodels.estimators.regressor import Regressor
+from ppmodels.estimators.saving.families import Record
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.inference.laplace import Evidence, Gaussian
 from ppmodels.inference.posterior import Posterior
 from ppmodels.settings import Settings
 from ppmodels.sizes import Sizes
 from ppmodels.tables.columns import Column
-
-Record = dict[str, Any]
 
 ESTIMATORS: dict[str, type[Estimator]] = {"Classifier": Classifier, "Regressor": Regressor}
 
@@ -37,7 +36,7 @@ class _Fields:
         return None if record is None else self.kind(**{k: record[k] for k in self.keys.split()})
 
 
-SIZES = _Fields(Sizes, "inputs classes targets steps symbols")
+_SIZES = _Fields(Sizes, "inputs classes targets steps symbols")
 _SCALING = _Fields(Scaling, "mean scale constant")
 _COLUMN = _Fields(Column, "name kind has_gaps median categories pools frequencies")
 _GAUSSIAN = _Fields(Gaussian, "sites mode prior_root directions curvatures")
@@ -67,7 +66,7 @@ def write_state(estimator: Any) -> Record:
         "estimator": type(estimator).__name__,
         "arguments": arguments,
         "fit": _FIT.write(estimator._settings),
-        "sizes": SIZES.write(estimator.sizes_),
+        "sizes": _SIZES.write(estimator.sizes_),
         "inputs": _write_inputs(estimator),
         "target": _write_target(estimator),
         "posterior": {
@@ -81,7 +80,7 @@ def write_state(estimator: Any) -> Record:
 def read_state(document: Record) -> Any:
     estimator: Any = ESTIMATORS[document["estimator"]](**document["arguments"])
     estimator._settings = _FIT.read(document["fit"])
-    estimator.sizes_ = SIZES.read(document["sizes"])
+    estimator.sizes_ = _SIZES.read(document["sizes"])
     _read_inputs(estimator, document["inputs"])
     _read_target(estimator, document["target"])
     record = document["posterior"]
@@ -95,7 +94,7 @@ def read_state(document: Record) -> Any:
 def _write_inputs(estimator: Any) -> Record:
     encoding = estimator._encoding
     record = {
-        "sizes": SIZES.write(encoding.sizes),
+        "sizes": _SIZES.write(encoding.sizes),
         "scaling": _SCALING.write(encoding.scaling),
         "feature_count": getattr(estimator, "n_features_in_", None),
         "feature_names": getattr(estimator, "feature_names_in_", None),
@@ -109,7 +108,7 @@ def _write_inputs(estimator: Any) -> Record:
 
 
 def _read_inputs(estimator: Any, record: Record) -> None:
-    sizes, scaling = SIZES.read(record["sizes"]), _SCALING.read(record["scaling"])
+    sizes, scaling = _SIZES.read(record["sizes"]), _SCALING.read(record["scaling"])
     if record["kind"] == "sequences":
         encoding: Any = SequenceEncoding(sizes, scaling, record["alphabet"], record["channels"])
     else:
