@@ -111,7 +111,7 @@ def test_each_chain_is_scored_from_its_own_members(classified):
     score, y = result.methods["committee"], result.y[120:]
     q = score.estimator.votes(result.X.iloc[120:], soft=True)[:, np.arange(300), y]
     expected = -np.log(q.reshape(8, -1, 300).mean(1)).T
-    np.testing.assert_allclose(score.chain_losses[120:], expected, rtol=1e-8)
+    np.testing.assert_allclose(score._chain_losses[120:], expected, rtol=1e-8)
 
 
 def test_the_settings_repeat_the_run_on_any_number_of_workers(classified):

@@ -101,7 +101,7 @@ def test_doubts_about_either_fit_qualify_the_verdict():
     rng = np.random.default_rng(0)
     losses = 1 + rng.exponential(size=25)
     single, committee = scored("map", shifted(losses, 3, rng)), scored("committee", losses)
-    noisy = scored("committee", losses, chain_losses=losses[:, None] + [-0.1, 0.1])
+    noisy = scored("committee", losses, _chain_losses=losses[:, None] + [-0.1, 0.1])
     for scores, words in [
         ((single, noisy), "within the committee's Monte Carlo noise"),
         ((single, scored("committee", losses, converged=False)), "committee did not converge"),
@@ -137,7 +137,9 @@ def test_a_verdict_that_depends_on_the_restart_is_pointed_out():
     losses = 1 + rng.exponential(size=25)
     restarts = np.column_stack([shifted(losses, t, rng) for t in (-4, 0, 4, 9)])
     committee = scored("committee", losses)
-    single = with_restarts_judged(scored("map", restarts[:, 0], restart_losses=restarts), committee)
+    single = with_restarts_judged(
+        scored("map", restarts[:, 0], _restart_losses=restarts), committee
+    )
     assert single.restarts["winner"].tolist() == ["map", "undecided", "committee", "committee"]
     scores = {"map": single, "committee": committee, "mean": scored("mean", losses + 1, None)}
     assert "depends on the restart: 2 would lose, 1 would win" in remarks(scores, judge(scores))[-1]

@@ -71,7 +71,7 @@ def test_committee_sizes_run_from_the_mean_member_to_the_whole_committee():
     study = pp.studies.committee_sizes(pp.Linear(), *TRAINING, [1, 8, 10**6], folds=2, **BOTH)
     table, (result,) = study.to_frame(), study.comparisons
     committee, alone = result.methods["committee"], []
-    for fitted, (_, test) in zip(committee.estimators, result.splits, strict=True):
+    for fitted, (_, test) in zip(committee._estimators, result.splits, strict=True):
         q = fitted.votes(result.X.iloc[test], soft=True)
         alone.append(-np.log(q[:, np.arange(len(test)), Y[test]]))
     alone = np.concatenate(alone, axis=1)

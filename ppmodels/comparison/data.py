@@ -32,7 +32,7 @@ class Data:
     task: str
     classes: list[str] | None
     _labels: np.ndarray | None  # the classes as the user has them
-    sequences: bool
+    _sequences: bool
     notes: list[str]
 
     @property
@@ -115,6 +115,6 @@ def read_data(
         task=task,
         classes=classes,
         _labels=labels,
-        sequences=isinstance(first, SequenceProcess),
+        _sequences=isinstance(first, SequenceProcess),
         notes=notes,
     )

@@ -34,9 +34,9 @@ def predict_held_out(fitted: Any, X: Any, y: np.ndarray) -> Predictions:
     noise, ignorance = noise_and_ignorance(fitted, X)
     found = replace(found, noise=noise, ignorance=ignorance)
     if fitted.method == "committee":
-        return replace(found, chain_losses=_chain_losses(fitted, fitted.posterior_.samples, X, y))
+        return replace(found, _chain_losses=_chain_losses(fitted, fitted.posterior_.samples, X, y))
     if (restarts := restarts_of(fitted)) is not None:
-        return replace(found, restart_losses=_chain_losses(fitted, restarts[0], X, y))
+        return replace(found, _restart_losses=_chain_losses(fitted, restarts[0], X, y))
     return found
 
 

@@ -95,7 +95,7 @@ class Plan:
             prefix = f"{process}: " if process is not None and len(self.processes) > 1 else ""
             scores |= {prefix + method: score for method, score in own.items()}
         if self.data.classes:
-            for fitted in (fit for score in scores.values() for fit in score.estimators):
+            for fitted in (fit for score in scores.values() for fit in score._estimators):
                 fitted.classes_ = self.data._labels  # it was fitted to their numbers
         verdict = judge(scores)
         data = replace(self.data, notes=self.data.notes + note_doubtful_scores(scores, verdict))

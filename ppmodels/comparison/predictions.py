@@ -20,8 +20,6 @@ class Predictions:
             their mean variance and the variance of their means.
         lower, upper: The 5% and 95% quantiles of the predictive distribution.
         pit: Its distribution function at y, which is uniform if it is calibrated.
-        chain_losses: (rows, chains): the loss of each chain's members alone.
-        restart_losses: (rows, restarts): that of each of the MAP's restarts, most probable first.
     """
 
     row_losses: np.ndarray
@@ -32,8 +30,8 @@ class Predictions:
     lower: np.ndarray | None = None
     upper: np.ndarray | None = None
     pit: np.ndarray | None = None
-    chain_losses: np.ndarray | None = None
-    restart_losses: np.ndarray | None = None
+    _chain_losses: np.ndarray | None = None  # (rows, chains): of each chain's members alone
+    _restart_losses: np.ndarray | None = None  # (rows, restarts): the MAP's, most probable first
 
 
 def class_predictions(log_q: np.ndarray, y: np.ndarray) -> Predictions:

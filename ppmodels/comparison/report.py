@@ -129,12 +129,12 @@ def _data(comparison: Comparison) -> dict[str, str]:
     if features == [str(place) for place in range(len(features))]:
         features = [f"{len(features)}, with no names"]
     shown = {
-        "sequences" if comparison.sequences else "rows": f"{comparison.rows:,}",
+        "sequences" if comparison._sequences else "rows": f"{comparison.rows:,}",
         "scored": f"{comparison.test_rows:,}, "
         + (f"in {comparison.folds} folds" if comparison.folds else "given apart as test data"),
         "target": comparison.target or "",
         "classes": _listed(classes),
-        "channels" if comparison.sequences else "features": _listed(features),
+        "channels" if comparison._sequences else "features": _listed(features),
     }
     return {name: text for name, text in shown.items() if text}
 

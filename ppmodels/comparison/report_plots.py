@@ -128,7 +128,7 @@ def _fits(comparison: Comparison, process: str) -> Iterator[Group]:
     if not comparison.classes:
         for k, name in enumerate(_target_names(comparison)[:_MOST_TARGETS]):
             drawings.append((f"Intervals for {name}", partial(_bands, comparison, scores, k)))
-    elif not comparison.sequences:
+    elif not comparison._sequences:
         drawings.append(("Boundaries", partial(_boundaries, comparison, scores)))
     for title, draw in drawings:
         try:
@@ -152,7 +152,7 @@ def _boundaries(comparison: Comparison, scores: list[Score]) -> tuple[str, list[
 
 def _bands(comparison: Comparison, scores: list[Score], target: int) -> tuple[str, list[Picture]]:
     split, targets = comparison.splits[0], _target_names(comparison)
-    is_curve = not comparison.sequences and is_one_number(comparison.X)
+    is_curve = not comparison._sequences and is_one_number(comparison.X)
     rows = split.training if is_curve else split.test
     X = take(comparison.X, rows, scores[0].estimator.process_)
     y = pd.DataFrame(comparison.y[rows].reshape(len(rows), -1), columns=targets)

@@ -142,7 +142,7 @@ class Comparison(Data):
         return remarks(self.methods, self.verdict)
 
     def _heading(self) -> str:
-        feature, rows = ("channel", "sequences") if self.sequences else ("feature", "rows")
+        feature, rows = ("channel", "sequences") if self._sequences else ("feature", "rows")
         features = f"{len(self.features)} {feature}{'s' * (len(self.features) != 1)}"
         values = "numeric"
         if self.classes:

@@ -43,7 +43,7 @@ class Score(Predictions):
         diagnostics: Those of each fold's fit.
         monte_carlo_error: The standard error that a committee's log loss owes to its chains.
         restarts: For the MAP network, each restart's log posterior and log loss.
-        estimators: The fits that were kept: as a rule only `estimator`, that of the first split.
+        estimator: The fit to the first split. A baseline has none.
     """
 
     method: str
@@ -61,11 +61,11 @@ class Score(Predictions):
     diagnostics: list[dict[str, Any]]
     monte_carlo_error: float | None
     restarts: pd.DataFrame | None
-    estimators: list[Any]
+    _estimators: list[Any]  # each split's, if the plan keeps every fit
 
     @property
     def estimator(self) -> Any:
-        return self.estimators[0] if self.estimators else None
+        return self._estimators[0] if self._estimators else None
 
     def __repr__(self) -> str:
         numbers = {name: value for name, value in vars(self).items() if isinstance(value, float)}
@@ -96,7 +96,7 @@ def pool(
     tested = np.concatenate([split.test for split in splits])
     held_out, truth = joined([fold.predictions for fold in folds]), y[tested]
     arrays, classifies = dict(vars(held_out)), held_out.probabilities is not None
-    for name in ("row_losses", "restart_losses"):
+    for name in ("row_losses", "_restart_losses"):
         if classifies and arrays[name] is not None:
             arrays[name] = floored(arrays[name])
     if not np.isfinite(arrays["row_losses"]).all():
@@ -124,9 +124,9 @@ def pool(
         converged=all(found.get("converged", True) for found in diagnostics),
         impossible_rows=int(np.isposinf(held_out.row_losses).sum()),
         diagnostics=diagnostics,
-        monte_carlo_error=monte_carlo_error(held_out.chain_losses),
-        restarts=_restarts(folds, arrays["restart_losses"]),
-        estimators=[fold.estimator for fold in folds if fold.estimator is not None],
+        monte_carlo_error=monte_carlo_error(held_out._chain_losses),
+        restarts=_restarts(folds, arrays["_restart_losses"]),
+        _estimators=[fold.estimator for fold in folds if fold.estimator is not None],
     )
 
 

@@ -143,7 +143,7 @@ def _smaller_committees(
     result: Comparison, wanted: list[int], seed: int
 ) -> tuple[list[int], np.ndarray, np.ndarray]:
     """The sizes, each one's mean loss at each row, and the spread of its log loss."""
-    fits, rng = result.methods["committee"].estimators, np.random.default_rng(seed)
+    fits, rng = result.methods["committee"]._estimators, np.random.default_rng(seed)
     members = [next(iter(fit.posterior_.samples.values())).shape[:2].numel() for fit in fits]
     sizes = np.array([size for size in wanted if size < min(members)] + [min(members)])
     row_losses, totals = (

@@ -72,9 +72,9 @@ def judge(scores: Mapping[str, Score]) -> Verdict:
 
 def with_restarts_judged(single: Score, committee: Score) -> Score:
     """Add to the MAP's table of restarts the verdict that each would have led to."""
-    if single.restarts is None or single.restart_losses is None:
+    if single.restarts is None or single._restart_losses is None:
         return single
-    gaps = [paired_difference(losses, committee.row_losses) for losses in single.restart_losses.T]
+    gaps = [paired_difference(losses, committee.row_losses) for losses in single._restart_losses.T]
     restarts = single.restarts.assign(
         difference=[gap.mean for gap in gaps],
         standard_error=[gap.standard_error for gap in gaps],
