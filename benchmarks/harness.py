@@ -54,6 +54,17 @@ def split_table(data, name):
     return table.iloc[:, :-1], table.iloc[:, -1].to_numpy(), splits
 
 
+def score(estimator, X, y, splits):
+    """Score one estimator on given splits, as `compare` does. For classes, y holds numbers."""
+    from ppmodels.comparison.fits import method_jobs, run_jobs
+    from ppmodels.comparison.scores import pool
+
+    method = estimator.method
+    jobs = [method_jobs(estimator, [method], X, y, split, False)[0] for split in splits]
+    folds = [result[method] for result in run_jobs(jobs, None, estimator.progress)]
+    return pool(method, repr(estimator.process), folds, y, splits)
+
+
 def read_standardised_ripley(data):
     (x, y), (x_test, y_test) = read_table(data, "ripley_train"), read_table(data, "ripley_test")
     return (x - x.mean(0)) / x.std(0), y, (x_test - x.mean(0)) / x.std(0), y_test

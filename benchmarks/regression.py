@@ -18,7 +18,6 @@ from sklearn.metrics import root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
 import ppmodels as pp
-from ppmodels.comparison.fits import score
 
 
 def forest_rmse(X, y, splits, seed):
@@ -46,7 +45,9 @@ def published(data, seed):
 def folded(data, name, method, seed):
     table, y, splits = harness.split_table(data, name)
     X = table.to_numpy(float)
-    ours = score(pp.Regressor(method=method, progress=False, random_state=seed), X, y, splits)
+    ours = harness.score(
+        pp.Regressor(method=method, progress=False, random_state=seed), X, y, splits
+    )
     return (
         f"RMSE {ours.rmse:.3f} (forest {forest_rmse(X, y, splits, seed):.3f}), "
         f"log loss {ours.log_loss:.3f}, coverage {ours.coverage:.1%}, {ours.seconds:.0f} s"

@@ -21,7 +21,6 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 import ppmodels as pp
-from ppmodels.comparison.fits import score
 from ppmodels.comparison.inputs import encode_fold
 
 TABLES = [
@@ -74,7 +73,9 @@ def main():
             for peer in PEERS.values()
         ]
         ours = [
-            score(pp.Classifier(method=m, progress=False, random_state=options.seed), X, y, splits)
+            harness.score(
+                pp.Classifier(method=m, progress=False, random_state=options.seed), X, y, splits
+            )
             for m in methods
         ]
         ratios.append(ours[0].log_loss / min(peers))

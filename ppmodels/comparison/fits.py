@@ -13,7 +13,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from ppmodels.comparison.baselines import as_features, predict_baseline
 from ppmodels.comparison.held_out import predict_held_out, restarts_of
-from ppmodels.comparison.scores import Fold, Score, pool
+from ppmodels.comparison.scores import Fold
 from ppmodels.comparison.splits import Split
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.hearing import Heard, heard_warnings
@@ -76,16 +76,6 @@ def run_jobs(jobs: Sequence[Job], n_jobs: int | None, progress: bool) -> list[di
         results = run_tasks(tasks, n_jobs, on_done=reach)
     _warn_once([(method, fold) for result in results for method, fold in result.items()])
     return results
-
-
-def score(
-    estimator: Any, X: Any, y: np.ndarray, splits: list[Split], n_jobs: int | None = None
-) -> Score:
-    """Score one estimator on given splits. For classes, y holds their numbers."""
-    method = estimator.method
-    jobs = [method_jobs(estimator, [method], X, y, split, False)[0] for split in splits]
-    folds = [result[method] for result in run_jobs(jobs, n_jobs, estimator.progress)]
-    return pool(method, repr(estimator.process), folds, y, splits)
 
 
 def take(X: Any, rows: np.ndarray, process: Process | None) -> Any:
