@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 
 def _seeds():
@@ -12,3 +13,22 @@ def _seeds():
 def seed(request):
     """A seed that any value must pass with: PPMODELS_TEST_SEEDS=7 picks one, 0-19 sweeps."""
     return request.param
+
+
+@pytest.fixture
+def own_random_state(seed):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        yield
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def small_forests():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ppmodels.comparison.baselines.TREES", 25)
+        yield

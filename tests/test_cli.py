@@ -22,6 +22,7 @@ from ppmodels.cli.safe_csv import write_csv
 from ppmodels.inference import cluster
 
 pytestmark = [
+    pytest.mark.usefixtures("empty_folder"),
     pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning"),
     pytest.mark.filterwarnings("default::sklearn.exceptions.DataConversionWarning"),
 ]
@@ -30,11 +31,6 @@ QUICK = [f"--set={name}={value}" for name, value in SHORT.items()]
 LINEAR = ["--model", "linear", *QUICK]
 CLEAN = "u,v,kind\n1.5,2,a\n-3,4e2,b\n5,0.25,a\n7,8,b\n"
 LONG = "sequence,step,u,kind\n10,9,0.5,a\n10,10,1.5,a\n2,0,2.5,b\n3,1,3.5,a\n4,1,4.5,b\n"
-
-
-@pytest.fixture(autouse=True)
-def empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def ppmodels(*arguments, status=0):

@@ -9,25 +9,21 @@ from scipy import special, stats
 from sklearn import metrics
 
 import ppmodels as pp
-from ppmodels.comparison import baselines, fits
+from ppmodels.comparison import fits
 from ppmodels.comparison.inputs import check_targets
 from ppmodels.comparison.sequences import check_sequences
 from ppmodels.comparison.splits import stratified_folds
 from ppmodels.comparison.targets import choose_task, infer_task
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("small_forests"),
+    pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning"),
+]
 
 SMALL = pp.Network(hidden=(3,))
 QUICK = {"num_warmup": 100, "num_samples": 50, "num_chains": 8, "progress": False}
 OURS = ["map", "laplace", "committee"]
 LABELS = np.array(["<b>yes</b>", "no & never"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def small_forests():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baselines, "TREES", 25)
-        yield
 
 
 def logistic_rows(rows, seed):

@@ -13,10 +13,13 @@ from ppmodels.processes.exact_gibbs import ExactGibbs
 from ppmodels.processes.linear_filter import LinearFilter
 from ppmodels.processes.rbf import RBF
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::ppmodels.inference.errors.FallbackWarning",
-    "error::ppmodels.inference.errors.ConvergenceWarning",
-)
+pytestmark = [
+    pytest.mark.usefixtures("own_random_state"),
+    pytest.mark.filterwarnings(
+        "error::ppmodels.inference.errors.FallbackWarning",
+        "error::ppmodels.inference.errors.ConvergenceWarning",
+    ),
+]
 
 LINEAR = pp.Network(hidden=(), prior_scale=1.0)
 TANH = pp.Network(hidden=1, prior_scale=1.0)
@@ -35,13 +38,6 @@ PRIORS = {
         (-4, 4),
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def own_random_state(seed):
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        yield
 
 
 def one_tanh(weight):

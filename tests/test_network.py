@@ -16,17 +16,13 @@ from ppmodels.processes import simulation
 from ppmodels.processes.network import Network
 from ppmodels.sizes import Sizes
 
-pytestmark = pytest.mark.filterwarnings("error::ppmodels.inference.errors.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("own_random_state"),
+    pytest.mark.filterwarnings("error::ppmodels.inference.errors.ConvergenceWarning"),
+]
 
 GRID = np.linspace(-9, 9, 18_001)
 LEAST_P_VALUE = 1e-4
-
-
-@pytest.fixture(autouse=True)
-def own_random_state(seed):
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        yield
 
 
 def tensors(**values):

@@ -15,17 +15,13 @@ from ppmodels.processes.least_squares import fit_hidden_layer, fit_output_layer,
 from ppmodels.processes.linear_filter import LinearFilter
 from ppmodels.processes.rbf import RBF
 
-pytestmark = pytest.mark.filterwarnings("error::ppmodels.inference.errors.FallbackWarning")
+pytestmark = [
+    pytest.mark.usefixtures("own_random_state"),
+    pytest.mark.filterwarnings("error::ppmodels.inference.errors.FallbackWarning"),
+]
 
 QUICK = {"num_chains": 8, "progress": False}
 A = np.array([[1.5, -0.4], [-0.4, 0.7]])
-
-
-@pytest.fixture(autouse=True)
-def own_random_state(seed):
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        yield
 
 
 def tensors(**values):

@@ -12,6 +12,8 @@ from ppmodels import limits
 from ppmodels.cli.data import Features, read_later, read_test, read_training
 from ppmodels.cli.reading import Reading
 
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
 CLEAN = """u,v,town,kind
 1.5,2,Oslo,a
 -3.25,400,Bern,b
@@ -28,11 +30,6 @@ FEATURES = {
 HEADER, _, BODY = CLEAN.partition("\n")
 FRAME = pd.read_csv(io.StringIO(CLEAN))
 LONG = "sequence,step,u,kind\n10,9,0.5,a\n10,10,1.5,a\n2,0,2.5,b\n3,1,3.5,a\n4,1,4.5,b\n"
-
-
-@pytest.fixture(autouse=True)
-def empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def write(content, name="data.csv"):

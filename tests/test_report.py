@@ -15,7 +15,10 @@ from playwright.sync_api import sync_playwright
 
 import ppmodels as pp
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("small_forests"),
+    pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning"),
+]
 QUICK = {"folds": 2, "num_chains": 8, "num_warmup": 20, "num_samples": 10, "progress": False}
 LABELS = ["<b>bold</b>", "$x$", '_"><img src=x.png>']
 COLUMNS = ["<script>document.title=1</script>", "{{ 7 * 7 }} $y$"]
@@ -35,13 +38,6 @@ def words_in_pictures(path):
 
 def headings(path):
     return [unescape(text) for text in re.findall("<h3>(.*?)</h3>", path.read_text("utf-8"))]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def small_forests():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ppmodels.comparison.baselines.TREES", 25)
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,12 @@ from matplotlib.figure import Figure
 from scipy import special
 
 import ppmodels as pp
-from ppmodels.comparison import baselines
 from ppmodels.comparison.splits import Split, shrink_training
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("small_forests"),
+    pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning"),
+]
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(260, 2))
@@ -15,11 +17,6 @@ Y = (RNG.random(260) < special.expit(3 * X[:, 0])).astype(int)
 TRAINING, TEST = (X[:60], Y[:60]), (X[60:], Y[60:])
 QUICK = {"num_chains": 8, "num_warmup": 60, "num_samples": 16, "progress": False}
 BOTH = {"methods": ["map", "committee"], **QUICK}
-
-
-@pytest.fixture(autouse=True)
-def small_forests(monkeypatch):
-    monkeypatch.setattr(baselines, "TREES", 25)
 
 
 def held_out_loss(process, method, rows=slice(60)):
