@@ -123,10 +123,10 @@ def left_out_variance(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> float
         remaining = torch.cholesky_inverse(_factor(J @ J.T)).diagonal()[: len(parts[0])]
         return float(remaining.reciprocal().mean())
     factor, leverages = _factor(torch.stack(parts).sum(0)), [z[:0]]
-    for (_, J), *_ in linearise(joint, z, fisher_outputs, _without_spread(joint, prior_spread)):
-        if J is None:
+    for mean, *_ in linearise(joint, z, fisher_outputs, _without_spread(joint, prior_spread)):
+        if mean.jacobian is None:
             return 1.0
-        rows = (J * prior_spread).flatten(0, 1)
+        rows = (mean.jacobian * prior_spread).flatten(0, 1)
         leverages.append(torch.linalg.solve_triangular(factor, rows.T, upper=False).square().sum(0))
     return float((1 - torch.cat(leverages)).clamp(min=1e-12).reciprocal().mean())
 

@@ -91,7 +91,7 @@ def fit_guide(
 
 
 @contextmanager
-def _private(store: dict[str, Any], generator: np.random.Generator) -> Iterator[None]:
+def _private(store: Any, generator: np.random.Generator) -> Iterator[None]:
     """A turn with Pyro's handlers, its parameter store and torch's generator all to ourselves."""
     seed = int(generator.integers(2**31))
     with isolated(seed=seed), torch.enable_grad(), pyro.get_param_store().scope(store):
