@@ -9,7 +9,6 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ppmodels.inference.options import check_choice as check_choice
 from ppmodels.process import Theta
 from ppmodels.sizes import Sizes
 

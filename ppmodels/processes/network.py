@@ -11,15 +11,16 @@ import torch
 from sklearn.base import clone
 from torch import Tensor
 
-from ppmodels.process import Sizes, Theta
+from ppmodels.inference.options import check_choice
+from ppmodels.process import Theta
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import (
-    check_choice,
     check_prior_scale,
     draw,
     draw_noise,
     output_count,
 )
+from ppmodels.sizes import Sizes
 
 ROWS_FOR_TWO_LAYERS = 1000
 ACTIVATIONS = {
