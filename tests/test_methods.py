@@ -173,7 +173,7 @@ def test_an_interpolating_map_fit_widens_its_noise_to_the_left_out_variance(line
 def test_early_stopping_keeps_the_network_that_scored_best_on_the_held_out_rows(seed):
     generator = np.random.default_rng(seed)
     X = generator.standard_normal((1200, 8))
-    y = (X[:, 0] + generator.logistic(size=1200) > 0).astype(int)
+    y = (2 * X[:, 0] + generator.logistic(size=1200) > 0).astype(int)
     model = pp.Classifier(pp.Network(16), "early_stopping", random_state=seed, progress=False)
     found = model.set_params(validation_fraction=0.3).fit(X[:200], y[:200]).posterior_.diagnostics
     held = validation_rows(torch.tensor(y[:200]), 0.3, seed).numpy()
@@ -181,7 +181,7 @@ def test_early_stopping_keeps_the_network_that_scored_best_on_the_held_out_rows(
     assert found["validation_rows"] == held.sum() == 60
     assert found["validation_log_loss"] == pytest.approx(losses[:200][held].mean(), abs=1e-4)
     assert found["best_step"] < found["steps"]
-    assert losses[200:].mean() < 0.7  # trained to the end, such a network scores over 2
+    assert losses[200:].mean() < np.log(2)
 
 
 def test_validation_rows_are_stratified_and_leave_each_class_a_row(seed):

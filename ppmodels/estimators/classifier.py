@@ -71,7 +71,7 @@ class Classifier(ClassifierMixin, Estimator):
         x = self._inputs(X)
         mean, spread = self._summarise(x, mean_and_spread).unbind(-1)
         if self._gaussian is not None:
-            mean = self._summarise_predictive(x, self._log_mean).exp()
+            return np.exp(self._summarise_predictive(x, self._log_mean).numpy()), spread.numpy()
         return mean.numpy(), spread.numpy()
 
     def votes(self, X: Any, soft: bool = False) -> NDArray[Any]:
