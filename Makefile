@@ -25,7 +25,7 @@ bench: .venv/has-laplace
 	$(BIN)/python benchmarks/ripley.py "$(DATA)"
 	$(BIN)/python benchmarks/memory.py "$(DATA)"
 	$(BIN)/python benchmarks/tables.py "$(DATA)"
-	$(BIN)/python benchmarks/laplace.py
+	$(BIN)/python benchmarks/laplace.py "$(DATA)"
 	$(BIN)/python benchmarks/size.py
 	$(BIN)/python benchmarks/posteriors.py "$(DATA)"
 	$(BIN)/python benchmarks/sampling.py "$(DATA)"
