@@ -15,7 +15,6 @@ from sklearn.datasets import make_moons
 from torch.autograd.functional import jacobian
 
 import ppmodels as pp
-from ppmodels.estimators import base
 from ppmodels.inference import curvature, jacobians, laplace, modes
 from ppmodels.inference.joint import LogJoint
 
@@ -251,7 +250,7 @@ def test_too_many_weights_and_rows_are_sketched_and_say_so(seed, monkeypatch):
     error = math.sqrt(exact.evidence_.well_determined * 2 / 150) / 2
     assert abs(sketched.evidence_.log_evidence - exact.evidence_.log_evidence) < 0.2 + 4.5 * error
     np.testing.assert_allclose(sketched.predict_proba(X), exact.predict_proba(X), atol=0.02)
-    monkeypatch.setattr(base, "LARGEST_DENSE", 3)
+    monkeypatch.setattr("ppmodels.estimators.moderated.LARGEST_DENSE", 3)
     with pytest.warns(pp.ConvergenceWarning, match="sketched"):
         single._moderated(X, y)
 

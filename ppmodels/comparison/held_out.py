@@ -10,7 +10,7 @@ from sklearn.base import is_classifier
 from torch import Tensor
 
 from ppmodels.comparison.predictions import INTERVAL, Predictions, class_predictions
-from ppmodels.estimators.base import log_mean_exp
+from ppmodels.estimators.draws import log_mean_exp
 from ppmodels.estimators.members import member_log_density_chunks
 from ppmodels.estimators.uncertainty import (
     noise_and_ignorance,

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -17,19 +17,18 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ppmodels.estimators.draws import Draws, summarise
 from ppmodels.estimators.encoding import encode, learn_encoding
-from ppmodels.estimators.members import member_chunks, member_output_chunks, member_thetas
+from ppmodels.estimators.members import member_chunks, member_thetas
 from ppmodels.estimators.methods import fit_posterior
-from ppmodels.estimators.moderated import Moderated, gaussian_at
+from ppmodels.estimators.moderated import Moderated, moderate
 from ppmodels.estimators.relevance import shares_by_column, squared_slopes
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.size import check_size
 from ppmodels.estimators.targets import checked_target
 from ppmodels.fitted import Fitted
 from ppmodels.inference.compiler.threads import single_threaded
-from ppmodels.inference.convergence import warn
-from ppmodels.inference.laplace import LARGEST_DENSE, Evidence, Gaussian
-from ppmodels.inference.posterior import Posterior
+from ppmodels.inference.laplace import Evidence, Gaussian
 from ppmodels.process import Process, Theta, in_float64
 from ppmodels.processes.network import Network
 from ppmodels.settings import Settings
@@ -186,32 +185,11 @@ class Estimator(BaseEstimator):
     def _moderate(self, x: Tensor, c: Tensor) -> None:
         """Turn a MAP fit into a Laplace fit."""
         assert self._mode is not None
-        mode, free = self.posterior_, self.posterior_.diagnostics["fitted_sites"]
-        self._gaussian, found = gaussian_at(self.process_, self.sizes_, self._mode, free, x, c)
         scaling = self._target_scaling
-        units = 0.0 if scaling is None else len(c) * float(scaling.scale.log().sum())
-        self._evidence = replace(
-            found,
-            log_evidence=found.log_evidence - units,
-            log_likelihood=found.log_likelihood - units,
+        log_unit = 0.0 if scaling is None else float(scaling.scale.log().sum())
+        self.posterior_, self._gaussian, self._evidence = moderate(
+            self.process_, self.sizes_, self.posterior_, self._mode, x, c, log_unit
         )
-        advice = []
-        if found.curvature == "sketched" and found.well_determined > LARGEST_DENSE / 3:
-            advice.append(
-                f"The curvature of {found.weights} weights was sketched in {LARGEST_DENSE} "
-                f"directions, too few for {found.well_determined:.0f} well-determined weights. The "
-                "evidence is too high and the predictions are too wide. Use a smaller network."
-            )
-        warn(advice)
-        diagnostics = mode.diagnostics | {
-            "converged": mode.diagnostics["converged"] and not advice,
-            "advice": mode.diagnostics["advice"] + advice,
-            "well_determined": found.well_determined,
-            "noise_widened_by": 1.0,
-            "curvature": found.curvature,
-        }
-        self.posterior_ = Posterior(self._mode, mode.backend, diagnostics)
-        self.posterior_.log_evidence = self._evidence.log_evidence
 
     def _moderated(self, X: Any, y: Any) -> Self:
         """From a MAP fit and its training data, the Laplace fit, though without `relevance_`."""
@@ -282,45 +260,15 @@ class Estimator(BaseEstimator):
 
     def _summarise(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce the members' outputs chunk by chunk. `summary` puts rows on its first axis."""
-        if laplace := self._laplace():
-            return summarise(laplace.member_chunks(x), summary, len(x))
-        chunks = member_output_chunks(self.process_, self.sizes_, self.posterior_.samples, x)
-        return summarise(chunks, summary, len(x))
+        return summarise(self._draws().member_chunks(x), summary, len(x))
 
     def _summarise_predictive(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """The same for outputs whose equal mixture is the prediction: Laplace's closed form."""
-        if laplace := self._laplace():
-            return summarise(laplace.predictive_chunks(x), summary, len(x))
-        return self._summarise(x, summary)
+        return summarise(self._draws().predictive_chunks(x), summary, len(x))
 
-    def _laplace(self) -> Moderated | None:
-        if self._gaussian is None:
-            return None
-        return Moderated(self.process_, self.sizes_, self.posterior_.samples, self._gaussian)
-
-
-def summarise(chunks: Iterable[Tensor], summary: Callable[[Tensor], Tensor], rows: int) -> Tensor:
-    """Join the summaries of (members, rows, ...) chunks, and refuse a chunk that holds a NaN."""
-    joined, start = torch.empty(0), 0
-    for chunk in chunks:
-        if chunk.isnan().any():
-            row = start + int(chunk.isnan().nonzero()[:, 1].min())
-            raise ValueError(
-                f"The prediction for row {row} is NaN. Is that row far outside the training data, "
-                "or outside what the process allows?"
-            )
-        part = summary(chunk)
-        if start == 0:
-            # One buffer: small results kept between large temporaries would fragment the heap.
-            joined = part.new_empty(rows, *part.shape[1:])
-        joined[start : start + len(part)] = part
-        start += len(part)
-    return joined
-
-
-def log_mean_exp(values: Tensor) -> Tensor:
-    """The log of the members' mean, from their logs."""
-    return values.logsumexp(0) - math.log(len(values))
+    def _draws(self) -> Draws:
+        fit = self.process_, self.sizes_, self.posterior_.samples
+        return Draws(*fit) if self._gaussian is None else Moderated(*fit, self._gaussian)
 
 
 def _seed(random_state: int | np.random.RandomState | None) -> int:

@@ -13,7 +13,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ppmodels.estimators.base import Estimator, log_mean_exp
+from ppmodels.estimators.base import Estimator
+from ppmodels.estimators.draws import log_mean_exp
 from ppmodels.estimators.members import member_class_priors
 from ppmodels.estimators.targets import warn_of_similar_labels
 

@@ -8,17 +8,19 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ppmodels.estimators.members import member_log_density_chunks
+from ppmodels.estimators.draws import Draws
+from ppmodels.inference.convergence import warn
 from ppmodels.inference.joint import LogJoint
-from ppmodels.inference.laplace import Evidence, Gaussian, approximate
+from ppmodels.inference.laplace import LARGEST_DENSE, Evidence, Gaussian, approximate
 from ppmodels.inference.moderation import Outputs, linearised_outputs, member_noise
-from ppmodels.process import Process
+from ppmodels.inference.posterior import Posterior
+from ppmodels.process import Process, Theta
 from ppmodels.sizes import Sizes
 
 Samples = Mapping[str, Tensor]
 
 
-def weights_model(
+def _weights_model(
     process: Process, sizes: Sizes, mode: Samples, free: Collection[str], x: Tensor, c: Tensor
 ) -> LogJoint:
     """The conditional, with every site but the free ones held at the mode and hidden."""
@@ -27,23 +29,48 @@ def weights_model(
     return LogJoint(model if held else process.conditional, (x, c), {"sizes": sizes})
 
 
-def gaussian_at(
-    process: Process, sizes: Sizes, mode: Samples, free: Collection[str], x: Tensor, c: Tensor
-) -> tuple[Gaussian, Evidence]:
-    """Around the network of a MAP fit. The evidence is that of the standardised c."""
-    joint = weights_model(process, sizes, mode, free, x, c)
-    z = joint.unconstrain(lambda site: mode[site["name"]][0, 0])
-    gaussian, evidence = approximate(joint, z)
-    return gaussian, replace(evidence, log_equivalent_modes=process._log_equivalent_modes(sizes))
+def moderate(
+    process: Process,
+    sizes: Sizes,
+    single: Posterior,
+    mode: Theta,
+    x: Tensor,
+    c: Tensor,
+    log_unit: float,
+) -> tuple[Posterior, Gaussian, Evidence]:
+    """Put a Gaussian around a MAP fit. `log_unit` is the log Jacobian from one row's c to its y."""
+    joint = _weights_model(process, sizes, mode, single.diagnostics["fitted_sites"], x, c)
+    gaussian, found = approximate(joint, joint.unconstrain(lambda site: mode[site["name"]][0, 0]))
+    evidence = replace(
+        found,
+        log_evidence=found.log_evidence - len(c) * log_unit,
+        log_likelihood=found.log_likelihood - len(c) * log_unit,
+        log_equivalent_modes=process._log_equivalent_modes(sizes),
+    )
+    advice = []
+    if found.curvature == "sketched" and found.well_determined > LARGEST_DENSE / 3:
+        advice.append(
+            f"The curvature of {found.weights} weights was sketched in {LARGEST_DENSE} "
+            f"directions, too few for {found.well_determined:.0f} well-determined weights. The "
+            "evidence is too high and the predictions are too wide. Use a smaller network."
+        )
+    warn(advice)
+    diagnostics = single.diagnostics | {
+        "converged": single.diagnostics["converged"] and not advice,
+        "advice": single.diagnostics["advice"] + advice,
+        "well_determined": found.well_determined,
+        "noise_widened_by": 1.0,
+        "curvature": found.curvature,
+    }
+    posterior = Posterior(mode, single.backend, diagnostics)
+    posterior.log_evidence = evidence.log_evidence
+    return posterior, gaussian, evidence
 
 
 @dataclass(frozen=True)
-class Moderated:
-    """Predictions, a few rows at a time, in the shapes of `member_outputs`."""
+class Moderated(Draws):
+    """The linearised network around the only draw, which is the mode."""
 
-    process: Process
-    sizes: Sizes
-    mode: Samples
     gaussian: Gaussian
 
     def predictive_chunks(self, x: Tensor) -> Iterator[Tensor]:
@@ -73,7 +100,7 @@ class Moderated:
             gap = c[rows].reshape(outputs.mean.shape) - outputs.mean
             gap = narrow @ torch.linalg.solve_triangular(wide, gap[..., None], upper=False)
             moved = (outputs.mean + gap[..., 0]).reshape(c[rows].shape)
-            chunks = member_log_density_chunks(self.process, self.sizes, self.mode, x[rows], moved)
+            chunks = super().log_density_chunks(x[rows], moved)
             stretch = (wide.diagonal(0, -2, -1) / narrow.diagonal(0, -2, -1)).log().sum(-1)
             yield torch.cat(list(chunks), 1) - stretch
 
@@ -84,7 +111,7 @@ class Moderated:
             shape = () if self.sizes.targets is None else (self.sizes.targets,)
             unused = torch.zeros((len(x), *shape), dtype=torch.float64)
         sites = self.gaussian.sites
-        joint = weights_model(self.process, self.sizes, self.mode, sites, x[:1], unused[:1])
+        joint = _weights_model(self.process, self.sizes, self.samples, sites, x[:1], unused[:1])
         return linearised_outputs(joint.with_arguments((x, unused), joint.kwargs), self.gaussian)
 
     def _moments(self, means: Tensor, root: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 from torch import Tensor
 
-from ppmodels.estimators.base import Estimator, log_mean_exp, summarise
-from ppmodels.estimators.members import member_log_density_chunks
+from ppmodels.estimators.base import Estimator
+from ppmodels.estimators.draws import log_mean_exp, summarise
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.processes.network import Network
 
@@ -58,11 +58,7 @@ class Regressor(RegressorMixin, Estimator):
                 f"y has {values[0].numel()} columns, but in training it had {targets}."
             )
         c = self._target_scaling.standardise(values)
-        if laplace := self._laplace():
-            chunks = laplace.log_density_chunks(x, c)
-        else:
-            samples = self.posterior_.samples
-            chunks = member_log_density_chunks(self.process_, self.sizes_, samples, x, c)
+        chunks = self._draws().log_density_chunks(x, c)
         log_jacobian = self._target_scaling.scale.log().sum()
         return (summarise(chunks, log_mean_exp, len(x)) - log_jacobian).numpy()
 

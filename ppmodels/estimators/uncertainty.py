@@ -15,7 +15,7 @@ from sklearn.base import is_classifier
 from torch import Tensor
 from torch.distributions import Independent, MultivariateNormal, Normal
 
-from ppmodels.estimators.base import summarise
+from ppmodels.estimators.draws import summarise
 from ppmodels.estimators.members import member_chunks, member_thetas
 from ppmodels.inference.isolation import isolated
 from ppmodels.process import in_float64
@@ -122,7 +122,7 @@ def _draws(regressor: Any, thetas: dict[str, Tensor], x: Tensor) -> Iterator[Ten
         with isolated(seed=seed):
             draws = torch.cat(list(member_chunks(draw, thetas, rows)), dim=1)
         draws = draws.movedim(2, 1).flatten(0, 1)
-        if regressor._laplace():  # it stretches the head about its mean
+        if regressor._gaussian is not None:  # Laplace's method stretches the head about its mean
             mean, wide = regressor._summarise_predictive(rows, lambda one: one[0]).unbind(-1)
             narrow = regressor._summarise(rows, lambda members: members[0, ..., 1])
             draws = mean + (draws - mean) * wide / narrow
