@@ -299,8 +299,8 @@ def test_test_sequences_are_matched_by_channel_and_refused_by_index():
 
 def test_the_task_is_one_that_the_process_can_do():
     labels = pd.DataFrame(np.arange(60) % 30)
-    assert choose_task(labels, pp.Network())[0] == "regress"
-    assert choose_task(labels, pp.HMM())[0] == "classify"
+    assert choose_task(labels, [pp.Network()])[0] == "regress"
+    assert choose_task(labels, [pp.HMM()])[0] == "classify"
 
 
 def test_folds_are_a_stratified_shuffled_seeded_partition(seed):

@@ -401,7 +401,7 @@ def test_ranking_prefers_the_simplest_model_that_fits(seed):
     [
         ([], {}, "nothing to rank"),
         (pp.Network(), {}, "list or a dict"),
-        ([pp.Network(2), pp.Network(2)], {}, "Give them labels"),
+        ([pp.Network(2), pp.Network(2)], {}, "Name them in a dict"),
         ([pp.Network(2), pp.Perceptron()], {}, "Perceptron has no method 'laplace'"),
         ([pp.Network(2)], {"task": "cluster"}, "task must be"),
     ],
@@ -409,6 +409,16 @@ def test_ranking_prefers_the_simplest_model_that_fits(seed):
 def test_a_ranking_refuses_bad_arguments(processes, options, message):
     with pytest.raises(ValueError, match=message):
         pp.rank_by_evidence(processes, *table(20, 2, 0), **options)
+
+
+def test_a_ranking_infers_a_task_that_every_process_has():
+    class OnlyRegresses(pp.Linear):
+        tasks = ("regress",)
+
+    X, _ = table(30, 2, 0)
+    grades = np.random.default_rng(0).integers(3, size=30)
+    ranking = pp.rank_by_evidence([pp.Linear(), OnlyRegresses()], X, grades, **QUICK)
+    assert all(isinstance(fitted, pp.Regressor) for fitted in ranking.estimators.values())
 
 
 def test_the_joint_objective_has_no_laplace_fit():

@@ -52,8 +52,7 @@ class Training:
         if task is None and data.y.dtype == object:
             task = "classify"
         elif task is None:
-            narrowest = min(processes.values(), key=lambda process: len(process.tasks))
-            task, assumption = choose_task(data.y.to_frame(), narrowest, "Use --task")
+            task, assumption = choose_task(data.y.to_frame(), processes.values(), "Use --task")
             notes.append(assumption)
         for process in processes.values():
             process._check_task(task)

@@ -72,7 +72,7 @@ def read_data(
     targets = check_targets(y, rows, "training", vectors=vectors)
     names = [name for name in targets.columns if isinstance(name, str)]
     if task is None:
-        task, assumption = choose_task(targets, min(processes, key=lambda p: len(p.tasks)))
+        task, assumption = choose_task(targets, processes)
         notes.insert(0, assumption)
     for process in processes:
         process._check_task(task)

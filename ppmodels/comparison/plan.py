@@ -9,6 +9,7 @@ from typing import Any
 from ppmodels.comparison.baselines import BASELINES
 from ppmodels.comparison.data import Data, read_data
 from ppmodels.comparison.fits import Job, baseline_job, method_jobs, run_jobs
+from ppmodels.comparison.names import describe, named_processes
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Fold, Score, pool
 from ppmodels.comparison.verdict import judge, note_doubtful_scores, with_restarts_judged
@@ -60,7 +61,7 @@ class Plan:
     def of(
         cls, process: Any, X: Any, y: Any, test: tuple[Any, Any] | None = None, **settings: Any
     ) -> "Plan":
-        processes, options = _named(process), Options(**settings)
+        processes, options = named_processes(process), Options(**settings)
         if test is not None and options.folds is not None:
             raise ValueError("Give either test data or a number of folds, not both.")
         if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
@@ -118,7 +119,7 @@ class Plan:
         """All that the scores depend on."""
         methods = list(dict.fromkeys(method for own in self.methods.values() for method in own))
         settled = replace(self.options, folds=self.data.folds, task=self.data.task, methods=methods)
-        processes = {name: _describe(process) for name, process in self.processes.items()}
+        processes = {name: describe(process) for name, process in self.processes.items()}
         return {
             "process": processes if len(processes) > 1 else next(iter(processes.values())),
             **{k: v for k, v in asdict(settled).items() if k not in ("n_jobs", "progress")},
@@ -136,23 +137,6 @@ def run_plans(plans: Sequence[Plan]) -> list[Comparison]:
         for method, fold in result.items():
             folds[plan].setdefault((process, method), []).append(fold)
     return [plan.comparison(folds[plan]) for plan in plans]
-
-
-def _named(given: Any) -> dict[str, Process]:
-    processes = list(given.values()) if isinstance(given, Mapping) else given
-    if not isinstance(processes, list | tuple):
-        processes = [processes]
-    for process in processes or [given]:
-        if not isinstance(process, Process):
-            raise TypeError(
-                "The first argument must be a Process, such as Network(), or a list or dict of "
-                f"them, not {process!r}."
-            )
-    names = list(map(str, given) if isinstance(given, Mapping) else map(_describe, processes))
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"Two processes are called {name}. Name them in a dict.")
-    return dict(zip(names, processes, strict=True))
 
 
 def _methods(processes: Mapping[str, Process], options: Options) -> dict[str, list[str]]:
@@ -176,10 +160,6 @@ def _methods(processes: Mapping[str, Process], options: Options) -> dict[str, li
         if not methods[name]:
             raise ValueError(f"methods must name one of {list(process.methods)}, for {name}.")
     return methods
-
-
-def _describe(process: Process) -> str:
-    return " ".join(repr(process).split())
 
 
 def _version(package: str) -> str:

@@ -9,15 +9,19 @@ import pandas as pd
 from scipy.special import softmax
 
 from ppmodels.comparison.inputs import check_targets
+from ppmodels.comparison.names import named_processes
 from ppmodels.comparison.targets import choose_task
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.inference.options import check_count
+from ppmodels.inference.options import check_choice, check_count
 from ppmodels.inference.parallel import run_tasks
 from ppmodels.inference.progress import progress_bar
 from ppmodels.process import Process
 
-ESTIMATORS: dict[str, type[Classifier | Regressor]] = {"classify": Classifier, "regress": Regressor}
+_ESTIMATORS: dict[str, type[Classifier | Regressor]] = {
+    "classify": Classifier,
+    "regress": Regressor,
+}
 _COLUMNS = ["log_evidence", "log_likelihood", "log_occam_factor", "weights", "well_determined"]
 
 
@@ -81,7 +85,10 @@ def rank_by_evidence(
     """
     named = _labelled(processes)
     check_count("seed", seed, 0)
-    kind = ESTIMATORS[_task(task, y, next(iter(named.values())))]
+    if task is None:
+        task, _ = choose_task(check_targets(y, len(y), "training", vectors=True), named.values())
+    check_choice("task", task, _ESTIMATORS)
+    kind = _ESTIMATORS[task]
     options: dict[str, Any] = {"num_chains": num_chains, "backend": backend, "random_state": seed}
     estimators = [kind(process, "laplace", progress=False, **options) for process in named.values()]
     for estimator in estimators:  # before any of the long fits
@@ -95,25 +102,7 @@ def rank_by_evidence(
 def _labelled(processes: Sequence[Process] | Mapping[Any, Process]) -> dict[str, Process]:
     if isinstance(processes, Process | str):
         raise ValueError("processes must be a list or a dict, such as [Network(2), Network(8)].")
-    if isinstance(processes, Mapping):
-        pairs = [(str(label), process) for label, process in processes.items()]
-    else:
-        pairs = [(" ".join(repr(process).split()), process) for process in processes]
-    if not pairs:
+    given = processes if isinstance(processes, Mapping) else list(processes)
+    if not given:
         raise ValueError("processes is empty: there is nothing to rank.")
-    named: dict[str, Process] = {}
-    for label, process in pairs:
-        if not isinstance(process, Process):
-            raise TypeError(f"Each of processes must be a Process, not {process!r}.")
-        if label in named:
-            raise ValueError(f"Two processes are both {label}. Give them labels, in a dict.")
-        named[label] = process
-    return named
-
-
-def _task(task: str | None, y: Any, process: Process) -> str:
-    if task is None:
-        return choose_task(check_targets(y, len(y), "training", vectors=True), process)[0]
-    if task not in ESTIMATORS:
-        raise ValueError(f"task must be one of {list(ESTIMATORS)}, not {task!r}.")
-    return task
+    return named_processes(given)

@@ -1,5 +1,6 @@
 """Decide whether the targets are classes or quantities, and encode them for fitting."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,12 +39,13 @@ def infer_task(targets: pd.Series, remedy: str = "Set the task") -> tuple[str, s
 
 
 def choose_task(
-    targets: pd.DataFrame, process: "Process", remedy: str = "Set the task"
+    targets: pd.DataFrame, processes: Iterable["Process"], remedy: str = "Set the task"
 ) -> tuple[str, str]:
-    """As `infer_task`, but within what the process can do."""
+    """As `infer_task`, but within what all the processes can do."""
     if targets.shape[1] > 1:
         return "regress", "Assumed regression, because the target has several columns."
     task, note = infer_task(targets.iloc[:, 0], remedy)
+    process = min(processes, key=lambda process: len(process.tasks))
     if task in process.tasks or not is_real(targets.iloc[:, 0]):
         return task, note
     name = type(process).__name__
