@@ -5,7 +5,7 @@ from numbers import Real
 
 from ppmodels.inference.backends import check_backend
 from ppmodels.inference.committee import SAMPLERS
-from ppmodels.inference.options import check_count
+from ppmodels.inference.options import check_choice, check_count
 from ppmodels.inference.variational import GUIDES
 
 
@@ -27,10 +27,8 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.sampler not in SAMPLERS:
-            raise ValueError(f"sampler must be one of {list(SAMPLERS)}, not {self.sampler!r}.")
-        if self.autoguide not in list(GUIDES):
-            raise ValueError(f"autoguide must be one of {list(GUIDES)}, not {self.autoguide!r}.")
+        check_choice("sampler", self.sampler, SAMPLERS)
+        check_choice("autoguide", self.autoguide, GUIDES)
         fraction = self.validation_fraction
         if not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
             raise ValueError(f"validation_fraction must lie between 0 and 1, not {fraction!r}.")

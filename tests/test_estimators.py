@@ -24,10 +24,11 @@ from ppmodels.estimators.methods import Fit
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.posterior import Posterior
-from ppmodels.process import Process, Sizes
+from ppmodels.process import Process
 from ppmodels.processes.linear import Linear
 from ppmodels.processes.network import Network
 from ppmodels.sequences import SequenceProcess
+from ppmodels.sizes import Sizes
 
 SHORT = {"num_chains": 2, "num_warmup": 100, "num_samples": 50, "progress": False}
 short_runs = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")

@@ -13,6 +13,7 @@ from ppmodels.inference.convergence import warn
 from ppmodels.inference.early_stopping import stop_early
 from ppmodels.inference.isolation import isolated
 from ppmodels.inference.modes import MOST_STEPS, ModeSearch
+from ppmodels.inference.options import check_choice
 from ppmodels.inference.posterior import Posterior
 from ppmodels.inference.problem import Problem
 from ppmodels.inference.progress import progress_bar
@@ -21,7 +22,6 @@ from ppmodels.process import Process, Theta
 from ppmodels.settings import Settings
 from ppmodels.sizes import Sizes
 
-METHODS = ("committee", "map", "ensemble", "laplace", "early_stopping", "variational")
 CHAINS = 16  # two AVX2 cores' worth
 ROWS_JUDGED = 32
 
@@ -39,8 +39,7 @@ def fit_posterior(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings
     """Fit to standardised data, and warn if the result is doubtful."""
     if (own := process._own_fit(x, c, sizes, settings)) is not None:
         return Fit(own)
-    if settings.method not in METHODS:
-        raise ValueError(f"method must be one of {list(METHODS)}, not {settings.method!r}.")
+    check_choice("method", settings.method, Process.methods)
     if settings.method == "early_stopping":
         is_held = validation_rows(c, settings.validation_fraction, settings.seed)
         held_out, x, c = (x[is_held], c[is_held]), x[~is_held], c[~is_held]
