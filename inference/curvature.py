@@ -147,7 +147,7 @@ def sampled_rows(joint: LogJoint) -> LogJoint:
     if (count := len(joint.args[0])) <= _ROWS_SAMPLED:
         return joint
     rows = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_ROWS_SAMPLED]
-    return joint.with_arguments([x[rows] for x in joint.args], joint.kwargs)
+    return joint.on_rows(rows)
 
 
 def row_chunks(joint: LogJoint) -> Iterator[LogJoint]:

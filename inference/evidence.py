@@ -41,7 +41,7 @@ def _is_real(site: Site) -> bool:
 
 def hyperparameters(joint: LogJoint, z: Tensor) -> set[str]:
     """The latent sites that set the spread of another one's prior."""
-    joint = joint.with_arguments([x[:1] for x in joint.args], joint.kwargs)
+    joint = joint.on_rows(slice(1))
     with torch.enable_grad():
         z = z.clone().requires_grad_()
         with joint.context(z):
@@ -74,7 +74,7 @@ class Scales:
 
     def __init__(self, joint: LogJoint, scales: Mapping[str, Sequence[str]]) -> None:
         self.joint, self.names = joint, list(scales)
-        self._one_row = joint.with_arguments([x[:1] for x in joint.args], joint.kwargs)
+        self._one_row = joint.on_rows(slice(1))
         self.scaled = list(dict.fromkeys(name for names in scales.values() for name in names))
         for name in self.names:
             if name not in joint.latents:
@@ -105,7 +105,7 @@ class Scales:
         """The Normal sites that move a declared noise from row to row, and leave the mean alone."""
         if not self._noise:
             return []
-        few = self.joint.with_arguments([x[:16] for x in self.joint.args], self.joint.kwargs)
+        few = self.joint.on_rows(slice(16))
         with few.context(z), torch.enable_grad():
             z = z.clone().requires_grad_()
             (fn,) = (site["fn"] for site in sample_sites(few.run_at(z)).values() if is_data(site))

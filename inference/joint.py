@@ -194,6 +194,10 @@ class LogJoint:
         twin.args, twin.kwargs = tuple(args), dict(kwargs)
         return twin
 
+    def on_rows(self, rows: slice | Tensor) -> "LogJoint":
+        """The same on some of the rows, if every argument has them on its first axis."""
+        return self.with_arguments([x[rows] for x in self.args], self.kwargs)
+
     @contextmanager
     def context(
         self, like: Tensor | None = None, *, validate: bool = False, seed: int | None = None

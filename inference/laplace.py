@@ -63,7 +63,7 @@ class Evidence:
 
 def approximate(joint: LogJoint, z: Tensor) -> tuple[Gaussian, Evidence]:
     """At the mode z of a model whose args are its rows, and whose latents are all weights."""
-    first_row = joint.with_arguments([x[:1] for x in joint.args], joint.kwargs)
+    first_row = joint.on_rows(slice(1))
     root = _prior_root(first_row, z)
     found = information(joint, z, lambda J: _times(J, root), LARGEST_DENSE)
     curvatures, directions = _spectrum(found)

@@ -50,7 +50,7 @@ class RowJoint(LogJoint):
         super().__init__(model, args, kwargs, noncentred)
 
     def _elements(self, rows: int) -> int:
-        some = self.with_arguments([x[:rows] for x in self.args], self.kwargs)
+        some = self.on_rows(slice(rows))
         with Census() as census:
             some.scored(torch.zeros(self.size, dtype=torch.float64))
         return census.elements

@@ -104,7 +104,7 @@ def _trained(
     """The compiled density and the best of some briefly trained networks, on at most 8,192 rows."""
     if len(problem.rows[0]) > LARGEST_WHOLE:
         kept = torch.tensor(generator.permutation(len(problem.rows[0]))[:LARGEST_WHOLE])
-        joint = joint.with_arguments([x[kept] for x in joint.args], joint.kwargs)
+        joint = joint.on_rows(kept)
     points = finite_points(joint, problem.seed).to(problem.like)
     density = build_density(joint, points, problem.backend)
     z = prior_points(joint, _PARTICLES, problem.seed, scales.names, problem.start)
@@ -131,7 +131,7 @@ def _batches(rows: int, size: int, generator: np.random.Generator) -> Iterator[T
 def _on_a_batch(joint: LogJoint, batches: Iterator[Tensor], z: Tensor) -> Tensor:
     """An unbiased estimate of the log joint, from the next few rows."""
     batch = next(batches)
-    some = joint.with_arguments([x[batch] for x in joint.args], joint.kwargs)
+    some = joint.on_rows(batch)
     trace = some.scored(z)
     weight = len(joint.args[0]) / len(batch)
     return some.total(trace) + (weight - 1) * some.total(trace, is_data)
