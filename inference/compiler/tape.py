@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import NotTraceable
+from .dispatch import DispatchMode
 
 Replay = Callable[..., Sequence[Tensor]]
 
@@ -61,11 +62,7 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     return torch.where(is_hit, value.to(x.dtype), x)
 
 
-class _Tape(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation would import torch's compiler, which takes seconds
-
+class _Tape(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import NotLowerable, NotTraceable
@@ -22,6 +22,7 @@ from .aten_indexing import INDEXING_RULES
 from .aten_matrices import MATRIX_RULES
 from .aten_pointwise import POINTWISE_RULES, trunc
 from .aten_structure import STRUCTURE_RULES
+from .dispatch import DispatchMode
 from .graph import Array, literal, placeholder
 from .memory import Memory, graph_dtype
 from .rewrites import REWRITES
@@ -68,12 +69,8 @@ def _facts(func: Any) -> _Facts:
     )
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     """Sees every ATen operation, and mirrors in the graph those that depend on the chain."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation would import torch's compiler, which takes seconds
 
     def __init__(self, skips_long: bool) -> None:
         super().__init__()
