@@ -33,6 +33,11 @@ def describe_machine(*packages):
     print(f"{names[0] if names else platform.machine()}, {len(CORES)} core(s); {versions}\n")
 
 
+def megabytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
 def read_table(data, name):
     table = pd.read_csv(data / "tabular" / f"{name}.csv")
     return table.iloc[:, :-1].to_numpy(dtype=float), table.iloc[:, -1].to_numpy()

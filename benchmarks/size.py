@@ -20,17 +20,12 @@ COLUMNS, HIDDEN, CHAINS = 10, (16, 16), 8
 SAMPLED_ROWS = 5000
 
 
-def megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
-
-
 def peak_of(run):
     """The result of a call, its CPU seconds, and the most memory that it added."""
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    before, start = megabytes("VmRSS"), time.process_time()
+    before, start = harness.megabytes("VmRSS"), time.process_time()
     result = run()
-    return result, time.process_time() - start, megabytes("VmHWM") - before
+    return result, time.process_time() - start, harness.megabytes("VmHWM") - before
 
 
 def least_time(run, repeats):

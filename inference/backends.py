@@ -17,6 +17,7 @@ from .compiler.torch_backend import EagerDensity, TorchDensity
 from .compiler.trace import tracing
 from .errors import FallbackWarning, NotLowerable, NotTraceable
 from .isolation import isolated
+from .options import check_choice
 from .verification import Function, Reference
 
 BACKENDS = ("auto", "native", "torch")
@@ -28,8 +29,7 @@ _LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and i
 
 
 def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.device:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}.")
+    check_choice("backend", backend, BACKENDS)
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError):

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.fitted import Fitted
-from ppmodels.inference.options import check_count
-from ppmodels.process import Sizes, Theta
+from ppmodels.inference.options import check_choice, check_count
+from ppmodels.process import Theta
 from ppmodels.processes.class_tables import ClassTable
 from ppmodels.processes.clustering import centred_log, chain_start
 from ppmodels.processes.components import check_covariance, free_entries, normal, scale_of, spread
@@ -22,6 +22,7 @@ from ppmodels.processes.hidden_paths import FORBIDDEN
 from ppmodels.processes.hmm_probabilities import to_potentials, to_probabilities
 from ppmodels.processes.sequence_batches import in_batches, sample_of_rows
 from ppmodels.sequences import SequenceProcess
+from ppmodels.sizes import Sizes
 
 TOPOLOGIES = ("full", "left_to_right")
 
@@ -185,8 +186,7 @@ class HMM(SequenceProcess):
         for name in ("position_dependent", "normalised"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
-        if self.topology not in TOPOLOGIES:
-            raise ValueError(f"topology must be one of {list(TOPOLOGIES)}, not {self.topology!r}.")
+        check_choice("topology", self.topology, TOPOLOGIES)
         if sizes.classes is None or sizes.steps is None:
             raise ValueError(f"HMM needs Sizes(inputs, classes, steps=...), not {sizes}.")
         return sizes.classes, sizes.steps
