@@ -145,10 +145,11 @@ def _judge_predictions(values: Tensor, warmup: int, draws: int) -> tuple[dict[st
     ess = float(np.quantile(sizes, 0.1, method="lower"))
     if r_hat < R_HAT_BELOW and ess >= ESS_ABOVE:
         return {"r_hat": r_hat, "ess": ess}, []
+    fault = "move too slowly" if r_hat < R_HAT_BELOW else "disagree on their predictions"
     return {"r_hat": r_hat, "ess": ess}, [
-        f"The committee has not converged: its chains disagree on their predictions (R-hat "
-        f"{r_hat:.2f}, effective sample size {ess:.0f}; wanted: under {R_HAT_BELOW} and over "
-        f"{ESS_ABOVE}). It can be used, but it is not yet the posterior. Raise num_warmup (now "
-        f"{warmup}) and num_samples (now {draws}); if R-hat stays high, the chains are in separate "
-        "modes, and more num_chains will help."
+        f"The committee has not converged: its chains {fault} (R-hat {r_hat:.2f}, effective sample "
+        f"size {ess:.0f}; wanted: under {R_HAT_BELOW} and over {ESS_ABOVE}). It can be used, but "
+        f"it is not yet the posterior. Raise num_warmup (now {warmup}) and num_samples (now "
+        f"{draws}); if R-hat stays high, the chains are in separate modes, and more num_chains "
+        "will help."
     ]

@@ -374,3 +374,22 @@ NAMED = pd.DataFrame(X6, columns=["u", "v"])
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         pp.compare(**{"process": SMALL, "X": NAMED, "y": Y6, **arguments})
+
+
+@pytest.mark.parametrize("form", ["folds", "test", "other labels", "sequences"])
+def test_test_rows_that_were_trained_on_are_counted(form):
+    X, y = logistic_rows(30, 0)
+    process, test = pp.Linear(), (X[:20], y[:20])
+    if form == "folds":
+        X, y, test = pd.concat([X, X]), np.tile(y, 2), None
+    elif form == "other labels":
+        test = X[:20], np.where(y[:20] == LABELS[0], LABELS[1], LABELS[0])
+    elif form == "sequences":
+        X = list(X.to_numpy()[:, :, None])
+        process, test = pp.HMM(states=1), (X[:20], y[:20])
+    result = pp.compare(process, X, y, test=test, methods=["map"], progress=False)
+    seen = 20
+    if form == "folds":
+        seen = sum(np.isin(test % 30, training % 30).sum() for training, test in result.splits)
+    counts = [note.split()[0] for note in result.notes if "also occur" in note]
+    assert counts == ([] if form == "other labels" else [str(seen)])

@@ -418,6 +418,7 @@ def test_a_ranking_infers_a_task_that_every_process_has():
     X, _ = table(30, 2, 0)
     grades = np.random.default_rng(0).integers(3, size=30)
     ranking = pp.rank_by_evidence([pp.Linear(), OnlyRegresses()], X, grades, **QUICK)
+    assert "Assumed" in repr(ranking)
     assert all(isinstance(fitted, pp.Regressor) for fitted in ranking.estimators.values())
 
 

@@ -167,3 +167,12 @@ def test_a_bad_path_does_not_lose_the_report(categories_only, tmp_path, monkeypa
 def test_swapped_arguments_are_refused(categories_only):
     with pytest.raises(TypeError, match="result of compare"):
         pp.write_report("report.html", categories_only)
+
+
+def test_a_leak_is_shown_beside_the_verdict(tmp_path):
+    y = np.arange(60) % 2
+    X = pd.DataFrame({"answer": y + np.random.default_rng(0).random(60) / 2})
+    comparison = pp.compare(pp.Linear(), X, y, methods=["map"], **QUICK)
+    page = pp.write_report(comparison, tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.count("gives the target away") == 1
+    assert page.index("gives the target away") < page.index('id="scores"')

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppmodels.comparison.inputs import check_table, check_targets, join_targets
-from ppmodels.comparison.leaks import note_leaks
+from ppmodels.comparison.leaks import note_copies, note_leaks
 from ppmodels.comparison.sequences import check_sequences, keep_unscorable_in_training
 from ppmodels.comparison.splits import Split, note_rare_classes, stratified_folds
 from ppmodels.comparison.targets import as_classes, as_quantities, choose_task
@@ -34,6 +34,7 @@ class Data:
     _labels: np.ndarray | None  # the classes as the user has them
     _sequences: bool
     notes: list[str]
+    _cautions: list[str]  # those of the notes that cast doubt on every score
 
     @property
     def tested(self) -> np.ndarray:
@@ -88,8 +89,6 @@ def read_data(
         values, classes, labels = as_quantities(targets), None, None
         if (values[:rows] == values[0]).all(0).any():
             raise ValueError("A target has one value in every row, so there is nothing to predict.")
-    if not isinstance(first, SequenceProcess):
-        notes += note_leaks(inputs.iloc[:rows], values[:rows], task)
 
     if test is not None:
         splits = [Split(np.arange(rows), np.arange(rows, len(inputs)))]
@@ -103,6 +102,9 @@ def read_data(
                 notes += untested
     if min(len(split.training) for split in splits) < 2:
         raise ValueError("Each fold must leave at least two rows to train on. Use more folds.")
+    cautions = note_copies(inputs, values, splits)
+    if not isinstance(first, SequenceProcess):
+        cautions += note_leaks(inputs.iloc[:rows], values[:rows], task)
 
     return Data(
         X=inputs,
@@ -116,5 +118,6 @@ def read_data(
         classes=classes,
         _labels=labels,
         _sequences=isinstance(first, SequenceProcess),
-        notes=notes,
+        notes=notes + cautions,
+        _cautions=cautions,
     )

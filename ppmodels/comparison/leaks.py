@@ -1,4 +1,4 @@
-"""Find a column that gives the target away."""
+"""Find what makes scores too good: a column that gives the target away, or copied rows."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppmodels.comparison.splits import Split
 from ppmodels.tables.cells import is_real
 
 _FEWEST_PAIRS = 15
 _MOST_ROWS = 5000
+_FEWEST_COPIES = 0.05  # as a share of the test rows
 # How much of the difference between two random rows' targets a leaking column leaves.
 _MOST_LEFT = {"classify": 0.02, "regress": 0.001}
 
@@ -24,6 +26,22 @@ def note_leaks(table: pd.DataFrame, target: Any, task: str) -> list[str]:
         "unless it will be known when you predict."
         for name, column in table.iloc[rows].items()
         if any(left(*_neighbours(column), y) <= _MOST_LEFT[task] for _, y in targets.items())
+    ]
+
+
+def note_copies(X: Any, y: NDArray[Any], splits: list[Split]) -> list[str]:
+    """Count the test rows that their fit has seen, inputs and target alike."""
+    if not isinstance(X, pd.DataFrame):
+        X = pd.Series([str(np.asarray(sequence).tolist()) for sequence in X])
+    inputs = pd.util.hash_pandas_object(X, index=False).to_numpy()
+    rows = pd.util.hash_pandas_object(pd.DataFrame(y).assign(inputs=inputs), index=False).to_numpy()
+    seen = np.concatenate([np.isin(rows[test], rows[training]) for training, test in splits])
+    if seen.mean() < _FEWEST_COPIES:
+        return []
+    return [
+        f"{seen.sum():,} of the {len(seen):,} test rows also occur among their training rows. If "
+        "they are copies, and not separate cases that happen to agree, drop them: they flatter "
+        "whichever method memorises most."
     ]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from html import escape
 from typing import Any
 
 import pandas as pd
@@ -34,6 +35,7 @@ class Ranking:
     """
 
     estimators: dict[str, Classifier | Regressor]
+    _assumption: str = ""
 
     @property
     def best(self) -> Classifier | Regressor:
@@ -53,11 +55,13 @@ class Ranking:
         )
 
     def __repr__(self) -> str:
-        return self.to_frame().sort_values("rank").to_string(float_format="{:.2f}".format)
+        table = self.to_frame().sort_values("rank").to_string(float_format="{:.2f}".format)
+        return f"{table}\n\n{self._assumption}".rstrip()
 
     def _repr_html_(self) -> str:
         table = self.to_frame().sort_values("rank").to_html(float_format="{:.2f}".format)
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'
+        note = f"<p>{escape(self._assumption)}</p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{note}</div>'
 
 
 def rank_by_evidence(
@@ -79,14 +83,16 @@ def rank_by_evidence(
 
     Args:
         processes: Such as `[Network(h) for h in (1, 2, 4, 8)]`, or a dict from labels to them.
-        task: "classify" or "regress". None decides from y, as `compare` does.
+        task: "classify" or "regress". None decides from y, as `compare` does, and says so.
         num_chains: The restarts of each fit.
         n_jobs: How many fits run at once, as in joblib.
     """
     named = _labelled(processes)
     check_count("seed", seed, 0)
+    assumption = ""
     if task is None:
-        task, _ = choose_task(check_targets(y, len(y), "training", vectors=True), named.values())
+        targets = check_targets(y, len(y), "training", vectors=True)
+        task, assumption = choose_task(targets, named.values())
     check_choice("task", task, _ESTIMATORS)
     kind = _ESTIMATORS[task]
     options: dict[str, Any] = {"num_chains": num_chains, "backend": backend, "random_state": seed}
@@ -96,7 +102,7 @@ def rank_by_evidence(
     with progress_bar("evidence", len(named), progress) as bar:
         tasks = [partial(estimator.fit, X, y) for estimator in estimators]
         fits = run_tasks(tasks, n_jobs, on_done=lambda index: bar.update())
-    return Ranking(dict(zip(named, fits, strict=True)))
+    return Ranking(dict(zip(named, fits, strict=True)), assumption)
 
 
 def _labelled(processes: Sequence[Process] | Mapping[Any, Process]) -> dict[str, Process]:
