@@ -2,7 +2,7 @@
 
 Each length runs in a fresh process, on one thread, in CPU time. "compile" is the making of the
 machine code. "build" is all of `pp.log_density`, which also evaluates the model in eager Pyro
-about ten times, to verify that code. "memory" is the workspace of one thread's gradients.
+eight times, to verify that code. "memory" is the workspace of one thread's gradients.
 """
 
 import time
