@@ -162,6 +162,8 @@ def test_a_regression_without_a_header_and_a_model_saved_from_python(seed):
         found = predictions(model, "new.txt")
         assert list(found) == ["prediction", "std", "lower", "upper"]
         np.testing.assert_allclose(found, expected, rtol=1e-8)
+    np.savetxt("new.txt", [[0.5, 0.5], [0.5, 500]])
+    assert "column '2', line 2: 500 is over 20" in ppmodels("predict", "model", "new.txt").stderr
 
 
 def test_sequences_are_predicted_in_the_order_of_the_file(seed):

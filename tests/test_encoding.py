@@ -12,6 +12,7 @@ import ppmodels as pp
 from ppmodels.comparison.inputs import check_table, encode_fold
 from ppmodels.comparison.leaks import note_leaks
 from ppmodels.estimators.encoding import encode, learn_encoding
+from ppmodels.estimators.targets import checked_target
 from ppmodels.tables.column_kinds import settle_columns
 
 quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
@@ -113,7 +114,7 @@ def test_categories_keep_their_meaning_whatever_their_later_dtype():
 
 
 def test_categories_past_the_commonest_share_one_input():
-    names = [f"shop {i}" for i in range(100)]
+    names = [f"shop {i}a" for i in range(100)]
     table = pd.DataFrame({"shop": names * 3 + names[:64]})
     with pytest.warns(DataConversionWarning, match="more than 64 categories"):
         x = encoder(table).x(table)
@@ -149,12 +150,16 @@ REMARKS = ["Nest was never seen with a full clutch."] * 30 + ["No blood was take
             for form in ("%Y-%m-%d", "%d/%m/%y", "%d.%m.%Y %H:%M", "%b %d, %Y", "%d-%b-%y", "%H:%d")
         ],
         ([*REMARKS, "It rained all day long.", "The bird left early.", "Lost"], "free text"),
+        *[
+            (DAYS.strftime(form), "dates or times")
+            for form in ("%d-%b", "%B %d", "%a %b %d %H:%M:%S %Y", "%Y-%b-%d", "%Y-W%d", "%d/%m")
+        ],
         (["same"] * 40, "one value"),
         ([np.nan] * 40, "no values"),
     ],
 )
 def test_columns_that_are_not_categories_are_dropped_with_a_warning(column, holds):
-    table = pd.DataFrame({"u": np.arange(40.0), "v": column})
+    table = pd.DataFrame({"u": np.arange(40.0) / 2, "v": column})
     with pytest.warns(DataConversionWarning, match=f"Dropped column 'v', which holds {holds}\\."):
         assert encoder(table).learnt.input_names == ["u"]
 
@@ -165,12 +170,53 @@ def test_columns_that_are_not_categories_are_dropped_with_a_warning(column, hold
         ["0-2", "3-5", "10-14", "40-49"],
         ["May", "June", "July", "None"],
         ["+", "-", "Na", "K"],
+        ["1 deck", "2 decks", "3 markers", "95 octane"],
         ["I agree with this", "I do not agree with this", "I have no view on it", "No"],
     ],
 )
 @silent
 def test_ordinary_categories_are_kept_without_remark(levels):
     assert len(encoder(pd.DataFrame({"v": levels * 10})).learnt.input_names) == 4
+
+
+def test_repeated_identifiers_are_dropped_or_pointed_out():
+    codes = np.repeat(range(20), 3)
+    names = [f"P{code:03}" for code in codes]
+    with pytest.warns(DataConversionWarning) as caught:
+        table = pd.DataFrame({"patient_id": names, "patient": names, "ward_id": codes})
+        assert set(encoder(table).learnt.input_columns) == {"patient", "ward_id"}
+    for name, warning in zip(table, caught, strict=True):
+        assert f"{name!r}" in str(warning.message)
+        assert "identifier" in str(warning.message)
+
+
+@silent
+def test_a_saved_index_is_dropped_and_other_row_counters_are_pointed_out(seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"Unnamed: 0": rng.permutation(90)[:30], "u": rng.normal(size=30)})
+    with pytest.warns(DataConversionWarning, match="'Unnamed: 0', which holds a saved index"):
+        assert encoder(table).learnt.input_names == ["u"]
+    with pytest.warns(DataConversionWarning, match="'case' counts the rows"):
+        assert encoder(table[["u"]].assign(case=range(30))).learnt.input_names == ["u", "case"]
+    assert encoder(table[["u"]].assign(index=table["u"])).learnt.input_names == ["u", "index"]
+    assert encoder(pd.DataFrame({"index": range(30)})).learnt.input_names == ["index"]
+    assert encoder(np.column_stack([range(30), table["u"]])).learnt.input_names == ["0", "1"]
+
+
+@silent
+def test_a_category_that_is_a_number_is_found_by_its_value():
+    table = pd.DataFrame({"dose": pd.Categorical([1.5, 2.0, 10])})
+    encoding, later = encoder(table), pd.DataFrame({"dose": ["1,50", "2.0", "1e1"]})
+    np.testing.assert_array_equal(encoding.x(later), encoding.x(table))
+    with pytest.warns(DataConversionWarning, match="not seen in training"):
+        encoder(pd.DataFrame({"dose": pd.Categorical(["01", "1"])})).x(later.assign(dose="1.0"))
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("Int64", "i"), ("boolean", "b"), ("bool", "b")])
+def test_nullable_labels_keep_their_type(dtype, kind):
+    y = pd.Series([1, 0, 1]).astype(dtype)
+    for given in (y, y.array, y.to_frame(), y.astype("category")):
+        assert checked_target(pp.Classifier(), given, 3, True).dtype.kind == kind
 
 
 def test_a_mistyped_number_is_an_error_but_a_recurring_level_is_a_note():

@@ -205,7 +205,7 @@ def test_a_doubt_is_settled_by_the_flag_that_its_message_names(content, message,
 def test_the_decimal_mark_is_shown_by_a_columns_own_cells_before_the_others():
     data = read("u;v;w;y\n1,5;1.5;7%;a\n1,234;1.234;12,5 %;b\n")
     assert values(data.X) == {"u": [1.5, 1.234], "v": [1.5, 1.234], "w": [0.07, 0.125]}
-    data = read("u;v;y\n1,5;1.234;a\n2;700;b\n")
+    data = read("u;v;y\n1,5;1.234;a\n2;700;b\n", decimal=",")
     assert data.X["v"].tolist() == [1234, 700]
     assert told(data, "thousands separators")
 
@@ -280,9 +280,12 @@ def test_test_labels_take_the_type_of_the_training_labels():
     assert read_test(write("u,y\n1,1\n2,2\n"), Reading(), training).y.tolist() == ["1", "2"]
 
 
-def for_prediction(training, content):
-    features = Features(training.numbers, training.texts, isinstance(training.X, list))
-    return read_later(write(content), Reading(), training.form, features)
+def for_prediction(training, content, **flags):
+    sequences = isinstance(training.X, list)
+    categories = [] if sequences else training.X[training.texts].to_numpy().ravel().astype(str)
+    features = Features(training.numbers, training.texts, sequences, categories=categories)
+    path = content if isinstance(content, Path) else write(content)
+    return read_later(path, Reading(**flags), training.form, features)
 
 
 def test_a_later_file_is_read_as_the_training_file_was():
@@ -314,6 +317,157 @@ def test_a_later_file_is_read_as_the_training_file_was():
 def test_prediction_loses_no_row_and_shifts_no_column(training, later, expected):
     training = read(training)
     assert list(values(for_prediction(training, later).X[training.numbers]).values()) == expected
+
+
+GRADES = "grade,a,b,y\nGood,5.5,3.75,1\nAverage,3.5,4.25,2\nGood,1.5,8.5,3\nAverage,2.5,1.5,5\n"
+COMMAS = GRADES.replace(",", ";").replace(".", ",")
+NAMES = "grade,a,b\n"
+UNITS = GRADES.replace("y\n", "y\n,kg,m/s,\n")
+PER_CENTS = GRADES.replace(".5,3", ".5%,3", 1).replace("3.5", "3%").replace("1.5,8", "1%,8")
+PER_CENTS = PER_CENTS.replace("2.5", "2%")
+BARE = "5.5,3.75,1\n3.5,4.25,2\n1.5,8.5,3\n"
+TOWNS = "home town,y\nNew York,a\nLos Angeles,b\n"
+
+
+def numbered(rows, line="{0},{0}.5,7\n"):
+    return "".join(line.format(row) for row in range(rows))
+
+
+@pytest.mark.parametrize(
+    ("training", "later", "flags", "expected"),
+    [
+        (COMMAS, NAMES + "Good,1.234,2.345\n", {}, [["Good", 1.234, 2.345]]),
+        (COMMAS, NAMES + "Good,1.234,2.345\n", {"decimal": ","}, [["Good", 1.234, 2.345]]),
+        (COMMAS, "Good;1,234;2,345\n", {}, [["Good", 1.234, 2.345]]),
+        (GRADES, "Good;1,234;2,345\n", {"decimal": ","}, [["Good", 1.234, 2.345]]),
+        (
+            GRADES,
+            NAMES + 'Good,"1,234",2\nGood,"1,200.5",2\n',
+            {},
+            [["Good", 1234, 2], ["Good", 1200.5, 2]],
+        ),
+        (GRADES, NAMES + "Good,1,2\nAverage,1,2\n", {}, [["Good", 1, 2], ["Average", 1, 2]]),
+        (
+            GRADES,
+            NAMES + "Good,1,2\nGood,3,4\nBad\n",
+            {},
+            [["Good", 1, 2], ["Good", 3, 4], ["Bad", None, None]],
+        ),
+        (GRADES, "a,b,grade\n1,2,Good\nTotal,2,\n", {}, [["Good", 1, 2]]),
+        (
+            GRADES,
+            NAMES + "Bad,x,x\n" + "Good,1,2\n" * 4,
+            {"missing": ["x"]},
+            [["Bad", None, None], *[["Good", 1, 2]] * 4],
+        ),
+        (
+            GRADES,
+            "Bad,x,x\n" + "Good,1,2\n" * 4,
+            {"missing": ["x"]},
+            [["Bad", None, None], *[["Good", 1, 2]] * 4],
+        ),
+        (GRADES, "Good\n" + "Good,1,2\n" * 2, {}, [["Good", None, None], *[["Good", 1, 2]] * 2]),
+        (UNITS, NAMES + ",kg,m/s\nGood,1,2\n", {}, [["Good", 1, 2]]),
+        (COMMAS, "Good;-999,0;-9,99e2\n", {"missing": ["-999"]}, [["Good", None, None]]),
+        (PER_CENTS, NAMES + "Good,50%,2\n", {}, [["Good", 0.5, 2]]),
+        (BARE, numbered(5), {}, [[row + 0.5, 7] for row in range(5)]),
+        (BARE, "id,a,b\n8,1.5,7\n", {}, [[1.5, 7]]),
+        (BARE, numbered(2, "{0},{0}.5,7,1\n"), {}, [[0.5, 7], [1.5, 7]]),
+        (numbered(4, "{0},{0}.5,{0}{0},1\n"), "1.5,7,1\n", {}, [[1.5, 7]]),
+        (numbered(6, "{0},{0}.5\n"), numbered(6, "{0},{0}.5\n"), {}, [[row] for row in range(6)]),
+        ("u,y\n1,a\n2,b\n", "u\n5\n\n6\n\n", {}, [[5], [None], [6]]),
+        ("u,y\n1,a\n2,b\n", "u\n1 200\n2 500\n", {}, [[1200], [2500]]),
+        ("u,y\n1,a\n2,b\n", "   u\n0  5\n1  6\n", {}, [[5], [6]]),
+        ("body mass,y\n1,a\n2,b\n", "body mass\n5.5\n", {}, [[5.5]]),
+        (TOWNS, "home town\nNew York\nSan Jose\n", {}, [["New York"], ["San Jose"]]),
+        (TOWNS, "New York\nLos Angeles\n", {"header": False}, [["New York"], ["Los Angeles"]]),
+    ],
+)
+def test_a_later_file_gives_each_of_its_rows_its_right_values(training, later, flags, expected):
+    training = read(training)
+    X = for_prediction(training, later, **flags).X[list(training.X)]
+    assert [list(row) for row in zip(*values(X).values(), strict=True)] == expected
+
+
+@pytest.mark.parametrize(
+    ("training", "later", "message"),
+    [
+        (GRADES, "grade;a;b\nGood;1,234;2,345\n", "'1,234' can be read in two ways. Add --decimal"),
+        (COMMAS, "grade\ta\tb\nGood\t1.234\t2\n", "'1.234' can be read in two ways"),
+        (COMMAS, NAMES + 'Good,"1,234",2.345\n', "'1,234' can be read in two ways"),
+        (GRADES, NAMES + "Bad,x,x\n" + "Good,1,2\n" * 4, "line 2: 'x' is not a number"),
+        (GRADES, "Good,x,x\n" + "Good,1,2\n" * 4, "Add --header or --no-header"),
+        (GRADES, "grade a b\nBad 1 2\nBad 3 2\nGood 4.O 2\n", "line 4: '4.O' is not a number"),
+        (PER_CENTS, NAMES + "Good,50,2\n", "'a', line 2: '50' has no % sign"),
+        (GRADES, NAMES + "Good,50%,2\n", "'a', line 2: '50%' is in per cents"),
+        (BARE, numbered(3), "may be an index or the first feature"),
+    ],
+)
+def test_a_later_file_that_could_give_a_wrong_number_is_refused(training, later, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        for_prediction(read(training), later)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\tb\ty\n5.6\t3,754\tp\n3.6\t4,442\tq\n", "'3,754' can be read in two ways"),
+        ("a;b;y\n1.125;4.127;p\n2.125;4,5;q\n3.125;8.479;p\n", "line 3: '4,5' has another"),
+        ('b,y\n412.127,p\n"400,5",q\n812.479,p\n', "line 3: '400,5' has another"),
+        (FRAME.rename(columns={"u": "body mass"}).to_string(), "name that holds a space"),
+        (FRAME.rename(columns={"v": "body mass"}).to_string(index=False), "holds a space"),
+        ("g a y\nBad 1 p\nBad 3 q\nBad 2 p\nBad 5 q\nGood 4.O p\n", "'4.O' is text among numbers"),
+    ],
+)
+def test_a_training_file_that_could_give_a_wrong_number_is_refused(content, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read(content)
+
+
+def test_a_workbooks_numbers_take_no_decimal_mark():
+    table = pd.DataFrame({"a": ["1,5", "2,5"], "b": [3.754, 4.442], "grade": ["Good", "Bad"]})
+    table.to_excel("data.xlsx", index=False)
+    path, expected = Path("data.xlsx"), {"a": [1.5, 2.5], "b": [3.754, 4.442]}
+    for flags in ({}, {"decimal": ","}):
+        assert values(read_training(path, Reading(**flags)).X) == expected
+    assert values(for_prediction(read(COMMAS), path).X[["a", "b"]]) == expected
+
+
+@pytest.mark.parametrize(
+    ("last", "rows"),
+    [("Mean,0.5,7,4", 5), ("Total,13,18,11", 4), ("Mean,3.3,4.5,2.75", 4), ("Total,1,2,", 4)],
+)
+def test_a_row_is_a_total_only_if_its_numbers_or_its_target_say_so(last, rows):
+    assert len(read(GRADES + last).y) == rows
+    assert len(read(COMMAS + last.replace(",", ";").replace(".", ",")).y) == rows
+
+
+def test_gaps_are_matched_by_value_and_their_spellings_are_told():
+    data = read("u,y\n-999.0,EU\n2,NA\n3,AS\n4,EU\n", missing=["-999", "-99"])
+    assert values(data.X) == {"u": [None, 3, 4]}
+    assert [n for n in data.notes if "No cell" in n] == ["No cell matches --missing '-99'."]
+    assert told(data, "'NA' was taken as missing. If it is a class, add --categorical 'y'")
+
+
+def test_numbers_far_from_those_of_training_are_pointed_out():
+    later = read_test(write(GRADES.replace("3.5", "3500"), "test.csv"), Reading(), read(GRADES))
+    (note,) = later.notes
+    assert "column 'a', line 3: 3500 is over 20 standard deviations" in note
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "kept"),
+    [
+        ("sample,u,y", "{0},{0}.5,a", ["u"]),
+        ("plant,u,y", "{0},{0}.5,a", ["u"]),
+        ("c,,u,y", "{0}.25,{0},{0}.5,a", ["c", "u"]),
+        ("time (s),u,y", "{0},{0}.5,a", ["time (s)", "u"]),
+        ("sample,y", "{0},a", ["sample"]),
+        (",sample,y", "{0},{0},a", ["sample"]),
+    ],
+)
+def test_an_index_is_dropped_but_not_a_time_or_a_lone_feature(header, line, kept):
+    assert list(read(f"{header}\n" + numbered(12, line + "\n")).X) == kept
 
 
 def sequences(content, **flags):

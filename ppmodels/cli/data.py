@@ -1,6 +1,6 @@
 """The data of a command: a training file, and later files that are read just as it was."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import pandas as pd
 from ppmodels.cli.labels import drop_unlabelled, read_target_like
 from ppmodels.cli.long_form import gather, label_sequences, order_steps, read_long_form
 from ppmodels.cli.reading import Form, Reading
-from ppmodels.cli.rows import Data, read_rows, typed_rows
+from ppmodels.cli.rows import Data, note_far_numbers, read_rows, typed_rows
 from ppmodels.cli.table import is_long_form, naming, read_again, read_table
 from ppmodels.tables.cells import listed, match_categories
 
@@ -21,6 +21,8 @@ class Features(NamedTuple):
     texts: list[str]
     sequences: bool
     symbols: Sequence[str] = ()
+    categories: Sequence[str] = ()  # of all the columns together
+    spreads: Mapping[str, tuple[float, float]] = {}  # each number's mean and standard deviation
 
 
 class Later(NamedTuple):
@@ -42,8 +44,10 @@ def read_training(path: Path, reading: Reading) -> Data:
 
 def read_test(path: Path, reading: Reading, training: Data) -> Later:
     sequences = isinstance(training.X, list)
-    symbols = pd.concat(training.X).iloc[:, 0].unique() if sequences and training.texts else ()
-    features = Features(training.numbers, training.texts, sequences, symbols)
+    rows = pd.concat(training.X) if sequences else training.X
+    symbols = rows.iloc[:, 0].unique() if sequences and training.texts else ()
+    spreads = {name: (rows[name].mean(), rows[name].std()) for name in training.numbers}
+    features = Features(training.numbers, training.texts, sequences, symbols, spreads=spreads)
     return read_later(path, reading, training.form, features, training.y)
 
 
@@ -57,8 +61,9 @@ def read_later(
     if labels is not None:
         (texts if labels.dtype == object else numbers).append(target)
     with naming(path):
-        cells, notes = read_again(path, reading, form, numbers, texts)
+        cells, notes = read_again(path, reading, form, numbers, texts, features.categories)
         X = typed_rows(cells[features.numbers + features.texts], features.numbers)
+        notes += note_far_numbers(X, features.spreads)
         y = None if labels is None else read_target_like(cells[target], labels)
         if not features.sequences:
             if y is not None:

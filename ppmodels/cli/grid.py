@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from collections import Counter
+from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from ppmodels import limits
-from ppmodels.tables.cells import as_text, listed
+from ppmodels.cli.notation import Stored, looks_numeric
+from ppmodels.tables.cells import as_text, listed, loosely
 
 _SEPARATORS = "\t;|,"  # in a tie the first wins, since a comma may be a decimal mark
 _SAMPLED_LINES = 200
@@ -23,26 +25,31 @@ _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", "
 
 
 class Grid(NamedTuple):
-    cells: pd.DataFrame  # stripped text, indexed by line, with no blank lines
+    cells: pd.DataFrame  # stripped text, indexed by line; no blank lines, but in a lone column
     widths: pd.Series  # how many cells each line was written with
     separator: str | None  # None for a workbook
     notes: list[str]
+    top: Sequence[str] = ()  # the first lines of a text file, as they were written
+
+
+class Lone(NamedTuple):
+    """The one column that a model takes, which a file may hold with no separator at all."""
+
+    texts: Collection[str]  # its name and its categories
+    decimal_commas: bool
 
 
 def read_grid(
-    path: Path, encoding: str, sheet: str | None, *, limited: bool, lone_commas: bool = False
+    path: Path, encoding: str, sheet: str | None, *, limited: bool, lone: Lone | None = None
 ) -> Grid:
-    """If `limited`, a table that is too large to fit is refused before it is parsed.
-
-    With `lone_commas`, lines such as 1,5 are one column of numbers and not two.
-    """
+    """If `limited`, a table that is too large to fit is refused before it is parsed."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"{path.suffix} files cannot be read. Save it as CSV or xlsx.")
     try:
         if path.suffix.lower() in _WORKBOOKS:
             grid = _read_workbook(path, sheet)
         else:
-            grid = _read_text(_decoded(path, encoding, limited), limited, lone_commas)
+            grid = _read_text(_decoded(path, encoding, limited), limited, lone)
     except OSError as error:
         raise ValueError(f"It cannot be read: {error.strerror or error}.") from error
     if not (grid.cells != "").any(axis=None):
@@ -73,13 +80,16 @@ def _not_text(encoding: str) -> str:
     )
 
 
-def _read_text(text: str, limited: bool, lone_commas: bool) -> Grid:
-    sample = [line for line in text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES] if line.strip()]
+def _read_text(text: str, limited: bool, lone: Lone | None) -> Grid:
+    top = text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
+    sample = [line for line in top if line.strip()]
     if not sample:
         raise ValueError("The file is empty.")
     dialect: dict[str, Any] = {"quotechar": _quote(sample), "skipinitialspace": True}
     separator, width = _separator(sample, dialect)
-    if lone_commas and not any(map(_holds_separator, sample)) and separator == ",":
+    if lone and separator == " " and _is_one_column(sample, lone):
+        separator, width = ",", 1
+    if lone and lone.decimal_commas and separator == "," and not any(map(_holds_separator, sample)):
         separator, width = ";", 1
     if limited and text.count(separator) > limits.MAX_VALUES and separator != " ":
         limits.check_table(text.count("\n"), width)
@@ -111,8 +121,22 @@ def _read_text(text: str, limited: bool, lone_commas: bool) -> Grid:
         for row in np.flatnonzero(ends > lines)[:1]
     ]
     cells = _stripped(cells)
-    written = (widths > 1) | (cells[0] != "").to_numpy() | ((widths == 1) & (width == 1))
-    return Grid(cells[written], pd.Series(widths, lines)[written], separator, notes)
+    written = (widths > 1) | (cells[0] != "").to_numpy()
+    if width == 1:  # a spreadsheet writes a lone column's empty cell as a blank line
+        written = np.arange(len(widths)) <= np.flatnonzero(widths).max(initial=0)
+        widths = np.maximum(widths, 1)
+    return Grid(cells[written], pd.Series(widths, lines)[written], separator, notes, top)
+
+
+def _is_one_column(sample: list[str], lone: Lone) -> bool:
+    """Whether the spaces are within the cells, as a line that is the name or a category shows."""
+    texts = {loosely(text) for text in lone.texts}
+    known = [loosely(line.strip().strip('"')) in texts for line in sample]
+    below = [line.strip() for line in sample[1:]]
+    is_indexed = all(re.match(r'("[^"]*"|\d+)\s+\S', line) for line in below) and not (
+        any(known[1:]) or all(map(looks_numeric, below))
+    )
+    return any(known) and not is_indexed
 
 
 def _quote(sample: list[str]) -> str:
@@ -175,6 +199,9 @@ def _read_workbook(path: Path, sheet: str | None) -> Grid:
     others = [other for other in filled if other != name]
     notes = [f"Read the sheet {name!r}, and not {listed(others)} (see --sheet)."] * bool(others)
     cells = _stripped(sheets[name].apply(lambda column: as_text(column.map(_truth)).fillna("")))
+    is_number = sheets[name].map(lambda value: type(value) in (int, float)).to_numpy(bool)
+    stored = np.frompyfunc(Stored, 1, 1)(cells.to_numpy())
+    cells = pd.DataFrame(np.where(is_number, stored, cells.to_numpy()), dtype=object)
     cells = cells.set_axis(pd.RangeIndex(1, len(cells) + 1, name="row"))
     return Grid(cells, pd.Series(cells.shape[1], cells.index), None, notes)
 

@@ -50,10 +50,12 @@ def has_header(rows: pd.DataFrame) -> bool:
         column.nunique() <= len(column) / 2 and not (column == first[column.name]).any()
         for column in texts
     )
+    if not numbers and not words and (first[numeric] != "").any():
+        return False  # gaps such as NA, over numbers
     if not numbers:
-        if words or not recurring or novel > recurring:
+        if not recurring or novel > recurring or (words and novel == recurring):
             return True
-        if recurring > novel:
+        if recurring > novel and not words:
             return False
     elif words > len(numbers) or (words and novel > recurring):
         return True

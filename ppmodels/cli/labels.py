@@ -27,12 +27,24 @@ def read_target(column: pd.Series, task: str | None, verbatim: bool) -> tuple[pd
         require_numbers(column, problem)
     whole = (numbers.dropna() % 1 == 0).all()
     if not words.any() and not (whole and is_coded.any()):
-        return require_numbers(column, "is not a number"), []
+        notes = _note_gaps(column, numbers) if whole or task == "classify" else []
+        return require_numbers(column, "is not a number"), notes
     labels, groups = merge_spellings(column.mask(column.isin(GAPS)))
-    return labels, [
+    return labels, _note_gaps(column, labels) + [
         f"Labels {listed(names)} were taken as one class. To keep them apart, add --categorical "
         f"{column.name!r}."
         for names in groups[:5]
+    ]
+
+
+def _note_gaps(column: pd.Series, labels: pd.Series) -> list[str]:
+    """A class may be spelt like a gap, as North America is."""
+    spellings = column[labels.isna() & (column != "")].unique()
+    if not len(spellings):
+        return []
+    return [
+        f"In the target, {listed(spellings)} was taken as missing. If it is a class, add "
+        f"--categorical {column.name!r}."
     ]
 
 

@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ppmodels.cli.grid import Grid
-from ppmodels.cli.header import are_row_names, has_header, is_heading, is_word, numeric_columns
-from ppmodels.cli.notation import looks_numeric
+from ppmodels.cli.header import are_row_names, has_header, is_word, numeric_columns
+from ppmodels.cli.remarks import TOTAL, find_remarks, gives_units, shares_text
 from ppmodels.cli.titles import MOST_TITLE_LINES, count_titles
 from ppmodels.tables.cells import listed, loosely
-
-_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
@@ -21,35 +19,49 @@ class Layout(NamedTuple):
     named: bool  # if not, the names are the columns' numbers, from 1
     unnamed: list[str]  # columns that the header leaves out, which go by their numbers
     notes: list[str]
+    units: Sequence[str] = ()  # the cells of a row of units that was skipped
 
 
 def find_table(
     grid: Grid,
     header: bool | None,
+    missing: Sequence[str],
     expected: Sequence[str] | None = None,
     *,
     every_row: bool = False,
+    units: Sequence[str] = (),
 ) -> Layout:
     """A row that holds most of the `expected` names is the header. They are None in training.
 
-    With `every_row`, a row of empty cells stays, so that results line up with the file.
+    With `every_row`, whatever could be data stays, even a row of empty cells, so that results line
+    up with the file. `units` are those that training skipped.
     """
     notes = list(grid.notes)
-    filled = grid.cells[(grid.cells != "").any(axis=1)]
-    start = _row_of_names(filled, expected) if expected and header is not False else None
+    written = grid.cells[(grid.cells != "").any(axis=1)]
+    # A row of the user's words for a gap must not look like a heading.
+    words = [text for text in missing if is_word(text)]
+    filled = written.mask(written.isin(words), "NA") if words else written
+    start = _row_of_names(written, expected) if expected and header is not False else None
     if start is None:
         start = count_titles(filled, grid, every_row)
+        numeric = numeric_columns(filled) if start else []
+        while every_row and start and shares_text(filled, filled.index[start - 1], numeric):
+            start -= 1
     else:
         header = True
     if start:
         notes.append(f"Skipped {_lines(filled[:start])}, above the table.")
     rows = filled[start:]
     named = has_header(rows) if header is None else header
-    names, body = (rows.iloc[0], rows[1:]) if named else (None, rows)
-    remarks = _remarks(body, names, grid, every_row)
+    names, body = (written.iloc[start], rows[1:]) if named else (None, rows)
+    remarks = find_remarks(body, rows.iloc[0] if named else None, grid, every_row)
+    has_units = named and len(body) > 1 and gives_units(body, units if every_row else None)
+    if has_units:
+        remarks.iloc[0], units = True, [str(cell) for cell in body.iloc[0] if cell]
     if remarks.any():
         notes.append(f"Skipped {_lines(body[remarks])}: a comment, total or further heading.")
-    body = body[~remarks]
+    body = written.loc[body.index[~remarks]]
+    notes += _note_total(body)
     if every_row:
         blank = grid.cells.index.difference(filled.index)
         first = rows.index[0] if named or start else 0
@@ -57,9 +69,11 @@ def find_table(
     if body.empty:
         raise ValueError("There are no rows below the header.")
     if names is not None:
-        names = _aligned(names, grid.widths, body)
+        names = _aligned(names, grid, body)
+        if grid.separator == " ":
+            _refuse_split_names(names, body, grid)
     notes += _check_widths(body, names, grid)
-    return _named(body, names, notes, trim=expected is None)
+    return _named(body, names, notes, trim=expected is None)._replace(units=units)
 
 
 def _row_of_names(rows: pd.DataFrame, expected: Sequence[str]) -> int | None:
@@ -68,43 +82,40 @@ def _row_of_names(rows: pd.DataFrame, expected: Sequence[str]) -> int | None:
     return int(np.argmax(found)) if max(found) > len(wanted) / 2 else None
 
 
-def _remarks(body: pd.DataFrame, names: pd.Series | None, grid: Grid, every_row: bool) -> pd.Series:
-    """Which rows below the header are not data."""
-    if body.shape[1] == 1 or body.empty:
-        return pd.Series(False, body.index)
-    used = (body != "").any()
-    first, counts = body[used.idxmax()], (body != "").sum(axis=1)
-    numeric, width = numeric_columns(body), grid.widths[body.index].median()
-    remarks = first.str.startswith("#") & (grid.widths[body.index] != width)
-    if names is not None and numeric and is_heading(names, numeric):
-        remarks |= (body == names).all(axis=1)
-        remarks.iloc[0] |= len(body) > 3 and _gives_units(body.iloc[0], numeric, every_row)
-    for line in body.index[:0:-1][:MOST_TITLE_LINES]:
-        is_short = grid.widths[line] < width or (first.name in numeric and " " in first[line])
-        is_lone = counts[line] == 1 < counts.median() and (is_short or not every_row)
-        is_total = _TOTAL.fullmatch(first[line]) and (first == first[line]).sum() == 1
-        is_prose = grid.separator == " " and any(map(is_word, body.loc[line, numeric[:1]]))
-        if not (is_word(first[line]) and (is_lone or is_total or (is_prose and numeric))):
-            break
-        remarks[line] = True
-    return remarks
+def _note_total(body: pd.DataFrame) -> list[str]:
+    if body.empty:
+        return []
+    first = body[(body.iloc[-1] != "").idxmax()]
+    if not TOTAL.fullmatch(first.iloc[-1]) or (first == first.iloc[-1]).sum() > 1:
+        return []
+    return [f"{_lines(body[-1:]).capitalize()} was not taken for a total. If it is one, remove it."]
 
 
-def _gives_units(row: pd.Series, numeric: list[int], every_row: bool) -> bool:
-    """Whether a row has words or dashes wherever the rows below have numbers."""
-    words = sum(is_word(cell) or (cell == "-" and not every_row) for cell in row[numeric])
-    return words >= max(2, len(numeric) / 2) and not any(map(looks_numeric, row[numeric]))
-
-
-def _aligned(names: pd.Series, widths: pd.Series, body: pd.DataFrame) -> pd.Series:
+def _aligned(names: pd.Series, grid: Grid, body: pd.DataFrame) -> pd.Series:
     """The header over its columns: R leaves out the row names' cell, and NumPy adds a #."""
+    widths = grid.widths
     width, surplus = widths[names.name], body.iloc[:, min(widths[names.name], body.shape[1] - 1)]
     if names[0] == "#" and (widths[body.index] == width - 1).all():
         return names.shift(-1, fill_value="")
-    is_short = width > 1 and (widths[body.index] == width + 1).all()
+    is_short = (width > 1 or grid.separator == " ") and (widths[body.index] == width + 1).all()
     if is_short and (surplus != "").any() and are_row_names(body[0]):
         return names.shift(1, fill_value="")
     return names.str.removeprefix("# ")
+
+
+def _refuse_split_names(names: pd.Series, body: pd.DataFrame, grid: Grid) -> None:
+    """Between spaces, a name of two words moves the later names over the wrong columns."""
+    is_split = (names != "").sum() > grid.widths[body.index].max()
+    lines = [grid.top[n - 1].rstrip() for n in (names.name, *body.index) if n <= len(grid.top)]
+    if len(lines) > 1 and names[0] != "" and len(set(map(len, lines))) == 1:
+        # In aligned text, an index with no name above it can make up for the extra word.
+        indent = len(lines[0]) - len(lines[0].lstrip())
+        is_split |= all(re.match(r"\s*\S+\s", line[:indent]) for line in lines[1:])
+    if is_split:
+        raise ValueError(
+            f"Line {names.name} has more names than there are columns below them. Spaces separate "
+            "the cells, so quote any name that holds a space, or save the table as CSV."
+        )
 
 
 def _check_widths(body: pd.DataFrame, names: pd.Series | None, grid: Grid) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -22,7 +23,20 @@ _DIGITS = {
 _NOT_PLAIN = re.compile(r"[^-+\d.eE\n]|-$", re.MULTILINE)
 _SAMPLED_CELLS = 2000
 _GROUPED = "thousands separators (see --decimal)"
+_PER_CENTS = "per cents as fractions"
 _TWO_WAYS = "can be read in two ways. Add --decimal point or --decimal comma"
+_OTHER = {".": ",", ",": "."}
+
+
+class Stored(str):
+    """A number that a workbook holds as a number, so that no decimal mark applies to it."""
+
+
+class Plain(NamedTuple):
+    cells: pd.DataFrame
+    decimal: str | None  # the mark of the whole file, if it has one
+    per_cents: list[str]  # the columns that were written with %
+    notes: list[str]
 
 
 def looks_numeric(cell: str) -> bool:
@@ -31,33 +45,45 @@ def looks_numeric(cell: str) -> bool:
 
 def plain_numbers(
     cells: pd.DataFrame, separator: str | None, decimal: str | None, usual: str | None
-) -> tuple[pd.DataFrame, str | None, list[str]]:
-    """Rewrite the columns of numbers as Python writes them. Also the decimal mark, and notes.
+) -> Plain:
+    """Rewrite the columns of numbers as Python writes them.
 
     "1,234" can be read two ways. The mark is `decimal` if given, or else what the column's other
-    cells show, or else the other columns, or else `usual`.
+    cells show, or else the other columns, or else `usual`. Only `decimal`, or a cell such as
+    "1,200.5" in the same column, can make it thousands.
     """
-    shown = {name: _marks_shown(column) for name, column in cells.items()}
+    written = cells if separator else cells.mask(cells.map(lambda c: isinstance(c, Stored)), "0")
+    shown = {name: _marks_shown(column, separator) for name, column in written.items()}
     numeric = {name: marks for name, marks in shown.items() if marks is not None}
     everywhere = sum(numeric.values(), Counter[str]())
+    notes = []
+    if decimal == separator == "," and everywhere and not _holds(written[list(numeric)], ","):
+        decimal = "."  # the flag also applies to the other file of a comparison
+        notes.append("Read decimal points, since the file's commas only separate its cells.")
     agreed: list[str | None] = [*everywhere] or [usual]
     common = decimal or (agreed[0] if len(agreed) == 1 else None)
     # "1.234" is in doubt only among signs of decimal commas; "1,234" always is.
-    safe_point = separator != ";" and "," not in everywhere
+    unsafe = ",." if separator == ";" or "," in everywhere else ","
     rewritten, changes = dict(cells.items()), dict[str, list[str]]()
-    for name, marks in numeric.items():
-        column = cells[name]
+    # A stray mark is looked for first, since it puts the other columns in doubt.
+    for name in sorted(numeric, key=lambda name: not numeric[name]):
+        column, marks = written[name], numeric[name]
         mark = decimal or max(marks, key=marks.__getitem__, default=common)
-        if mark is None or (len(marks) > 1 and not decimal):
-            doubtful = map_distinct(column, lambda cs: [_is_ambiguous(c, safe_point) for c in cs])
-            refuse_cells(column, doubtful.astype(bool), _TWO_WAYS)
-        rewritten[name], found = _rewritten(column, mark or ".")
-        if _GROUPED in found and not decimal:
-            _refuse_slips(column, rewritten[name])
+        if not decimal:
+            for sign in _OTHER[mark] if mark else unsafe:
+                _refuse_thousands(column, sign)
+        numbers, found = _rewritten(column, mark or ".")
+        rewritten[name] = numbers if separator else numbers.where(column != "0", cells[name])
         for change in found:
             changes.setdefault(change, []).append(name)
-    notes = [f"Read {change} in {listed(names)}." for change, names in changes.items()]
-    return pd.DataFrame(rewritten, cells.index, dtype=object), common, notes
+    notes += [f"Read {change} in {listed(names)}." for change, names in changes.items()]
+    table = pd.DataFrame(rewritten, cells.index, dtype=object)
+    return Plain(table, common, changes.get(_PER_CENTS, []), notes)
+
+
+def with_mark(cell: str, mark: str) -> str:
+    """The cell as Python writes a number, if it is one under this decimal mark."""
+    return _rewrite(cell, mark, set(), set())
 
 
 def _marks(cell: str) -> list[str]:
@@ -66,20 +92,30 @@ def _marks(cell: str) -> list[str]:
     return [mark for mark in _DIGITS if written and _DIGITS[mark].fullmatch(written["digits"])]
 
 
-def _is_ambiguous(cell: str, safe_point: bool) -> bool:
-    return ("," in cell or ("." in cell and not safe_point)) and len(_marks(cell)) == 2
+def _holds(cells: pd.DataFrame | pd.Series, sign: str) -> bool:
+    return sign in "".join(cells.to_numpy().ravel())
 
 
-def _refuse_slips(column: pd.Series, rewritten: pd.Series) -> None:
-    """Among small numbers, 1,234 is as likely to have the wrong mark as to be thousands."""
-    sizes = read_numbers(rewritten)[0].abs()
-    ambiguous = map_distinct(column, lambda cells: [_is_ambiguous(cell, False) for cell in cells])
-    doubtful = ambiguous.astype(bool) & (sizes >= 1000)
-    if sizes[~doubtful].max() < 100:
-        refuse_cells(column, doubtful, _TWO_WAYS)
+def _refuse_thousands(column: pd.Series, sign: str) -> None:
+    """Refuse a cell in which `sign` may group thousands, unless the column proves that it does."""
+    if not _holds(column, sign):
+        return
+    marks = map_distinct(column, lambda cells: ["".join(_marks(cell)) for cell in cells])
+    signed, other = column.str.contains(sign, regex=False), _OTHER[sign]
+    doubtful = signed & (marks.str.len() == 2)
+    if not doubtful.any() or ((signed & (marks == other)).any() and not (marks == sign).any()):
+        return
+    strays = ~signed & (marks == other)
+    if strays.sum() < doubtful.sum():
+        problem = (
+            f"has another decimal mark than {column[doubtful].iloc[0]!r}. Correct it or, if that "
+            f"is thousands, add --decimal {'point' if other == '.' else 'comma'}"
+        )
+        refuse_cells(column, strays, problem)
+    refuse_cells(column, doubtful, _TWO_WAYS)
 
 
-def _marks_shown(column: pd.Series) -> Counter[str] | None:
+def _marks_shown(column: pd.Series, separator: str | None) -> Counter[str] | None:
     """How many cells can be read with one mark only. None if the column is not mostly numbers."""
     sample = column.iloc[:: 1 + len(column) // _SAMPLED_CELLS]
     marks = [_marks(cell) for cell in sample]
@@ -88,7 +124,10 @@ def _marks_shown(column: pd.Series) -> Counter[str] | None:
     )
     if words > sum(map(bool, marks)):
         return None
-    return Counter(found[0] for found in marks if len(found) == 1)
+    shown = Counter(found[0] for found in marks if len(found) == 1)
+    if separator == "," and not shown and _holds(column, ".") and not _holds(column, ","):
+        return Counter(".")
+    return shown
 
 
 def _rewritten(column: pd.Series, mark: str) -> tuple[pd.Series, list[str]]:
@@ -96,28 +135,29 @@ def _rewritten(column: pd.Series, mark: str) -> tuple[pd.Series, list[str]]:
         return column, []
     units: set[str] = set()
     changes: set[str] = set()
-
-    def rewrite(cell: str) -> str:
-        written = _WRITTEN.fullmatch(cell) if len(cell) < 100 else None
-        if not written or not (digits := _DIGITS[mark].fullmatch(written["digits"])):
-            return cell
-        whole = re.sub(r"\D", "", digits["whole"])
-        if whole != digits["whole"]:
-            changes.add(_GROUPED)
-        if mark == "," and digits["fraction"]:
-            changes.add("decimal commas")
-        units.add(unit := written["before"] + written["after"])
-        signs = written["sign"] + written["late_sign"] + written["last_sign"]
-        sign = "-" * len(signs.replace("+", ""))
-        fraction = f".{digits['fraction']}" if digits["fraction"] else ""
-        percent = "e-2" if unit == "%" else ""
-        return sign + whole + fraction + written["exponent"] + percent
-
-    numbers = map_distinct(column, lambda cells: [rewrite(cell) for cell in cells])
+    numbers = map_distinct(column, lambda cs: [_rewrite(c, mark, units, changes) for c in cs])
     if len(units - {""}) > 1 or units == {"", "%"}:
         unit = max(units, key=lambda unit: (bool(unit), unit))
         problem = "is in other units than some of the column. Write them all alike"
         refuse_cells(column, column.str.contains(unit, regex=False), problem)
     if "%" in units:
-        changes.add("per cents as fractions")
+        changes.add(_PER_CENTS)
     return numbers, sorted(changes)
+
+
+def _rewrite(cell: str, mark: str, units: set[str], changes: set[str]) -> str:
+    """The cell written plainly. Its unit, and what was changed, are added to the sets."""
+    written = _WRITTEN.fullmatch(cell) if len(cell) < 100 else None
+    if not written or not (digits := _DIGITS[mark].fullmatch(written["digits"])):
+        return cell
+    whole = re.sub(r"\D", "", digits["whole"])
+    if whole != digits["whole"]:
+        changes.add(_GROUPED)
+    if mark == "," and digits["fraction"]:
+        changes.add("decimal commas")
+    units.add(unit := written["before"] + written["after"])
+    signs = written["sign"] + written["late_sign"] + written["last_sign"]
+    sign = "-" * len(signs.replace("+", ""))
+    fraction = f".{digits['fraction']}" if digits["fraction"] else ""
+    percent = "e-2" if unit == "%" else ""
+    return sign + whole + fraction + written["exponent"] + percent

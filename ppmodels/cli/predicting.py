@@ -22,6 +22,7 @@ def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
     estimator = load(model)
     encoding, notes = estimator._encoding, read_notes(model)
     features, form = _features(encoding)
+    features = features._replace(spreads=_spreads(encoding, features.numbers))
     later = read_later(path, reading, Form(**notes["file"]) if "file" in notes else form, features)
     X = later.X
     things = "sequences" if features.sequences else "rows"
@@ -54,7 +55,21 @@ def _features(encoding: Any) -> tuple[Features, Form]:
     )
     names = [column.name for column in encoding.columns]
     named = encoding.named and names != [str(i) for i in range(len(names))]
-    return Features(numbers, texts, False), Form([*names, ""], named, "")
+    categories = [text for column in encoding.columns for text in column.categories]
+    return Features(numbers, texts, False, categories=categories), Form([*names, ""], named, "")
+
+
+def _spreads(encoding: Any, numbers: list[str]) -> dict[str, tuple[float, float]]:
+    """The mean and standard deviation in training of each number that varied."""
+    if (scaling := encoding.scaling) is None:
+        return {}
+    columns = encoding.input_columns
+    inputs = {name: columns.index(name) for name in numbers}
+    return {
+        name: (float(scaling.mean[i]), float(scaling.scale[i]))
+        for name, i in inputs.items()
+        if not scaling.constant[i]
+    }
 
 
 def _classes(classifier: Any, X: Any) -> pd.DataFrame:

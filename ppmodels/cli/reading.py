@@ -29,3 +29,6 @@ class Form(NamedTuple):
     target: str | None
     decimal: str | None = None
     missing: Sequence[str] = ()
+    per_cents: Sequence[str] = ()  # the columns that were written with %
+    units: Sequence[str] = ()  # the cells of the row of units
+    counted: bool = False  # whether the first column counted the rows

@@ -1,6 +1,7 @@
 """A table whose rows are the cases, as features and a target."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -8,11 +9,12 @@ import pandas as pd
 from ppmodels.cli.labels import drop_unlabelled, read_target
 from ppmodels.cli.reading import Form, Reading
 from ppmodels.cli.table import Table
-from ppmodels.tables.cells import is_real, require_numbers
+from ppmodels.tables.cells import is_real, listed, require_numbers
 from ppmodels.tables.column_kinds import settle_columns
 
 _REMEDY = "add --categorical {name}"
 _GAP_REMEDY = "name it with --missing"
+_FAR = 20  # standard deviations
 _DATE_NAME = re.compile(r"(.*[ _])?(date|timestamp)([ _].*)?", re.IGNORECASE)
 
 
@@ -64,6 +66,20 @@ def typed_rows(cells: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
             for name, column in cells.items()
         }
     )
+
+
+def note_far_numbers(X: pd.DataFrame, spreads: Mapping[str, tuple[float, float]]) -> list[str]:
+    """Point out numbers so far from those of training that their units may differ."""
+    notes = []
+    for name, (mean, deviation) in spreads.items():
+        far = X[name][(X[name] - mean).abs() > _FAR * deviation]
+        if deviation > 0 and len(far):
+            notes.append(
+                f"Warning: column {name!r}, {X.index.name} {listed(far.index.tolist())}: "
+                f"{far.iloc[0]:g} is over {_FAR} standard deviations from the training mean, "
+                f"{mean:.4g}. Check its units and its decimal mark."
+            )
+    return notes
 
 
 def _coded(cells: pd.Series, numbers: pd.Series, is_first: bool) -> str | None:

@@ -1,23 +1,21 @@
 """Read a file's columns by name, for training or as a fit has read them before."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
-from ppmodels.cli.grid import read_grid
-from ppmodels.cli.layout import Layout, find_table
-from ppmodels.cli.notation import plain_numbers
+from ppmodels.cli.grid import Lone, read_grid
+from ppmodels.cli.layout import find_table
+from ppmodels.cli.notation import Plain, plain_numbers, with_mark
+from ppmodels.cli.positions import by_position
 from ppmodels.cli.reading import Form, Reading
-from ppmodels.tables.cells import listed, loosely, read_numbers
-from ppmodels.tables.column_kinds import ID_NAME
+from ppmodels.cli.row_labels import counts_from_start, find_row_labels
+from ppmodels.tables.cells import listed, loosely, read_numbers, refuse_cells
 
 SEQUENCE_KEYS = ("sequence", "step")
-_INDEX_NAME = re.compile(r"(?i:#|idx|index|level_0|no\.?|row[ _.]?(names?|num|number)?|obs)|X")
-_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|\.\.\.1")
 
 
 class Table(NamedTuple):
@@ -39,7 +37,7 @@ def naming(path: Path) -> Iterator[None]:
 
 def read_table(path: Path, reading: Reading) -> Table:
     grid = read_grid(path, reading.encoding, reading.sheet, limited=True)
-    layout = find_table(grid, reading.header)
+    layout = find_table(grid, reading.header, reading.missing)
     cells, notes = _with_keys(layout.cells), layout.notes
     if cells.shape[1] == 1:
         raise ValueError(
@@ -54,38 +52,63 @@ def read_table(path: Path, reading: Reading) -> Table:
     features = [name for name in cells if name not in (target, *drop, *categorical)]
     if is_long_form(cells):
         features = [name for name in features if name not in SEQUENCE_KEYS]
-    labels = [name for name in features if _labels_rows(cells[name], layout, len(features))]
+    declared = set(categorical) - {target, *drop}
+    labels = find_row_labels(layout._replace(cells=cells), features, len(declared))
     notes += [
-        f"Dropped column {name!r}, which labels the rows. If it is a measurement, name it so."
+        f"Dropped column {name!r}, which labels the rows. If it is a measurement, give it a name "
+        "such as 'time'."
         for name in labels
     ]
     kept = cells.drop(columns=drop + labels)
     verbatim = [*categorical, *["sequence"] * is_long_form(cells)]
-    kept, decimal, remarks = _plain(kept, verbatim, grid.separator, reading, None)
-    form = Form(list(cells.columns), layout.named, target, decimal, reading.missing)
-    return Table(kept, form, categorical, list(dict.fromkeys(drop + labels)), notes + remarks)
+    plain, unmatched = _plain(kept, verbatim, grid.separator, reading, None)
+    notes += plain.notes + [f"No cell matches --missing {text!r}." for text in unmatched]
+    form = Form(
+        list(cells.columns),
+        layout.named,
+        target,
+        plain.decimal,
+        reading.missing,
+        plain.per_cents,
+        layout.units,
+        counts_from_start(cells.iloc[:, 0]),
+    )
+    return Table(plain.cells, form, categorical, list(dict.fromkeys(drop + labels)), notes)
 
 
 def read_again(
-    path: Path, reading: Reading, form: Form, numbers: list[str], texts: list[str]
+    path: Path,
+    reading: Reading,
+    form: Form,
+    numbers: list[str],
+    texts: list[str],
+    categories: Collection[str],
 ) -> tuple[pd.DataFrame, list[str]]:
     """The cells of these columns, and notes. Unless the target is among them, no row is lost."""
-    wanted = [*numbers, *texts]
-    lone_commas = len(wanted) == 1 and (reading.decimal or form.decimal) == ","
-    grid = read_grid(path, reading.encoding, reading.sheet, limited=False, lone_commas=lone_commas)
+    wanted, missing = [*numbers, *texts], (*form.missing, *reading.missing)
+    commas = (reading.decimal or form.decimal) == ","
+    lone = Lone([*wanted * form.named, *categories], commas) if len(wanted) == 1 else None
+    grid = read_grid(path, reading.encoding, reading.sheet, limited=False, lone=lone)
     header = reading.header
     if header is None and len(grid.cells) == 1 and not form.named:
         header = False
-    expected = wanted if form.named else []
-    layout = find_table(grid, header, expected, every_row=form.target not in wanted)
+    expected, every_row = wanted if form.named else [], form.target not in wanted
+    layout = find_table(grid, header, missing, expected, every_row=every_row, units=form.units)
     if layout.named and form.named:
-        cells, notes = _by_name(layout.cells, wanted), layout.notes
+        cells, notes = _by_name(layout.cells, wanted), list[str]()
     else:
-        cells, note = _by_position(layout, form, wanted)
-        notes = [*layout.notes, note]
-    reading = Reading(missing=(*form.missing, *reading.missing), decimal=reading.decimal)
-    cells, _, remarks = _plain(cells, texts, grid.separator, reading, form.decimal)
-    return cells, notes + remarks
+        cells, notes = by_position(layout, form, wanted)
+    reading = Reading(missing=missing, decimal=reading.decimal)
+    plain, _ = _plain(cells, texts, grid.separator, reading, form.decimal)
+    for name in numbers:
+        if (name in form.per_cents) != (name in plain.per_cents):
+            problem = (
+                "has no % sign, but training had per cents. Write them alike, as in 50%"
+                if name in form.per_cents
+                else "is in per cents, but training had no % sign. Write it as in training"
+            )
+            refuse_cells(cells[name], read_numbers(plain.cells[name])[0].notna(), problem)
+    return plain.cells, layout.notes + notes + plain.notes
 
 
 def is_long_form(cells: pd.DataFrame) -> bool:
@@ -131,38 +154,37 @@ def _lookup(cells: pd.DataFrame, name: str) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def _labels_rows(column: pd.Series, layout: Layout, features: int) -> bool:
-    name = str(column.name)
-    is_first = name == layout.cells.columns[0]
-    leading = layout.cells.columns[: layout.cells.columns.get_loc(name) + 1]
-    if set(leading) <= set(layout.unnamed) or _SAVED_INDEX.fullmatch(name):
-        return True
-    is_index = _INDEX_NAME.fullmatch(name) or (is_first and not layout.named)
-    if features == 1 or len(column) < 3 or not (is_index or ID_NAME.fullmatch(name)):
-        return False
-    numbers, words = read_numbers(column)
-    if name == "X" or not layout.named:
-        # So common a name needs more proof.
-        return bool(numbers.iloc[0] in (0, 1) and (numbers.diff().iloc[1:] == 1).all())
-    return bool((words | (numbers % 1 == 0)).all() and column.nunique() >= 0.9 * len(column))
-
-
 def _plain(
     cells: pd.DataFrame,
     verbatim: list[str],
     separator: str | None,
     reading: Reading,
     usual: str | None,
-) -> tuple[pd.DataFrame, str | None, list[str]]:
+) -> tuple[Plain, list[str]]:
+    """The cells with numbers written plainly and gaps empty; and the --missing that match none."""
+    unmatched = [text for text in reading.missing if not (cells == text).any(axis=None)]
     if reading.missing:
         cells = cells.mask(cells.isin(reading.missing), "")
     others = cells[[name for name in cells if name not in verbatim]]
-    numbers, decimal, notes = plain_numbers(others, separator, reading.decimal, usual)
-    return (
-        pd.concat([numbers, cells.drop(columns=numbers.columns)], axis=1)[cells.columns],
-        decimal,
-        notes,
-    )
+    plain = plain_numbers(others, separator, reading.decimal, usual)
+    numbers, matched = _without_codes(plain.cells, reading.missing, plain.decimal or ".")
+    cells = pd.concat([numbers, cells.drop(columns=numbers.columns)], axis=1)[cells.columns]
+    if separator is None:
+        cells = cells.map(str).astype(object)  # a workbook's numbers need no marking from here on
+    return plain._replace(cells=cells), [text for text in unmatched if text not in matched]
+
+
+def _without_codes(
+    cells: pd.DataFrame, missing: Sequence[str], mark: str
+) -> tuple[pd.DataFrame, list[str]]:
+    """Empty the cells that equal a numeric spelling of a gap, and list those that matched."""
+    spelt = pd.Series([with_mark(text, mark) for text in missing], missing, dtype=object)
+    codes = pd.to_numeric(spelt, errors="coerce").dropna()
+    if codes.empty or cells.empty:
+        return cells, []
+    values = cells.apply(pd.to_numeric, errors="coerce")
+    matched = [text for text, code in codes.items() if (values == code).any(axis=None)]
+    return cells.mask(values.isin(codes.tolist()), ""), matched
 
 
 def _by_name(cells: pd.DataFrame, wanted: list[str]) -> pd.DataFrame:
@@ -175,22 +197,3 @@ def _by_name(cells: pd.DataFrame, wanted: list[str]) -> pd.DataFrame:
             f"{listed(cells, 30)}."
         )
     return cells[list(found.values())].set_axis(wanted, axis=1)
-
-
-def _by_position(layout: Layout, form: Form, wanted: list[str]) -> tuple[pd.DataFrame, str]:
-    orders = {
-        "those of training": form.columns,
-        "those of training, without the target": [n for n in form.columns if n != form.target],
-        "the features": [name for name in form.columns if name in wanted],
-    }
-    cells = layout.cells.drop(columns=[n for n in layout.unnamed if n == layout.cells.columns[0]])
-    filled = (cells != "").any().to_numpy().nonzero()[0]
-    for width in (cells.shape[1], filled.max(initial=0) + 1):
-        for meaning, names in orders.items():
-            if len(names) == width and set(wanted) <= set(names):
-                note = f"The columns were taken by position, as {meaning}."
-                return cells.iloc[:, :width].set_axis(names, axis=1)[wanted], note
-    raise ValueError(
-        f"There are {cells.shape[1]} columns, but training had {len(form.columns)}, and without "
-        "a header in both files they cannot be matched by name."
-    )

@@ -10,6 +10,7 @@ from ppmodels import limits
 from ppmodels.tables.cells import is_real, match_categories, require_numbers
 from ppmodels.tables.column_kinds import note_gaps, settle_columns
 from ppmodels.tables.columns import as_table, encode_columns, learn_columns, note_pooling
+from ppmodels.tables.indexes import note_row_numbers
 
 
 def check_table(X: Any, X_test: Any) -> tuple[pd.DataFrame, list[str]]:
@@ -110,14 +111,9 @@ def _match_columns(test: pd.DataFrame, training: pd.DataFrame, *, by_name: bool)
 
 
 def _note_idle_columns(table: pd.DataFrame) -> list[str]:
-    notes = []
-    for name, column in table.items():
-        if column.nunique(dropna=False) == 1:
-            notes.append(f"Column {name!r} is constant, so it tells nothing.")
-        elif is_real(column) and (column.astype(float).diff().iloc[1:] == 1).all():
-            # In a table sorted by its target, a row number gives the answer away.
-            notes.append(f"Column {name!r} counts the rows. Drop it unless it is a real feature.")
-    return notes
+    constant = [name for name, column in table.items() if column.nunique(dropna=False) == 1]
+    notes = [f"Column {name!r} is constant, so it tells nothing." for name in constant]
+    return notes + note_row_numbers(table)
 
 
 def _as_frame(values: Any) -> pd.DataFrame:

@@ -32,6 +32,7 @@ from ppmodels.tables.columns import (
     learn_columns,
     note_pooling,
 )
+from ppmodels.tables.indexes import note_row_numbers
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,8 @@ def _learn_table(process: Process, X: Any) -> TableEncoding:
     settled, _, notes = settle_columns(table)
     columns = learn_columns(settled, list(table.columns))
     limits.check_table(len(table), sum(len(column.input_names) for column in columns))
+    if hasattr(X, "columns") and settled.shape[1] > 1:
+        notes += note_row_numbers(settled)
     _warn(notes + note_gaps(settled) + note_pooling(columns))
     inputs, _ = encode_columns(columns, table)
     x = _as_tensor(inputs)

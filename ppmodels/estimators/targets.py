@@ -20,6 +20,11 @@ def checked_target(estimator: Any, y: Any, rows: int, takes_vectors: bool) -> ND
     # As objects, because NumPy turns a NaN among strings into the label "nan".
     if np.any(pd.isna(np.asarray(y, dtype=object))):
         raise ValueError("Input y contains NaN or a missing value.")
+    # scikit-learn would turn pandas' nullable integers and booleans into floats.
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = np.asarray(y.iloc[:, 0])[:, None]
+    elif isinstance(y, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        y = np.asarray(y)
     y = check_array(y, dtype=None, ensure_2d=False, input_name="y")
     if y.ndim == 1 or y.shape[1] == 1:
         y = column_or_1d(y, warn=not takes_vectors)

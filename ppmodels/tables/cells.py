@@ -1,8 +1,10 @@
 """What the cells of a column say: a number, a category or nothing."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -13,6 +15,7 @@ from pandas.api import types
 # Among text, "None", "Na" and "-" are more often names than gaps.
 GAPS = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
 GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | {"-", "--", "–", "—", ".", "none", "n.a."}
+_NUMBER = re.compile(r"[-+]?(\d+,\d\d?|(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?)")
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -63,14 +66,20 @@ def require_numbers(column: pd.Series, problem: str) -> pd.Series:
 
 
 def match_categories(column: pd.Series, categories: Iterable[str]) -> pd.Series:
-    """The cells as text, spelt as in `categories` where only case or spaces differ."""
+    """The cells as text, spelt as in `categories` where only case, spaces or zeros differ."""
     known = set(categories)
     by_key = {key: names[0] for key, names in spellings(known).items() if len(names) == 1}
+    by_value: dict[Decimal | None, list[str]] = {}
+    for name in known:
+        by_value.setdefault(_value(name), []).append(name)
 
     def match(text: str) -> str | None:
         if text in known:
             return text
-        return None if text.strip() in GAPS else by_key.get(loosely(text), text)
+        if text.strip() in GAPS:
+            return None
+        equal = [] if (value := _value(text)) is None else by_value.get(value, [])
+        return by_key.get(loosely(text), equal[0] if len(equal) == 1 else text)
 
     return map_distinct(as_text(column), lambda texts: [match(text) for text in texts])
 
@@ -118,6 +127,11 @@ def _spelling(value: Any) -> str:
     if isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer():
         return str(int(value))  # type: ignore[call-overload]
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _value(text: str) -> Decimal | None:
+    """Exact, since long codes that differ can be the same float."""
+    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text.strip()) else None
 
 
 def _float(text: str) -> float:

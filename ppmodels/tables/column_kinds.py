@@ -17,20 +17,31 @@ from ppmodels.tables.cells import (
     read_numbers,
     require_numbers,
 )
+from ppmodels.tables.indexes import ID_NAME, is_saved_index
 
-ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|uuid|key))|.*[a-z]I[dD]")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+# With no year beside it, a month must be spelt right: "2 decks" is no date.
+_EXACT_MONTH = (
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|(nov|dec)(ember)?)\.?"
+)
+_DAY = r"\d\d?(st|nd|rd|th|\.)?"
 _DATE = re.compile(
     rf"""([a-z]+,?\ )?(
         \d{{4}}[-/.]\d\d?[-/.]\d\d? | \d\d?[-/.]\ ?\d\d?[-/.]\ ?\d{{2,4}}
         | \d\d?(st|nd|rd|th|\.)?[-/\ ]?{_MONTH}[-/\ ,]*\d{{2,4}}
         | {_MONTH}[-/\ ]\d\d?(st|nd|rd|th)?[-/\ ,]+\d{{2,4}}
-    )([t\ ,].*)?
+        | (\d{{4}}[-/\ ])?({_DAY}[-/\ ]?{_EXACT_MONTH} | {_EXACT_MONTH}[-/\ ]*{_DAY})
+    )([t\ ,:].*)?
+    | (19|20)\d\d[-/\ ]?({_EXACT_MONTH}|q[1-4]|w\d\d(-\d)?|m\d\d)
+    | (q[1-4]|{_EXACT_MONTH})[-/,\ ]*(19|20)\d\d
+    | (19|20)\d{{6}}[t\ _]\d\d[\d:.]*z? | [0-3]\d/[0-3]\d(\ \d\d?:.*)?
     | (19|20)\d\d[-/](0[1-9]|1[012]|q[1-4]) | (0?[1-9]|1[012])/(19|20)\d\d | {_MONTH}[-\ ]\d{{2,4}}
-    | \d\d?:\d\d(:\d\d(\.\d+)?)?(\ ?[ap]m)?""",
+    | \d\d?:\d\d(:\d\d(\.\d+)?)?(\ ?[ap]m)?(\ ?(z|utc|gmt|[-+]\d\d:?\d\d))?""",
     re.IGNORECASE | re.VERBOSE,
 )
 _DECORATED_NUMBER = re.compile(r"[-+(<>~]?[$€£¥]? ?-?\d[\d,.' ]*(%|\)| ?[^\W\d]{1,5}| ?[$€£¥%])?")
+_SERIAL = re.compile(r"[^\W\d]*[-_ #]?\d+|[\da-fA-F-]{8,}")
 _FEW = 10
 _WORDS_IN_FREE_TEXT = 4
 _IN_PANDAS = "give it the dtype 'category'"
@@ -61,6 +72,13 @@ def settle_columns(
         else:
             kept[name] = column if is_real(column) else column.astype("category")
             notes += remarks
+    for name in [name for name, column in kept.items() if is_saved_index(column)]:
+        if len(kept) > 1:
+            del kept[name]
+            dropped[name] = "a saved index"
+            notes.append(
+                f"Dropped column {name!r}, which holds a saved index. To use it, rename it."
+            )
     if not kept:
         raise ValueError(f"No column can be used as a feature. {' '.join(notes[:3])}".strip())
     return Settled(pd.DataFrame(kept, copy=False), dropped, notes)
@@ -115,6 +133,13 @@ def _typed(column: pd.Series, how: str, gap_remedy: str) -> tuple[pd.Series, lis
             f"Column {column.name!r} was taken as categories, such as {text.dropna().iloc[0]!r}. "
             "If they are amounts, write them as plain numbers."
         )
+    elif ID_NAME.fullmatch(str(column.name)) or (
+        text.nunique() > _FEW and _share(text, _SERIAL) == 1
+    ):
+        notes.append(
+            f"Column {column.name!r} was taken as categories, such as {text.dropna().iloc[0]!r}. "
+            "Drop it if it is an identifier."
+        )
     return text, notes
 
 
@@ -142,7 +167,7 @@ def _unusable(column: pd.Series) -> str | None:
     words = sum(len(text.split()) for text in counts.index) / distinct
     if words >= _WORDS_IN_FREE_TEXT and lone >= max(2, distinct / 4):
         return "free text"
-    named = distinct > 2 * _FEW and ID_NAME.fullmatch(str(column.name))
+    named = distinct > _FEW and ID_NAME.fullmatch(str(column.name))
     if named or (distinct > max(_FEW, counts.sum() / 2)) or 4 < lone == len(column):
         amounts = _share(column, _DECORATED_NUMBER) >= 0.8
         return "identifiers, or numbers that are not written plainly" if amounts else "identifiers"
