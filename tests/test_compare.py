@@ -61,9 +61,12 @@ def test_scores_are_those_of_a_fit_to_the_training_rows_alone(classified, method
 
 def test_log_loss_is_near_that_of_the_true_probabilities(classified):
     result, _, (X_test, y_test) = classified
-    best = metrics.log_loss(y_test, special.expit(3 * X_test["signal"]))
+    best = -stats.bernoulli(special.expit(3 * X_test["signal"])).logpmf(y_test == LABELS[1])
+    # Fitting k = 3 numbers to n = 120 rows costs χ²ₖ / 2n, and the test rows add their own error.
+    cost = stats.chi2(3).ppf(0.99) / (2 * 120)
     for method in [*OURS, "linear"]:
-        assert result.methods[method].log_loss == pytest.approx(best, abs=0.06)
+        excess = result.methods[method].row_losses[result.tested] - best
+        assert -3 * stats.sem(excess) < excess.mean() < cost + 3 * stats.sem(excess)
     assert result.methods["frequencies"].log_loss == pytest.approx(np.log(2), abs=0.02)
 
 
