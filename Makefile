@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test studies lint bench
+.PHONY: demo test studies lint notebooks bench
 
 demo: .venv/has-package
 	$(BIN)/ppmodels demo --report report.html
@@ -17,6 +17,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+notebooks: .venv/has-dev
+	$(BIN)/python notebooks/refresh.py
+	$(BIN)/python docs/boundaries.py
 
 bench: .venv/has-laplace
 	$(if $(DATA),,$(error name the data folder, as in make bench DATA=path; see benchmarks/README.md))

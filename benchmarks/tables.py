@@ -1,7 +1,7 @@
 """Test log loss of the default committee on every classification table, against scikit-learn.
 
 Ripley and Pima have test files. Elsewhere row i is tested in fold i % 5, and the rows are pooled.
-The peers run here with their defaults, on the same imputed, one-hot and standardised inputs. The
+The peers run here with their defaults, on imputed, one-hot and standardised inputs. The
 MLP's default of 200 epochs stops it short, so it is also trained to the end. The best is picked
 afresh for each table, by its test score.
 
@@ -13,15 +13,17 @@ import warnings
 
 import harness
 import numpy as np
+from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import ppmodels as pp
-from ppmodels.comparison.inputs import encode_fold
 
 TABLES = [
     "ripley",
@@ -36,6 +38,10 @@ TABLES = [
     "penguins",
     "phoneme",
 ]
+ENCODER = make_column_transformer(
+    (SimpleImputer(strategy="median"), make_column_selector(dtype_include="number")),
+    remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+)
 PEERS = {
     "logistic": LogisticRegression(),
     "MLP": MLPClassifier(),
@@ -48,8 +54,7 @@ PEERS = {
 def peer_loss(peer, X, y, splits):
     probabilities = []
     for training, test in splits:
-        x = encode_fold(X, training)
-        x = StandardScaler().fit(x[training]).transform(x)
+        x = make_pipeline(ENCODER, StandardScaler()).fit(X.iloc[training]).transform(X)
         probabilities.append(peer.fit(x[training], y[training]).predict_proba(x[test]))
     tested = np.concatenate([y[test] for _, test in splits])
     return log_loss(tested, np.concatenate(probabilities))

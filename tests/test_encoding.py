@@ -58,6 +58,14 @@ def test_numbers_are_imputed_and_categories_are_indicators_two_apart():
     assert encoding.learnt.input_columns == ["size"] * 2 + ["colour"] * 3 + ["side", "ripe"]
 
 
+@pytest.mark.parametrize(("rows", "gaps", "inputs"), [(100, 4, 1), (100, 5, 2), (20, 2, 2)])
+def test_stray_gaps_are_imputed_but_not_marked(rows, gaps, inputs):
+    X = pd.DataFrame({"size": np.r_[[np.nan] * gaps, np.sqrt(np.arange(rows - gaps))]})
+    with pytest.warns(DataConversionWarning, match="were imputed") as heard:
+        assert encoder(X).learnt.sizes.inputs == inputs
+    assert len(heard) == 1
+
+
 @silent
 def test_a_rare_category_is_no_outlier():
     X = pd.DataFrame({"kind": ["a", "b"] * 500 + ["c"], "flag": [0] * 1000 + [7]})
@@ -98,7 +106,7 @@ def test_what_training_did_not_show_is_taken_as_typical_with_a_warning():
     with pytest.warns(DataConversionWarning, match="not seen in training.*('pink'|'top')"):
         x = encoding.x(table.assign(colour="pink", side="top"))
     np.testing.assert_allclose(x[:, 1:5], 0, atol=1e-15)
-    with pytest.warns(DataConversionWarning, match="had none in training"):
+    with pytest.warns(DataConversionWarning, match="had few or none in training"):
         x = encoding.x(table.assign(size=np.nan))
     np.testing.assert_array_equal(x, encoding.x(table.assign(size=2.0)))
 

@@ -129,7 +129,7 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
         validate_data(estimator, shown, reset=reset, skip_check_array=True)
         table = table.set_axis([column.name for column in encoding.columns], axis=1)
     inputs, notes = encode_columns(encoding.columns, table)
-    _warn(notes)
+    _warn([] if reset else notes)  # learning the encoding has told of these
     return _scaled(_as_tensor(inputs), encoding.scaling, in_place=True)
 
 

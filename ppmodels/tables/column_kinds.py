@@ -89,7 +89,7 @@ def note_gaps(table: pd.DataFrame) -> list[str]:
     notes = []
     gaps = table.isna().sum()
     for real, treatment in [
-        (True, "were imputed by the column's median, and marked in a further input"),
+        (True, "were imputed by the column's median and, unless few, marked in a further input"),
         (False, "were taken as a category of their own"),
     ]:
         counts = [f"{n!r} ({c})" for n, c in gaps[gaps > 0].items() if is_real(table[n]) == real]

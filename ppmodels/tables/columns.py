@@ -12,6 +12,7 @@ from sklearn.utils import check_array
 from ppmodels.tables.cells import is_real, listed, match_categories, require_numbers
 
 MOST_CATEGORIES = 64
+_FEWEST_GAPS, _LEAST_SHARE_OF_GAPS = 5, 0.1
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Column:
             # A value that occurred, so that counts stay whole.
             values = column.dropna().to_numpy(dtype=float)
             median = np.quantile(values, 0.5, method="lower") if len(values) else 0.0
-            return cls(name, "number", gaps > 0, float(median))
+            # A marker for a stray gap or two would only memorise their targets.
+            is_marked = gaps >= min(_FEWEST_GAPS, _LEAST_SHARE_OF_GAPS * len(column))
+            return cls(name, "number", is_marked, float(median))
         counts = column.astype(object).value_counts().sort_index()
         common = counts.nlargest(MOST_CATEGORIES).sort_index()
         pooled = int(counts.sum() - common.sum())
@@ -65,8 +68,8 @@ class Column:
         if self.has_gaps or not gaps.any():
             return inputs, []
         return inputs, [
-            f"Missing values in {self.name!r} ({gaps.sum()}), which had none in training, were "
-            "imputed by its median there."
+            f"Missing values in {self.name!r} ({gaps.sum()}), which had few or none in training, "
+            "were imputed by its median there."
         ]
 
     def _one_hot(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
