@@ -60,7 +60,9 @@ def log_prior(sites):
         elif name == "weight_noise":
             total += normal(value, math.log(0.3 / math.sqrt(len(value))))
         elif name.startswith("scale"):
-            total += normal(value - 0.5)
+            total += normal(
+                value - (1.5 if name == "scale_out" and "noise_scale" not in sites else 0.5)
+            )
         elif name == "bias_0" and "scale_0" in sites:
             total += normal(value, math.log(3))
         else:

@@ -40,7 +40,7 @@ def nuts(data, seed, chain_method):
     def logits(sites, x):
         scale = jnp.exp(0.5 + sites["scale_0"] + sites["input_scale"]) / np.sqrt(x.shape[1])
         hidden = jnp.tanh((sites["weight_0"] * scale).T @ x.T + 3 * sites["bias_0"][:, None])
-        weight = sites["weight_out"] * jnp.exp(0.5 + sites["scale_out"]) / np.sqrt(HIDDEN)
+        weight = sites["weight_out"] * jnp.exp(1.5 + sites["scale_out"]) / np.sqrt(HIDDEN)
         return weight @ hidden + sites["bias_out"]
 
     def model(x, y):

@@ -87,7 +87,8 @@ def test_conditional_is_the_documented_density(classes, activation, f):
     for layer in ("0", "1", "out"):
         scale = t[f"scale_{layer}"] / math.sqrt(a.shape[1])
         scale = scale * t["input_scale"] if layer == "0" else scale
-        expected += stats.lognorm(1, scale=math.exp(0.5)).logpdf(t[f"scale_{layer}"])
+        median = math.exp(1.5 if classes and layer == "out" else 0.5)
+        expected += stats.lognorm(1, scale=median).logpdf(t[f"scale_{layer}"])
         expected += stats.norm(0, scale).logpdf(t[f"weight_{layer}"]).sum()
         expected += stats.norm(0, 3 if layer == "0" else 1).logpdf(t[f"bias_{layer}"]).sum()
         U, a = a, a @ t[f"weight_{layer}"] + t[f"bias_{layer}"]

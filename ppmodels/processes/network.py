@@ -36,7 +36,8 @@ class Network(Gibbs):
         weight ~ N(0, (scale / √fan_in)²)      bias ~ N(0, 1)      scale ~ LogNormal(½, 1)
 
     Each layer has a scale, and each input has another, on its row of the first weights. The first
-    hidden biases are N(0, 3²), so that steep units can lie anywhere among the data.
+    hidden biases are N(0, 3²), so that steep units can lie anywhere among the data. The scale from
+    hidden units to logits is e times greater, so that bounded units can make a class certain.
 
     Args:
         hidden: The width of each hidden layer. None means (16, 16) for regression, and (16,) for
@@ -67,7 +68,8 @@ class Network(Gibbs):
         for index, (layer, width) in enumerate(self._layers(sizes).items()):
             scale: Tensor | float | None = self.prior_scale
             if scale is None:
-                scale = draw(theta, f"scale_{layer}", dist.LogNormal(0.5, 1.0))
+                gives_logits = layer == "out" and index > 0 and sizes.classes is not None
+                scale = draw(theta, f"scale_{layer}", dist.LogNormal(0.5 + gives_logits, 1.0))
                 if index == 0:
                     scale = scale * draw(theta, "input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
             spread = scale / math.sqrt(fan_in)
