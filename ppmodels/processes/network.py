@@ -95,6 +95,12 @@ class Network(Gibbs):
             scales["noise_scale"] = ("c",)
         return scales
 
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Every layer at one scale: a single network that starts with wider logits overfits."""
+        if sizes.classes is None or self.prior_scale is not None:
+            return {}
+        return {"scale_out": torch.tensor(0.5).exp()}
+
     def potentials(self, x: Tensor, theta: Theta) -> Tensor:
         activation, _ = ACTIVATIONS[self.activation]
         layer = 0
