@@ -8,7 +8,7 @@ demo: .venv/has-package
 	$(BIN)/ppmodels demo --report report.html
 
 test: .venv/has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 studies: .venv/has-dev
 	$(BIN)/pytest -m slow

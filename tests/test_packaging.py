@@ -41,7 +41,7 @@ def modules(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.py")}
 
 
-@pytest.mark.parametrize("distribute", [as_wheel, as_git_url])
+@pytest.mark.parametrize("distribute", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
 def test_installed_command_runs_beside_a_users_inference_module(tmp_path, distribute):
     source, environment, home = (tmp_path / name for name in ["source", "environment", "home"])
     for name in ["ppmodels", "inference"]:

@@ -35,9 +35,11 @@ def thread_count() -> int:
 
 def dask_worker() -> Any:
     """The Dask worker whose task this thread is running, if any."""
+    if "distributed" not in sys.modules:
+        return None  # without raising, since every call of a density asks
     try:
         return sys.modules["distributed"].get_worker()
-    except (KeyError, AttributeError, ValueError):
+    except (AttributeError, ValueError):
         return None
 
 

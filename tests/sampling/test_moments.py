@@ -53,7 +53,9 @@ def test_mclmc_refuses_one_dimension():
         targets.enumerated,
         targets.truncated,
         targets.bimodal,
-        pytest.param(partial(targets.regression, 30, 50), id="thirty_dimensions"),
+        pytest.param(
+            partial(targets.regression, 30, 50), id="thirty_dimensions", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_smc_gives_the_moments_and_the_evidence(make, seed):
