@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ppmodels as pp
-from ppmodels.estimators.moderated import gaussian_at
+from ppmodels.estimators.moderated import moderate
 
 # This file has the peer's name, and must not be found in its place.
 sys.path = [path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parent]
@@ -108,8 +108,7 @@ def time_curvature(rows):
     fitted.fit(X[:500], y[:500])
     x, c, mode = fitted._inputs(X), torch.tensor(y), fitted.posterior_
     started = time.process_time()
-    free = mode.diagnostics["fitted_sites"]
-    _, evidence = gaussian_at(fitted.process_, fitted.sizes_, mode.samples, free, x, c)
+    *_, evidence = moderate(fitted.process_, fitted.sizes_, mode, mode.samples, x, c, 0.0)
     ours = time.process_time() - started
     peer(fitted, x, c, backend=None)  # its default, which is quicker but less exact
     theirs = time.process_time() - started - ours

@@ -12,6 +12,7 @@ import pyro.distributions as dist
 import torch
 
 import ppmodels as pp
+from ppmodels.inference.committee import SAMPLERS
 
 CHAINS = 16
 GENERATOR = torch.Generator().manual_seed(0)
@@ -79,13 +80,15 @@ def largest(differences, errors):
 def main():
     parser = harness.parser(__doc__, data=False, cases=TARGETS)
     parser.add_argument("--draws", type=int, default=10000, help="for each chain")
+    parser.add_argument("--committee", action="store_true", help="as the estimators set it")
     arguments = parser.parse_args()
+    method = SAMPLERS["mclmc"].sampler if arguments.committee else "mclmc"
     print("| Target | Mean | Standard deviation | MCLMC warned |\n|---|---|---|---|")
     for name in arguments.case:
         reference = unfolded_funnel if name == "funnel" else TARGETS[name]
         count = arguments.draws // (20 if name == "network" else 2)  # its trees are deep
         exact, _ = draws(reference, count, target_accept_prob=0.9, num_warmup=min(count, 1000))
-        found, converged = draws(TARGETS[name], arguments.draws, method="mclmc", thin=2)
+        found, converged = draws(TARGETS[name], arguments.draws, method=method, thin=2)
         scores = [(x - exact.mean((0, 1))) / exact.std((0, 1)) for x in (found, exact)]
         means = [x.mean(1) for x in scores]
         variances = [(x - x.mean((0, 1))).square().mean(1) for x in scores]

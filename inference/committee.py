@@ -38,7 +38,7 @@ class Defaults(NamedTuple):
 
 
 SAMPLERS = {
-    "mclmc": Defaults(Mclmc(keeps_adapting=True), 400, 768, 8),
+    "mclmc": Defaults(Mclmc(keeps_adapting=True, ridge_reach=5), 400, 768, 8),
     "nuts": Defaults(Nuts(), 300, 256, 100),
 }
 

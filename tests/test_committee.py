@@ -41,7 +41,7 @@ def test_a_costly_run_does_not_grow(lengths, monkeypatch):
     assert lengths() == (20, 32)
 
 
-def test_mclmc_crosses_a_long_ridge(seed):
+def test_the_committees_sampler_crosses_a_long_ridge(seed):
     size, narrow = 20, 0.01
     along = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(0))).Q
     widths = torch.tensor([1.0, narrow]).repeat(size // 2)
@@ -50,7 +50,8 @@ def test_mclmc_crosses_a_long_ridge(seed):
         z = pyro.sample("z", dist.Normal(0.0, 1e3).expand([size]).to_event(1))
         pyro.sample("ridge", dist.Normal(z @ along, widths).to_event(1), obs=torch.zeros(size))
 
-    posterior = pp.sample(model, method="mclmc", num_samples=2000, seed=seed, progress=False)
+    sampler = committee.SAMPLERS["mclmc"].sampler
+    posterior = pp.sample(model, method=sampler, num_samples=2000, seed=seed, progress=False)
     scores = (posterior.samples["z"] @ along.double() / widths)[..., ::2].numpy()
     # The means of independent chains give the effective sample size. A random walk of these steps
     # would leave under one draw a chain.

@@ -19,7 +19,6 @@ from .base import Running, Sampler
 
 _OUTER_KICK = 0.1931833275037836  # the two-stage splitting of least error (McLachlan 1995)
 _UNDO_ABOVE = 1e4  # squared energy error, in units of its target
-_RIDGE_BEYOND_WINDOW = 5
 
 
 class MclmcState(NamedTuple):
@@ -50,15 +49,15 @@ def _kick(velocity: Tensor, gradient: Tensor, time: Tensor) -> tuple[Tensor, Ten
     return turned / turned.norm(), kinetic
 
 
-def _memory(z: Tensor) -> Tensor:
+def _memory(z: Tensor, reach: float) -> Tensor:
     """The radius of each chain's scaled draws: √d for a round posterior, and more for a ridge.
 
     A chain that forgot its velocity sooner would cross the ridge by a random walk. A window sees
-    only part of a ridge, so the excess over √d counts several times.
+    only part of a ridge, so the excess over √d counts `reach` times.
     """
     least = math.sqrt(z.shape[-1])
     radius = z.double().var(1).sum(-1).sqrt().nan_to_num(0, 0)
-    return least + _RIDGE_BEYOND_WINDOW * (radius - least).clamp(min=0)
+    return least + reach * (radius - least).clamp(min=0)
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,7 @@ class Mclmc(Sampler):
 
     energy_variance: float = 5e-4
     keeps_adapting: bool = False
+    ridge_reach: float = 0.0  # more crosses a ridge much sooner, with somewhat more bias
 
     statistics = ("log_density", "step_size", "energy_error")
     _steps_per_draw = 4
@@ -142,7 +142,7 @@ class Mclmc(Sampler):
                 before = chains.state.scale
                 z = adapt_scale(chains, length)
                 shrinkage = (before / chains.state.scale).log().mean(-1).exp()
-                memory = _memory(z / chains.state.scale[:, None])
+                memory = _memory(z / chains.state.scale[:, None], self.ridge_reach)
                 chains.set(step_size=chains.state.step_size * shrinkage, memory=memory)
             else:
                 chains.run(length)
