@@ -26,6 +26,7 @@ _STEPS_PER_ROUND = 60
 _ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
 MOST_STEPS = _STEPS_PER_ROUND * (4 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
 _WIDER = 1.0  # in the log of each weight scale
+_CLEAR_GAIN = 1.0  # nats; a wider start can gain less by fitting noise
 _LONG_TABLE = 20_000  # rows
 _FINALISTS = 8  # one vector of chains
 
@@ -185,7 +186,7 @@ class ModeSearch:
         now, before, fixed = self._assess(), self._positions(), self._fixed
         self._fixed = (now.z + _WIDER * self.scales.mask(self.scales.single))[self.is_fixed]
         self._move_to(self._fresh())
-        if not self._assess().log_evidence > now.log_evidence:
+        if not self._assess().log_evidence > now.log_evidence + _CLEAR_GAIN:
             self._fixed = fixed
             self._move_to(before)
 

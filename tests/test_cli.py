@@ -78,7 +78,7 @@ def test_json_agrees_with_the_library_and_is_alone_on_standard_output():
     assert "Read training.csv: 40 rows, 2 features." in done.stderr
     assert "dropped:    'column 1', 'name'" in done.stderr
     for words in ("Dropped column 'name'", "Missing values in 'u' (1)"):
-        assert sum(words in note for note in printed["notes"]) == 1
+        assert sum(note.startswith(words) for note in printed["notes"]) == 1
 
 
 def test_several_models_and_methods_with_a_report():

@@ -23,8 +23,9 @@ def prior_labels(x, classes, activation, has_scales, seed, draws=400_000, hidden
 
     outputs = 1 if classes == 2 else classes
     first = normal((draws, 2, hidden)) * scale(1, 1) * (scale(2, 1) if has_scales else 1)
-    units = activation(x @ first / math.sqrt(2) + normal((draws, 1, hidden)))
-    second = normal((draws, hidden, outputs)) * scale(1, 1) / math.sqrt(hidden)
+    median, reach, logit_median = (math.exp(0.5), 3, math.exp(1.5)) if has_scales else (1, 1, 1)
+    units = activation(x @ first * median / math.sqrt(2) + reach * normal((draws, 1, hidden)))
+    second = normal((draws, hidden, outputs)) * logit_median * scale(1, 1) / math.sqrt(hidden)
     logits = units @ second + normal((draws, 1, outputs))
     return (logits[..., 0] > 0).astype(int) if classes == 2 else logits.argmax(-1)
 
