@@ -19,7 +19,7 @@ def measure(steps):
     import torch
 
     import ppmodels as pp
-    from ppmodels.inference import backends
+    from ppmodels.inference.density import backends
 
     torch.set_num_threads(1)
     process, c, built = pp.HMM(), torch.arange(ROWS) % 2, []

@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import torch
 
 import ppmodels as pp
-from ppmodels.inference.committee import SAMPLERS
+from ppmodels.inference.networks.committee import SAMPLERS
 
 CHAINS = 16
 GENERATOR = torch.Generator().manual_seed(0)

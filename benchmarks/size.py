@@ -58,8 +58,8 @@ def gradient_times(sizes):
     import torch
 
     import ppmodels as pp
-    from ppmodels.inference.backends import build_density
-    from ppmodels.inference.rows import RowJoint
+    from ppmodels.inference.density.backends import build_density
+    from ppmodels.inference.networks.rows import RowJoint
 
     torch.set_num_threads(1)
     torch.manual_seed(0)

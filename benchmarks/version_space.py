@@ -11,7 +11,7 @@ from memory import megabytes
 from scipy import stats
 
 import ppmodels as pp
-from ppmodels.inference.diagnostics import mixing
+from ppmodels.inference.results.diagnostics import mixing
 
 CHAINS = 8
 

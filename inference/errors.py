@@ -1,5 +1,8 @@
 """The warnings that users see, and the reasons a back end gives for declining a model."""
 
+import inspect
+import warnings
+
 
 class ConvergenceWarning(UserWarning):
     """A fit finished, but its answer is doubtful. The message says what to do."""
@@ -15,3 +18,19 @@ class NotLowerable(ValueError):
 
 class NotTraceable(ValueError):
     """The function is not a fixed graph: Python looks at values that differ between chains."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn from the user's own line: the one that called into this package."""
+    frame, level, outermost = inspect.currentframe(), 1, 1
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("ppmodels."):
+            outermost = level
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=outermost + 1)
+
+
+def advise(advice: list[str]) -> None:
+    """One ConvergenceWarning for each doubt about a fit."""
+    for message in advice:
+        warn(message, ConvergenceWarning)

@@ -1,6 +1,7 @@
 """A MAP network and a Bayes committee from one Pyro definition, at native speed."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,37 +10,41 @@ if TYPE_CHECKING:
     from .comparison.compare import compare as compare
     from .comparison.ranking import rank_by_evidence as rank_by_evidence
     from .comparison.report import write_report as write_report
+    from .distributions.linear_filter import LinearFilter as LinearFilter
     from .estimators.classifier import Classifier as Classifier
-    from .estimators.objective import cross_entropy as cross_entropy
-    from .estimators.objective import relative_entropy as relative_entropy
-    from .estimators.objective import train_guide as train_guide
     from .estimators.regressor import Regressor as Regressor
-    from .estimators.saving import load as load
     from .inference.compiler.scan import scan as scan
-    from .inference.decisions import decide as decide
-    from .inference.density import log_density as log_density
+    from .inference.density.log_density import log_density as log_density
     from .inference.errors import ConvergenceWarning as ConvergenceWarning
     from .inference.errors import FallbackWarning as FallbackWarning
-    from .inference.posterior import Posterior as Posterior
+    from .inference.results.posterior import Posterior as Posterior
+    from .inference.sample import sample as sample
     from .inference.samplers.base import Sampler as Sampler
-    from .inference.sampling import sample as sample
-    from .process import Process as Process
+    from .inversion.objective import cross_entropy as cross_entropy
+    from .inversion.objective import relative_entropy as relative_entropy
+    from .inversion.objective import train_guide as train_guide
+    from .process.contract import Process as Process
+    from .process.sequences import SequenceProcess as SequenceProcess
+    from .process.sizes import Sizes as Sizes
     from .processes.exact_gibbs import ExactGibbs as ExactGibbs
     from .processes.hmm import HMM as HMM
     from .processes.least_squares import fit_hidden_layer as fit_hidden_layer
     from .processes.least_squares import fit_output_layer as fit_output_layer
     from .processes.least_squares import webb_lowe as webb_lowe
     from .processes.linear import Linear as Linear
-    from .processes.linear_filter import LinearFilter as LinearFilter
     from .processes.mixture import Mixture as Mixture
     from .processes.network import Network as Network
     from .processes.perceptron import Perceptron as Perceptron
     from .processes.rbf import RBF as RBF
-    from .sequences import SequenceProcess as SequenceProcess
-    from .sizes import Sizes as Sizes
+    from .saving import load as load
     from .version_spaces.curves import learning_curves as learning_curves
+    from .version_spaces.decisions import decide as decide
     from .version_spaces.entry import version_space as version_space
     from .version_spaces.mitchell import candidate_elimination as candidate_elimination
+
+# In a clone without symlinks, as on Windows, `inference/` is found beside this folder.
+if not Path(__file__).with_name("inference").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 # Names load on first use, so that `ppmodels --help` does not wait for torch.
 _MODULE_OF = {
@@ -49,31 +54,31 @@ _MODULE_OF = {
     "FallbackWarning": ".inference.errors",
     "HMM": ".processes.hmm",
     "Linear": ".processes.linear",
-    "LinearFilter": ".processes.linear_filter",
+    "LinearFilter": ".distributions.linear_filter",
     "Mixture": ".processes.mixture",
     "Network": ".processes.network",
     "Perceptron": ".processes.perceptron",
-    "Posterior": ".inference.posterior",
-    "Process": ".process",
+    "Posterior": ".inference.results.posterior",
+    "Process": ".process.contract",
     "RBF": ".processes.rbf",
     "Regressor": ".estimators.regressor",
     "Sampler": ".inference.samplers.base",
-    "SequenceProcess": ".sequences",
-    "Sizes": ".sizes",
+    "SequenceProcess": ".process.sequences",
+    "Sizes": ".process.sizes",
     "candidate_elimination": ".version_spaces.mitchell",
     "compare": ".comparison.compare",
-    "cross_entropy": ".estimators.objective",
-    "decide": ".inference.decisions",
+    "cross_entropy": ".inversion.objective",
+    "decide": ".version_spaces.decisions",
     "fit_hidden_layer": ".processes.least_squares",
     "fit_output_layer": ".processes.least_squares",
     "learning_curves": ".version_spaces.curves",
-    "load": ".estimators.saving",
-    "log_density": ".inference.density",
+    "load": ".saving",
+    "log_density": ".inference.density.log_density",
     "rank_by_evidence": ".comparison.ranking",
-    "relative_entropy": ".estimators.objective",
-    "sample": ".inference.sampling",
+    "relative_entropy": ".inversion.objective",
+    "sample": ".inference.sample",
     "scan": ".inference.compiler.scan",
-    "train_guide": ".estimators.objective",
+    "train_guide": ".inversion.objective",
     "version_space": ".version_spaces.entry",
     "webb_lowe": ".processes.least_squares",
     "write_report": ".comparison.report",

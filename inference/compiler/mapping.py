@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import NotLowerable
+from ..parallel.threads import pool, shares
 from .assembler import Index
 from .buffers import Buffer
 from .harness import Port, Span, write_map
 from .kernel import write_kernel
 from .native import Program, scratch_memory
-from .threads import pool, shares
 from .trace import tracing
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import NotLowerable, NotTraceable
-from ..isolation import isolated
+from ..model.isolation import isolated
+from ..parallel.threads import pool, shares, thread_count
 from . import machine, structure
 from .assembler import BYTES, Module
 from .buffers import Buffer, Storage
@@ -21,7 +22,6 @@ from .harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance, writ
 from .kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PORTS, write_kernel
 from .memory import graph_dtype
 from .sharing import BOARD_LENGTH, write_sharing
-from .threads import pool, shares, thread_count
 from .trace import tracing
 
 MAX_WORKSPACE = 2**30  # bytes, for each thread

@@ -1,7 +1,6 @@
 """A loop over time that compiles to a real loop."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -9,12 +8,11 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from ..model.census import is_inside_scan
 from . import structure
 from .trace import Tracer, active_tracer
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
-
-is_inside_scan = ContextVar("is_inside_scan", default=False)
 
 
 class _NoSites(Messenger):

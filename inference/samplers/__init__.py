@@ -1,1 +1,1 @@
-"""Samplers and optimisers, each written in torch for one chain, and the driver that runs them."""
+"""Samplers, each written in torch for one chain, and the driver that runs them."""

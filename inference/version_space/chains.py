@@ -1,7 +1,6 @@
 """Draws from a perceptron's version space, by chains of exact flights."""
 
 import math
-import warnings
 from functools import partial
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 from scipy import special
 from tqdm import tqdm
 
-from ..diagnostics import mixing
-from ..errors import ConvergenceWarning
-from ..progress import progress_bar
+from ..errors import ConvergenceWarning, warn
+from ..parallel.progress import progress_bar
+from ..results.diagnostics import mixing
 from .bounces import Tally, Walls, travel, walls_of
 from .cone import Cone
 from .workers import Floats, generators, run_all
@@ -45,12 +44,11 @@ def sample_cone(
                 "The space is so thin that flights were cut short. Put the columns on one scale, "
                 "or use more noise."
             )
-        warnings.warn(
+        warn(
             f"The chains mix slowly (R-hat {diagnostics['r_hat']:.2f}, {diagnostics['ess']:.0f} "
             f"effective draws of {chains * draws}), so the draws may not cover the version space. "
             + advice,
             ConvergenceWarning,
-            stacklevel=4,
         )
     return path, diagnostics
 

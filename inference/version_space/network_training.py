@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from ..progress import progress_bar
+from ..parallel.progress import progress_bar
 from .networks import Networks
 from .workers import Floats
 

@@ -1,6 +1,5 @@
 """Any network under a 0/1 likelihood, as a function of coordinates z whose prior is N(0, I)."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, TransformedDistribution
 
-from ..backends import build_density
 from ..compiler.contract import Density
-from ..errors import FallbackWarning
-from ..isolation import isolated
-from ..joint import SetLatents, Site
-from ..promotion import Promotion
+from ..density.backends import build_density
+from ..errors import FallbackWarning, warn
+from ..model.isolation import isolated
+from ..model.joint import SetLatents, Site
+from ..model.promotion import Promotion
 from .workers import Floats
 
 _PAIRS_AT_ONCE = 2**15  # of a member and a row
@@ -105,7 +104,7 @@ class Networks:
             return build_density(promoted, torch.tensor(np.hstack([z, [extra] * 3])), "native")
         except ValueError as error:
             reason = str(error).partition(" Use backend")[0].partition(" With backend")[0]
-            warnings.warn(f"{reason} It runs in torch, which is slower.", FallbackWarning, 2)
+            warn(f"{reason} It runs in torch, which is slower.", FallbackWarning)
             return None
 
     def _margins(self, z: Tensor, x: Tensor, c: Tensor) -> Tensor:

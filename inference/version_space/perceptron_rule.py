@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ..progress import progress_bar
+from ..parallel.progress import progress_bar
 from .cone import Cone
 from .workers import DONE, STOP, Floats, Signals, compiled, generators, run_all
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..posterior import Posterior
+from ..results.posterior import Posterior
 from .chains import CHAINS, FEWEST_DRAWS, WARMUP, sample_cone
 from .cone import Cone
 from .perceptron_rule import train_perceptrons

@@ -1,13 +1,12 @@
 """A network's version space, by elliptical slice sampling (Murray et al., 2010) inside SMC."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..errors import ConvergenceWarning
+from ..errors import ConvergenceWarning, warn
 from .networks import Networks
 from .smc import OutOfReach, Volumes, add_patterns
 from .workers import Floats
@@ -34,12 +33,11 @@ def sample_networks(
         ) from None
     converged = bool(volumes.errors[-1] < 0.75)
     if not converged:
-        warnings.warn(
+        warn(
             "The particles mix slowly: they descend from a few of the first, and the log volume is "
             f"uncertain by {volumes.errors[-1]:.1f} nats or more. Raise num_particles, standardise "
             "the columns, or use fewer rows.",
             ConvergenceWarning,
-            stacklevel=4,
         )
     diagnostics = {"converged": converged, "evaluations": population.evaluations}
     return generator.permutation(population.points), volumes, diagnostics

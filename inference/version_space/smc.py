@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..progress import progress_bar
+from ..parallel.progress import progress_bar
 from .workers import Floats
 
 _FEWEST_SURVIVORS = 0.25  # a pattern that would leave a smaller share is brought in by stages

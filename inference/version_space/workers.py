@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ..compiler.threads import pool
+from ..parallel.threads import pool
 
 Floats = NDArray[np.float64]
 Signals = NDArray[np.int64]

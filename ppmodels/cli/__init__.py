@@ -1,1 +1,1 @@
-"""The command line, and the reading of its tables."""
+"""The command line."""

@@ -10,7 +10,7 @@ import typer
 from ppmodels.cli import options as o
 from ppmodels.cli.families import Model
 from ppmodels.cli.messages import check_output, plain_messages
-from ppmodels.cli.reading import Reading
+from ppmodels.tables.files.reading import Reading
 
 app = typer.Typer(
     help="Find out whether a Bayes committee beats a single network on your table, and use it.",
@@ -164,7 +164,7 @@ def predict(
         if output is not None and output.suffix.lower() == ".xlsx":
             raise ValueError(f"The predictions are CSV, so {output} would not open. Name it .csv.")
         from ppmodels.cli.predicting import predict_file
-        from ppmodels.cli.safe_csv import write_csv
+        from ppmodels.tables.files.safe_csv import write_csv
 
         reading = Reading(
             missing=missing or (),

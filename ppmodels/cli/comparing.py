@@ -11,8 +11,8 @@ from typing import Any
 import typer
 
 import ppmodels as pp
-from ppmodels.cli.data import read_test, read_training
 from ppmodels.cli.training import Training
+from ppmodels.tables.files.data import read_test, read_training
 
 
 def compare_files(

@@ -6,9 +6,9 @@ from pathlib import Path
 import typer
 
 import ppmodels as pp
-from ppmodels.cli.data import read_training
 from ppmodels.cli.training import Training
 from ppmodels.tables.cells import as_text
+from ppmodels.tables.files.data import read_training
 
 
 def fit_file(training: Training, method: str, output: Path) -> None:
@@ -16,7 +16,7 @@ def fit_file(training: Training, method: str, output: Path) -> None:
     problem = training.pose(data)
     from sklearn.exceptions import DataConversionWarning
 
-    from ppmodels.estimators.saving import save
+    from ppmodels.saving import save
 
     ((family, process),) = problem.processes.items()
     kind = pp.Classifier if problem.task == "classify" else pp.Regressor

@@ -8,13 +8,13 @@ import typer
 from scipy.special import entr
 from sklearn.base import is_classifier
 
-from ppmodels.cli.data import Features, read_later
-from ppmodels.cli.reading import Form, Reading
 from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
-from ppmodels.estimators.saving import load, read_notes
 from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
+from ppmodels.saving import load, read_notes
 from ppmodels.tables.cells import as_text
+from ppmodels.tables.files.data import Features, read_later
+from ppmodels.tables.files.reading import Form, Reading
 
 
 def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:

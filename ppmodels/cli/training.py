@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import typer
 
-from ppmodels.cli.data import describe
 from ppmodels.cli.families import Model, choose_models, make_processes
-from ppmodels.cli.reading import Reading
-from ppmodels.cli.rows import Data
+from ppmodels.tables.files.data import describe
+from ppmodels.tables.files.reading import Reading
+from ppmodels.tables.files.rows import Data
 
 
 class Problem(NamedTuple):
@@ -70,6 +70,6 @@ class Training:
             typer.echo(line, err=err)
 
     def workers(self) -> AbstractContextManager[None]:
-        from ppmodels.inference.cluster import dask_cluster
+        from ppmodels.inference.parallel.cluster import dask_cluster
 
         return nullcontext() if self.scheduler is None else dask_cluster(self.scheduler)

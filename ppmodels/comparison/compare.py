@@ -5,7 +5,7 @@ from typing import Any
 
 from ppmodels.comparison.plan import Plan, run_plans
 from ppmodels.comparison.result import Comparison
-from ppmodels.process import Process
+from ppmodels.process.contract import Process
 
 
 def compare(

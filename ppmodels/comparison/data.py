@@ -12,8 +12,8 @@ from ppmodels.comparison.sequences import check_sequences, keep_unscorable_in_tr
 from ppmodels.comparison.splits import Split, note_rare_classes, stratified_folds
 from ppmodels.comparison.targets import as_classes, as_quantities, choose_task
 from ppmodels.estimators.targets import note_similar_classes
-from ppmodels.process import Process
-from ppmodels.sequences import SequenceProcess
+from ppmodels.process.contract import Process
+from ppmodels.process.sequences import SequenceProcess
 
 _DEFAULT_FOLDS = 5
 

@@ -1,7 +1,6 @@
 """Each fit to one split as a job of its own, and the running of many under one progress bar."""
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,11 +14,11 @@ from ppmodels.comparison.baselines import as_features, predict_baseline
 from ppmodels.comparison.held_out import predict_held_out, restarts_of
 from ppmodels.comparison.scores import Fold
 from ppmodels.comparison.splits import Split
-from ppmodels.inference.errors import ConvergenceWarning
-from ppmodels.inference.hearing import Heard, heard_warnings
-from ppmodels.inference.parallel import run_tasks, worker_count
-from ppmodels.inference.progress import progress_bar, reporting_to
-from ppmodels.process import Process
+from ppmodels.inference.errors import ConvergenceWarning, warn
+from ppmodels.inference.parallel.hearing import Heard, heard_warnings
+from ppmodels.inference.parallel.progress import progress_bar, reporting_to
+from ppmodels.inference.parallel.tasks import run_tasks, worker_count
+from ppmodels.process.contract import Process
 
 # Rough shares of the time, for the progress bar. Other methods have 1.
 _COSTS = {"committee": 2.5, "baselines": 0.3}
@@ -142,6 +141,6 @@ def _warn_once(folds: list[tuple[str, Fold]]) -> None:
                 distinct.setdefault(key, warning)
     for warning in distinct.values():
         if warning.category is ConvergenceWarning:
-            warnings.warn(warning.message, ConvergenceWarning, stacklevel=5)  # who called `compare`
+            warn(warning.message, ConvergenceWarning)
         else:
             warning.repeat()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ppmodels.process import Process
+from ppmodels.process.contract import Process
 
 
 def named_processes(given: Any) -> dict[str, Process]:

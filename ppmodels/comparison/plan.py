@@ -15,8 +15,8 @@ from ppmodels.comparison.scores import Fold, Score, pool
 from ppmodels.comparison.verdict import judge, note_doubtful_scores, with_restarts_judged
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.inference.parallel import worker_count
-from ppmodels.process import Process
+from ppmodels.inference.parallel.tasks import worker_count
+from ppmodels.process.contract import Process
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
 _PACKAGES = ("ppmodels", "torch", "pyro-ppl", "numpy", "scikit-learn")

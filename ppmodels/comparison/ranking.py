@@ -15,9 +15,9 @@ from ppmodels.comparison.targets import choose_task
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.inference.options import check_choice, check_count
-from ppmodels.inference.parallel import run_tasks
-from ppmodels.inference.progress import progress_bar
-from ppmodels.process import Process
+from ppmodels.inference.parallel.progress import progress_bar
+from ppmodels.inference.parallel.tasks import run_tasks
+from ppmodels.process.contract import Process
 
 _ESTIMATORS: dict[str, type[Classifier | Regressor]] = {
     "classify": Classifier,

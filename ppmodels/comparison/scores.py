@@ -9,7 +9,7 @@ from scipy import special
 
 from ppmodels.comparison.predictions import Predictions, floored, joined
 from ppmodels.comparison.splits import Split
-from ppmodels.inference.hearing import Heard
+from ppmodels.inference.parallel.hearing import Heard
 
 _CALIBRATION_BINS = 10
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from ppmodels.comparison.splits import Split
 from ppmodels.estimators.encoding import learn_encoding
-from ppmodels.process import Process
-from ppmodels.sequences import Alphabet, alphabet_of, channel_names, pack, read_sequences
-from ppmodels.sizes import Sizes
+from ppmodels.process.contract import Process
+from ppmodels.process.sequences import Alphabet, alphabet_of, channel_names, pack, read_sequences
+from ppmodels.process.sizes import Sizes
 
 _MOST_POSITION_FEATURES = 2000
 

@@ -22,7 +22,7 @@ from ppmodels.comparison.splits import shrink_training
 from ppmodels.comparison.study import LEARNT, Study
 from ppmodels.comparison.verdict import winner_of
 from ppmodels.inference.options import check_count
-from ppmodels.process import Process
+from ppmodels.process.contract import Process
 from ppmodels.processes.layers import check_prior_scale
 
 __all__ = ["committee_sizes", "prior_scales", "training_sizes"]

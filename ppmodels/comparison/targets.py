@@ -10,7 +10,7 @@ from pandas.api import types
 from ppmodels.tables.cells import is_real
 
 if TYPE_CHECKING:
-    from ppmodels.process import Process
+    from ppmodels.process.contract import Process
 
 _MOST_NUMBERED_CLASSES = 20
 _FEWEST_ROWS_PER_NUMBERED_CLASS = 3

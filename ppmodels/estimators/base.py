@@ -24,15 +24,15 @@ from ppmodels.estimators.methods import fit_posterior
 from ppmodels.estimators.moderated import Moderated, moderate
 from ppmodels.estimators.relevance import shares_by_column, squared_slopes
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.settings import Settings
 from ppmodels.estimators.size import check_size
 from ppmodels.estimators.targets import checked_target
-from ppmodels.fitted import Fitted
-from ppmodels.inference.compiler.threads import single_threaded
-from ppmodels.inference.laplace import Evidence, Gaussian
-from ppmodels.process import Process, Theta, in_float64
+from ppmodels.inference.networks.laplace import Evidence, Gaussian
+from ppmodels.inference.parallel.threads import single_threaded
+from ppmodels.process.contract import Process, Theta, in_float64
+from ppmodels.process.fitted import Fitted
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.network import Network
-from ppmodels.settings import Settings
-from ppmodels.sizes import Sizes
 
 
 class Estimator(BaseEstimator):
@@ -105,7 +105,7 @@ class Estimator(BaseEstimator):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted estimator to one file, which `load` reads."""
-        from ppmodels.estimators.saving import save  # it imports the subclasses
+        from ppmodels.saving import save  # it imports the subclasses
 
         save(self, path)
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ppmodels.estimators.members import member_log_density_chunks, member_output_chunks
-from ppmodels.process import Process
-from ppmodels.sizes import Sizes
+from ppmodels.process.contract import Process
+from ppmodels.process.sizes import Sizes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """From the user's X to a process's x, by what was learnt from the training data."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from ppmodels import limits
 from ppmodels.estimators.scaling import Scaling
-from ppmodels.process import Process
-from ppmodels.sequences import (
+from ppmodels.inference.errors import warn
+from ppmodels.process.contract import Process
+from ppmodels.process.sequences import (
     Alphabet,
     SequenceProcess,
     alphabet_of,
@@ -23,7 +23,7 @@ from ppmodels.sequences import (
     pack,
     read_sequences,
 )
-from ppmodels.sizes import Sizes
+from ppmodels.process.sizes import Sizes
 from ppmodels.tables.column_kinds import note_gaps, settle_columns
 from ppmodels.tables.columns import (
     Column,
@@ -168,4 +168,4 @@ def _scaled(x: Tensor, scaling: Scaling | None, in_place: bool = False) -> Tenso
 
 def _warn(notes: list[str]) -> None:
     for note in notes:
-        warnings.warn(note, DataConversionWarning, stacklevel=2)
+        warn(note, DataConversionWarning)

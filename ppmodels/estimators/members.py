@@ -11,8 +11,8 @@ from torch.distributions import Distribution
 
 from ppmodels.inference.compiler.mapping import NativeMap
 from ppmodels.inference.errors import NotLowerable, NotTraceable
-from ppmodels.process import Process, Theta, in_float64
-from ppmodels.sizes import Sizes
+from ppmodels.process.contract import Process, Theta, in_float64
+from ppmodels.process.sizes import Sizes
 
 # Member-row pairs in one pass. A layer of 16 units then takes 4 MB, whatever the table's length.
 PAIRS_AT_ONCE = 32_768

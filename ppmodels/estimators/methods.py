@@ -8,19 +8,19 @@ from torch import Tensor
 
 from ppmodels.estimators.holdout import validation_rows
 from ppmodels.estimators.members import member_outputs
-from ppmodels.inference.committee import draw_committee
-from ppmodels.inference.convergence import warn
-from ppmodels.inference.early_stopping import stop_early
-from ppmodels.inference.isolation import isolated
-from ppmodels.inference.modes import MOST_STEPS, ModeSearch
+from ppmodels.estimators.settings import Settings
+from ppmodels.inference.errors import advise
+from ppmodels.inference.model.isolation import isolated
+from ppmodels.inference.networks.committee import draw_committee
+from ppmodels.inference.networks.early_stopping import stop_early
+from ppmodels.inference.networks.modes import MOST_STEPS, ModeSearch
+from ppmodels.inference.networks.problem import Problem
+from ppmodels.inference.networks.variational import fit_guide
 from ppmodels.inference.options import check_choice
-from ppmodels.inference.posterior import Posterior
-from ppmodels.inference.problem import Problem
-from ppmodels.inference.progress import progress_bar
-from ppmodels.inference.variational import fit_guide
-from ppmodels.process import Process, Theta
-from ppmodels.settings import Settings
-from ppmodels.sizes import Sizes
+from ppmodels.inference.parallel.progress import progress_bar
+from ppmodels.inference.results.posterior import Posterior
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.sizes import Sizes
 
 CHAINS = 16  # two AVX2 cores' worth
 ROWS_JUDGED = 32
@@ -50,11 +50,11 @@ def fit_posterior(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings
         posterior = _committee(problem, process, sizes, settings, fixed)
     elif settings.method == "early_stopping":
         posterior = stop_early(problem, held_out, settings.num_chains or CHAINS, settings.progress)
-        warn(posterior.diagnostics["advice"])
+        advise(posterior.diagnostics["advice"])
     elif settings.method == "variational":
         counts = settings.batch_size, settings.num_warmup, settings.num_samples
         posterior = fit_guide(problem, settings.autoguide, *counts, settings.progress)
-        warn(posterior.diagnostics["advice"])
+        advise(posterior.diagnostics["advice"])
     else:
         return _modes(problem, settings, fixed)
     posterior.samples = _with_fixed(posterior.samples, fixed)
@@ -126,7 +126,7 @@ def _modes(problem: Problem, settings: Settings, fixed: Theta) -> Fit:
             f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its spread "
             "is the noise alone, which will be too narrow on new rows. Use method='laplace'."
         )
-    warn(advice)
+    advise(advice)
     scales = {*modes.scales_by_evidence, *modes.scales_held}
     diagnostics = {
         "converged": converged,

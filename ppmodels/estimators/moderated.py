@@ -9,13 +9,13 @@ from pyro import poutine
 from torch import Tensor
 
 from ppmodels.estimators.draws import Draws
-from ppmodels.inference.convergence import warn
-from ppmodels.inference.joint import LogJoint
-from ppmodels.inference.laplace import LARGEST_DENSE, Evidence, Gaussian, approximate
-from ppmodels.inference.moderation import Outputs, linearised_outputs, member_noise
-from ppmodels.inference.posterior import Posterior
-from ppmodels.process import Process, Theta
-from ppmodels.sizes import Sizes
+from ppmodels.inference.errors import advise
+from ppmodels.inference.model.joint import LogJoint
+from ppmodels.inference.networks.laplace import LARGEST_DENSE, Evidence, Gaussian, approximate
+from ppmodels.inference.networks.moderation import Outputs, linearised_outputs, member_noise
+from ppmodels.inference.results.posterior import Posterior
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.sizes import Sizes
 
 Samples = Mapping[str, Tensor]
 
@@ -54,7 +54,7 @@ def moderate(
             f"directions, too few for {found.well_determined:.0f} well-determined weights. The "
             "evidence is too high and the predictions are too wide. Use a smaller network."
         )
-    warn(advice)
+    advise(advice)
     diagnostics = single.diagnostics | {
         "converged": single.diagnostics["converged"] and not advice,
         "advice": single.diagnostics["advice"] + advice,

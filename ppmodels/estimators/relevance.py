@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ppmodels.estimators.members import member_thetas
-from ppmodels.inference.curvature import fisher_outputs
-from ppmodels.process import Process, in_float64
-from ppmodels.sizes import Sizes
+from ppmodels.inference.networks.curvature import fisher_outputs
+from ppmodels.process.contract import Process, in_float64
+from ppmodels.process.sizes import Sizes
 
 ROWS_USED, ROWS_AT_ONCE = 4096, 64
 

@@ -7,8 +7,8 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from ppmodels import limits
-from ppmodels.process import Process, in_float64
-from ppmodels.sizes import Sizes
+from ppmodels.process.contract import Process, in_float64
+from ppmodels.process.sizes import Sizes
 
 
 class _CountWeights(Messenger):

@@ -1,6 +1,5 @@
 """Check the y that an estimator is given."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 from sklearn.utils.validation import column_or_1d
 
+from ppmodels.inference.errors import warn
 from ppmodels.tables.cells import spellings
 
 
@@ -40,7 +40,7 @@ def checked_target(estimator: Any, y: Any, rows: int, takes_vectors: bool) -> ND
 
 def warn_of_similar_labels(classes: NDArray[Any]) -> None:
     for note in note_similar_classes([label for label in classes if isinstance(label, str)]):
-        warnings.warn(note, DataConversionWarning, stacklevel=2)
+        warn(note, DataConversionWarning)
 
 
 def note_similar_classes(classes: list[str]) -> list[str]:

@@ -17,8 +17,8 @@ from torch.distributions import Independent, MultivariateNormal, Normal
 
 from ppmodels.estimators.draws import summarise
 from ppmodels.estimators.members import member_chunks, member_thetas
-from ppmodels.inference.isolation import isolated
-from ppmodels.process import in_float64
+from ppmodels.inference.model.isolation import isolated
+from ppmodels.process.contract import in_float64
 
 _DRAWS = 4096  # from heads that are not normal; a 5% tail's mass is then right to 0.0034
 _ROWS_DRAWN_AT_ONCE = 512

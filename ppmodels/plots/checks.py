@@ -23,7 +23,7 @@ def check_kind(estimator: Any, *kinds: str) -> str:
 
 
 def takes_tables(estimator: Any) -> bool:
-    from ppmodels.sequences import SequenceProcess
+    from ppmodels.process.sequences import SequenceProcess
 
     return not isinstance(estimator.process_, SequenceProcess)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ppmodels.process import Theta
-from ppmodels.processes.components import normal, spread
+from ppmodels.distributions.components import normal, spread
+from ppmodels.process.contract import Theta
 
 
 @dataclass(frozen=True)

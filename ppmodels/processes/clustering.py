@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ppmodels.process import Theta
-from ppmodels.processes.components import Gaussian, free_entries, scale_of
-from ppmodels.sizes import Sizes
+from ppmodels.distributions.components import Gaussian, free_entries, scale_of
+from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Sizes
 
 _MOST_ROWS = 2000
 _ROUNDS = 10

@@ -9,14 +9,14 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.inference.isolation import isolated
+from ppmodels.distributions.exact_head import ExactHead, base_draws
+from ppmodels.distributions.tilted import TiltedNormal
+from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
-from ppmodels.process import Process, Theta
-from ppmodels.processes.exact_head import ExactHead, base_draws
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.rbf import RBF
-from ppmodels.processes.tilted import TiltedNormal
-from ppmodels.sizes import Sizes
 
 # Z(c) cancels a bias, and Q(c) takes the place of the noise.
 UNUSED = ("bias_out", "noise_scale", "noise_ratio", "weight_noise")

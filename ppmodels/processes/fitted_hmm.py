@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppmodels.fitted import Fitted
-from ppmodels.process import Theta
-from ppmodels.processes.hidden_chain import HiddenChain
-from ppmodels.processes.hidden_paths import Chain, best_path, state_posteriors
-from ppmodels.processes.hmm_probabilities import to_probabilities
+from ppmodels.distributions.hidden_chain import HiddenChain
+from ppmodels.distributions.hidden_paths import Chain, best_path, state_posteriors
+from ppmodels.distributions.hmm_probabilities import to_probabilities
+from ppmodels.process.contract import Theta
+from ppmodels.process.fitted import Fitted
 
 
 class FittedHMM:

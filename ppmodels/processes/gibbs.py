@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.process import Process, Theta
+from ppmodels.distributions.simulation import Potentials
+from ppmodels.distributions.tilted import NormalMixture, TiltedNormal, log_tilts
+from ppmodels.process.contract import Process, Theta
 from ppmodels.processes.layers import for_each_class
-from ppmodels.processes.simulation import Potentials
-from ppmodels.processes.tilted import NormalMixture, TiltedNormal, log_tilts
 
 
 class Gibbs(Process):

@@ -10,19 +10,25 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.fitted import Fitted
+from ppmodels.distributions.components import (
+    check_covariance,
+    free_entries,
+    normal,
+    scale_of,
+    spread,
+)
+from ppmodels.distributions.hidden_chain import HiddenChain
+from ppmodels.distributions.hidden_paths import FORBIDDEN
+from ppmodels.distributions.hmm_probabilities import to_potentials, to_probabilities
+from ppmodels.distributions.sequence_batches import in_batches, sample_of_rows
 from ppmodels.inference.options import check_choice, check_count
-from ppmodels.process import Theta
+from ppmodels.process.contract import Theta
+from ppmodels.process.fitted import Fitted
+from ppmodels.process.sequences import SequenceProcess
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.class_tables import ClassTable
 from ppmodels.processes.clustering import centred_log, chain_start
-from ppmodels.processes.components import check_covariance, free_entries, normal, scale_of, spread
 from ppmodels.processes.fitted_hmm import FittedHMM
-from ppmodels.processes.hidden_chain import HiddenChain
-from ppmodels.processes.hidden_paths import FORBIDDEN
-from ppmodels.processes.hmm_probabilities import to_potentials, to_probabilities
-from ppmodels.processes.sequence_batches import in_batches, sample_of_rows
-from ppmodels.sequences import SequenceProcess
-from ppmodels.sizes import Sizes
 
 TOPOLOGIES = ("full", "left_to_right")
 

@@ -9,8 +9,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ppmodels.process import Theta
-from ppmodels.sizes import Sizes
+from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Sizes
 
 
 def draw(theta: Theta, name: str, each: dist.TorchDistribution, *shape: int) -> Tensor:

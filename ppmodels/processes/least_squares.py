@@ -3,21 +3,20 @@
 The best output layer is the linear filter on U. Putting it back leaves E = constant − D/2.
 """
 
-import warnings
 from typing import Any
 
 import torch
 from pyro import poutine
 from torch import Tensor
 
-from ppmodels.inference.errors import ConvergenceWarning
-from ppmodels.inference.isolation import isolated
+from ppmodels.distributions.arrays import covariance, finite, paired_rows
+from ppmodels.distributions.linear_filter import LinearFilter
+from ppmodels.inference.errors import ConvergenceWarning, warn
+from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
-from ppmodels.process import Theta
-from ppmodels.processes.arrays import covariance, finite, paired_rows
+from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.gibbs import Gibbs
-from ppmodels.processes.linear_filter import LinearFilter
-from ppmodels.sizes import Sizes
 
 STEPS_PER_ROUND = 25
 LEAST_GAIN = 1e-4  # of D in a round, as a fraction of D's ceiling
@@ -84,11 +83,10 @@ def fit_hidden_layer(
         if gain < LEAST_GAIN:
             break
     else:
-        warnings.warn(
+        warn(
             f"D was still rising after {steps} steps (by {gain * ceiling:.2g} in {count}). "
             "Raise steps, or use fewer units.",
             ConvergenceWarning,
-            stacklevel=2,
         )
     return fit_output_layer(process, x, c, theta | free)
 

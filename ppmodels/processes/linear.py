@@ -11,10 +11,13 @@ from sklearn.base import clone
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.fitted import Fitted
+from ppmodels.distributions.arrays import covariance, finite, known_root, paired_rows
+from ppmodels.distributions.linear_filter import LinearFilter, checked_model
+from ppmodels.distributions.linear_posterior import LinearPosterior, linear_posterior
 from ppmodels.inference.options import check_choice
-from ppmodels.process import Process, Theta
-from ppmodels.processes.arrays import covariance, finite, known_root, paired_rows
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.fitted import Fitted
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.layers import (
     check_prior_scale,
     draw,
@@ -22,9 +25,6 @@ from ppmodels.processes.layers import (
     noise_prior,
     output_count,
 )
-from ppmodels.processes.linear_filter import LinearFilter, checked_model
-from ppmodels.processes.linear_posterior import LinearPosterior, linear_posterior
-from ppmodels.sizes import Sizes
 
 BIAS_SCALE = 5.0
 

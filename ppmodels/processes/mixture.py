@@ -7,10 +7,7 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.inference.options import check_count
-from ppmodels.process import Process, Theta
-from ppmodels.processes.clustering import mixture_start
-from ppmodels.processes.components import (
+from ppmodels.distributions.components import (
     Gaussian,
     check_covariance,
     free_entries,
@@ -19,9 +16,12 @@ from ppmodels.processes.components import (
     spread,
     width,
 )
-from ppmodels.processes.own_components import OwnComponents
-from ppmodels.processes.pools import GivenTarget, LinearFilters, Pooled
-from ppmodels.sizes import Sizes
+from ppmodels.distributions.own_components import OwnComponents
+from ppmodels.distributions.pools import GivenTarget, LinearFilters, Pooled
+from ppmodels.inference.options import check_count
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.sizes import Sizes
+from ppmodels.processes.clustering import mixture_start
 
 
 class Mixture(Process):

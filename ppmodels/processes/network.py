@@ -12,7 +12,8 @@ from sklearn.base import clone
 from torch import Tensor
 
 from ppmodels.inference.options import check_choice
-from ppmodels.process import Theta
+from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import (
     check_prior_scale,
@@ -20,7 +21,6 @@ from ppmodels.processes.layers import (
     draw_noise,
     output_count,
 )
-from ppmodels.sizes import Sizes
 
 ROWS_FOR_TWO_LAYERS = 1000
 ACTIVATIONS = {

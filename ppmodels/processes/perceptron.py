@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.arguments import count_rows
-from ppmodels.inference.posterior import Posterior
-from ppmodels.process import Process, Theta
-from ppmodels.settings import Settings
-from ppmodels.sizes import Sizes
+from ppmodels.estimators.settings import Settings
+from ppmodels.inference.results.posterior import Posterior
+from ppmodels.process.arguments import count_rows
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.sizes import Sizes
 
 
 class Perceptron(Process):

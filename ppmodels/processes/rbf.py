@@ -9,7 +9,8 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 
 from ppmodels.inference.options import check_choice, check_count
-from ppmodels.process import Theta
+from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.layers import (
     check_prior_scale,
@@ -17,7 +18,6 @@ from ppmodels.processes.layers import (
     draw_noise,
     output_count,
 )
-from ppmodels.sizes import Sizes
 
 BASES = {"gaussian": lambda d: torch.exp(-d / 2), "cauchy": lambda d: 1 / (1 + d / 2)}
 ROWS_CLUSTERED = 10_000

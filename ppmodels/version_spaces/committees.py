@@ -11,8 +11,8 @@ from scipy import special
 from torch import Tensor
 
 from ppmodels.inference.version_space.networks import Networks
-from ppmodels.process import Process, Theta
-from ppmodels.sizes import Sizes
+from ppmodels.process.contract import Process, Theta
+from ppmodels.process.sizes import Sizes
 
 Floats = NDArray[np.float64]
 _PAIRS_AT_ONCE = 2**20

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from ppmodels.inference.options import check_count
-from ppmodels.inference.progress import progress_bar
+from ppmodels.inference.parallel.progress import progress_bar
 from ppmodels.inference.version_space.theory import generalisation_error
 from ppmodels.version_spaces.entry import version_space
 

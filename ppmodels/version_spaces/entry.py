@@ -6,9 +6,9 @@ import torch
 from sklearn.base import clone
 
 from ppmodels.inference.options import check_count
-from ppmodels.process import Process
+from ppmodels.process.contract import Process
+from ppmodels.process.sizes import Sizes
 from ppmodels.processes.perceptron import Perceptron
-from ppmodels.sizes import Sizes
 from ppmodels.version_spaces.committees import Family
 from ppmodels.version_spaces.labels import encode_labels
 from ppmodels.version_spaces.spaces import Effort, NetworkSpace, PerceptronSpace

@@ -1,6 +1,5 @@
 """The version space as a committee of draws, with its volume and its rivals."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,9 +11,9 @@ from numpy.typing import NDArray
 from scipy import special
 from torch import Tensor
 
-from ppmodels.inference.errors import ConvergenceWarning
+from ppmodels.inference.errors import ConvergenceWarning, warn
 from ppmodels.inference.options import check_count
-from ppmodels.inference.posterior import Posterior
+from ppmodels.inference.results.posterior import Posterior
 from ppmodels.inference.version_space.chains import CHAINS, FEWEST_DRAWS, WARMUP, sample_cone
 from ppmodels.inference.version_space.cone_volume import cone_volumes
 from ppmodels.inference.version_space.network_training import train_networks
@@ -155,11 +154,10 @@ class PerceptronSpace(VersionSpace, Perceptrons):
         effort = self._effort
         volumes = cone_volumes(self._cone, effort.particles, effort.seed, effort.progress)
         if volumes.errors[-1] > 0.75:
-            warnings.warn(
+            warn(
                 f"The log volume is uncertain by {volumes.errors[-1]:.1f} nats or more. Raise "
                 "num_particles, or put the columns on one scale.",
                 ConvergenceWarning,
-                stacklevel=4,
             )
         return volumes
 

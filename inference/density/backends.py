@@ -1,0 +1,126 @@
+"""Build a function's density on the fastest back end that gives eager Pyro's answers."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ..compiler.contract import Density
+from ..compiler.graph import Array, Node, ordered
+from ..compiler.native import NativeDensity
+from ..compiler.schedule import work
+from ..compiler.terms import PRODUCT
+from ..compiler.trace import tracing
+from ..errors import FallbackWarning, NotLowerable, NotTraceable, warn
+from ..model.isolation import isolated
+from ..options import check_choice
+from .torch_backend import EagerDensity, TorchDensity
+from .verification import Function, Reference
+
+BACKENDS = ("auto", "native", "torch")
+
+# Measured on one core with 8 chains: 500 rows through 256 × 256 weights is a tie, and torch leads
+# from 384 × 384. The rule cannot time the two, or a result would depend on more than the seed.
+_BLAS_SIDE, _BLAS_WORK = 256, 6e7
+_LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and in torch at 200
+
+
+def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.device:
+    check_choice("backend", backend, BACKENDS)
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {str(device)!r}.")
+    if device.type == "cuda" and backend == "native":
+        raise ValueError("The native back end runs on the CPU. With a GPU, use backend='torch'.")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("device='cuda' was asked for, but torch sees no GPU. Use device='cpu'.")
+    return device
+
+
+def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
+    def traced(skips_long: bool) -> tuple[Array, Array]:
+        with isolated(), tracing(skips_long=skips_long) as tracer:
+            z, variable = tracer.variable(example)
+            return tracer.read(function(z)), variable
+
+    with suppress(RuntimeError, IndexError):  # a later operation may refuse the zeros
+        return traced(skips_long=True)
+    return traced(skips_long=False)
+
+
+def _suits_blas(value: Array) -> bool:
+    """Whether the graph has a matrix product or factor so large that BLAS beats the native code."""
+    nodes = ordered([value])
+    has_long_loop = any(node.op == "scan" and node.detail.length >= _BLAS_SIDE for node in nodes)
+    return not has_long_loop and any(map(_is_large, nodes))  # torch would unroll the loop
+
+
+def _is_large(node: Node) -> bool:
+    if node.op == "cholesky":
+        return node.shape[-1] >= _LAPACK_SIDE
+    if node.term != PRODUCT:
+        return False
+    a, b = node.args
+    rows, columns = (
+        math.prod(n for k, n in enumerate(node.shape) if not other.varies_along(k))
+        for other in (b, a)
+    )
+    terms = math.prod(a.shape[len(node.shape) :])
+    return min(rows, columns, terms) >= _BLAS_SIDE and rows * columns * terms >= _BLAS_WORK
+
+
+def build_density(function: Function, points: Tensor, backend: str) -> Density:
+    """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
+    reference, example = Reference(function, points), points[0]
+    cost: int | None = None
+
+    def verified(build: Callable[[], Density]) -> Density:
+        density = build()
+        if problem := reference.disagreement(density):
+            raise NotLowerable(problem)
+        density.work = cost
+        return density
+
+    try:
+        value, variable = _trace(function, example.cpu())
+    except NotTraceable as error:
+        reason = f"cannot be traced: {error}"
+    else:
+        reason, cost = "", work(ordered([value]))
+        if backend != "torch" and example.device.type == "cpu":
+            if backend == "auto" and _suits_blas(value):
+                with suppress(NotLowerable, NotTraceable, RuntimeError):
+                    return verified(lambda: TorchDensity(function, example))
+            try:
+                return verified(lambda: NativeDensity(value, variable, example))
+            except NotLowerable as error:
+                reason = f"cannot run on the native back end, because of {error}"
+            if backend == "native":
+                raise ValueError(f"The model {reason}. Use backend='auto' or 'torch'.")
+        try:
+            density = verified(lambda: TorchDensity(function, example))
+        except (NotLowerable, NotTraceable, RuntimeError) as error:
+            reason = f"cannot be vectorised over chains, because of {error}"
+        else:
+            if reason:
+                warn(f"The model {reason}. It runs in torch, which is slower.", FallbackWarning)
+            return density
+    if backend != "auto":
+        raise ValueError(f"The model {reason}. With backend='auto' it runs eagerly, and slowly.")
+    try:
+        density = verified(lambda: EagerDensity(function, example))
+    except (NotLowerable, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "requires grad" not in str(error):
+            raise
+        raise ValueError(
+            f"The model {reason}. It cannot run eagerly either, because its gradient is wrong: "
+            "a latent value leaves torch (by .item(), .detach(), NumPy or torch.tensor([a, b])). "
+            "Keep to torch operations, and use torch.stack to join latents."
+        ) from None
+    warn(f"The model {reason}. It runs eagerly, which is slow.", FallbackWarning)
+    return density

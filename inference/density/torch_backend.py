@@ -1,0 +1,166 @@
+"""The torch back ends: `vmap` of a traced graph, and a loop over chains for what has no graph."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..compiler.contract import (
+    Density,
+    Job,
+    Noise,
+    Runner,
+    State,
+    Step,
+    draws_per_chunk,
+    without_nan,
+)
+from ..compiler.tape import Replay, record
+from ..errors import FallbackWarning, warn
+from ..model.isolation import isolated
+from ..parallel.threads import all_threads
+
+Function = Callable[[Tensor], Tensor]
+
+_CALLS_BEFORE_RECORDING = 3  # with this many chains; a recording costs as much as dozens of calls
+_STEPS_PER_BATCH = 16
+
+
+def _value_and_gradient(function: Function, z: Tensor) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        z = z.detach().requires_grad_()
+        value = function(z)
+        gradient = (
+            torch.autograd.grad(value, z, allow_unused=True)[0] if value.requires_grad else None
+        )
+    return without_nan(value.detach()), torch.zeros_like(z) if gradient is None else gradient
+
+
+class _InTorch(Density):
+    def runner(
+        self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
+    ) -> Runner:
+        return _TorchRunner(self.over_chains(step), noise_sizes)
+
+
+class EagerDensity(_InTorch):
+    backend = "eager"
+
+    def __init__(self, function: Function, example: Tensor) -> None:
+        super().__init__(example)
+        self._function = function
+
+    def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = zip(
+            *(_value_and_gradient(self._function, row) for row in z), strict=True
+        )
+        return torch.stack(values), torch.stack(gradients)
+
+
+class TorchDensity(_InTorch):
+    backend = "torch"
+
+    def __init__(self, function: Function, example: Tensor) -> None:
+        super().__init__(example)
+        with isolated():
+            self._one_chain = record(partial(_value_and_gradient, function), example)
+        self._example = example
+        self._by_count: dict[int, Replay] = {}
+        self._calls: Counter[int] = Counter()
+
+    def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        chains = len(z)
+        self._calls[chains] += 1
+        with torch.no_grad(), all_threads():
+            if chains not in self._by_count:
+                self._by_count[chains] = self._batched(chains)
+            elif self._calls[chains] == _CALLS_BEFORE_RECORDING:
+                self._by_count[chains] = record(self._by_count[chains], z)
+            values, gradients = self._by_count[chains](z.contiguous())
+        return values, gradients
+
+    def _batched(self, chains: int) -> Replay:
+        """`vmap`, if it is right. Some of its rules mix chains up, and only at certain counts."""
+        noise = torch.randn(chains, self.size, generator=torch.Generator().manual_seed(0))
+        points, batched = self._example + 0.3 * noise.to(self._example), torch.vmap(self._one_chain)
+        ends = sorted({0, chains - 1})
+        try:
+            found, expected = batched(points), self._in_turn(points[ends])
+            if all(_agree(x[ends], y) for x, y in zip(found, expected, strict=True)):
+                return batched
+            reason = "its results differ from those for one chain"
+        except (RuntimeError, IndexError) as error:
+            reason = str(error)
+        warn(
+            f"torch.vmap cannot run the model ({reason}). Chains run in turn, which is slower.",
+            FallbackWarning,
+        )
+        return self._in_turn
+
+    def _in_turn(self, z: Tensor) -> list[Tensor]:
+        return [torch.stack(parts) for parts in zip(*map(self._one_chain, z), strict=True)]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    allowed = 1e-3 * (1 + expected.nan_to_num(0, 0, 0).abs().max())
+    return not ((found - expected).abs() > allowed).any()
+
+
+class _TorchRunner:
+    """Nothing in a step asks the host, so a GPU waits for it only between batches of steps."""
+
+    def __init__(self, step: Callable[[State, Noise], State], noise_sizes: tuple[int, int]) -> None:
+        self._step, self._noise_sizes = step, noise_sizes
+        self._by_count: dict[int, Replay] = {}
+
+    def _recorded(self, state: State, noise: Noise) -> Replay:
+        """From (is_active, *noise, *state) to (is_finished, *state)."""
+
+        def masked(is_active: Tensor, normal: Tensor, uniform: Tensor, *old: Tensor) -> State:
+            moved = self._step(type(state)(*old), Noise(normal, uniform))
+            is_finished = is_active & getattr(moved, "finished", True)
+            return is_finished, *map(partial(_where, is_active), moved, old)
+
+        chains = len(state.position)
+        if chains not in self._by_count:
+            is_active = state.position.new_ones(chains, dtype=torch.bool)
+            self._by_count[chains] = record(masked, is_active, *noise, *state)
+        return self._by_count[chains]
+
+    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+        chains, device, dtype = len(state.position), state.position.device, state.position.dtype
+        state = type(state)(*(x.contiguous() for x in state))
+        everyone = torch.arange(chains, device=device)
+        # A step that has nothing to record writes to one spare slot.
+        fields = {name: getattr(state, name) for name in job.fields}
+        records = {n: x.new_empty((chains, job.kept + 1, *x.shape[1:])) for n, x in fields.items()}
+        total, chunk = job.kept * job.thin, draws_per_chunk(chains, self._noise_sizes)
+        for first in range(0, total, chunk):
+            count = min(chunk, total - first)
+            drawn = job.streams.draw(range(chains), count, self._noise_sizes)
+            normal = torch.from_numpy(drawn[0]).to(device, dtype)
+            uniform = torch.from_numpy(drawn[1]).to(device)
+            step = self._recorded(state, Noise(normal[:, 0], uniform[:, 0]))
+            done, least = torch.zeros_like(everyone), 0
+            while least < count:
+                for _ in range(min(count - least, _STEPS_PER_BATCH)):
+                    row = everyone, done.clamp(max=count - 1)
+                    is_finished, *moved = step(done < count, normal[row], uniform[row], *state)
+                    state, done = type(state)(*moved), done + is_finished
+                    if records:
+                        is_kept = is_finished & ((first + done) % job.thin == 0)
+                        slot = torch.where(is_kept, (first + done) // job.thin - 1, job.kept)
+                        for name, kept in records.items():
+                            kept[everyone, slot] = getattr(state, name)
+                finished = done.tolist()
+                least = min(finished)
+                job.report(first + sum(finished) / chains)
+        return state, {name: kept[:, :-1] for name, kept in records.items()}
+
+
+def _where(is_active: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    if new is old:
+        return old
+    return torch.where(is_active.view(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)

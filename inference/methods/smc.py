@@ -1,0 +1,180 @@
+"""Tempered sequential Monte Carlo (Del Moral, Doucet and Jasra 2006).
+
+Particles go from the prior to the posterior through p(z) L(z)^β. Each rise in β reweights them,
+and the product of the mean weights is the evidence. Several populations share the temperatures
+but never a particle, so their spread gives the standard error.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..compiler.contract import Density
+from ..density.backends import build_density
+from ..model.batching import draw_from, map_rows
+from ..model.joint import LogJoint, Site
+from ..samplers.driver import Chains
+from ..samplers.hmc import Hmc
+from ..samplers.metric import estimate_scale
+
+_SURVIVING = 0.6  # the effective share of the particles after each reweighting
+_DENSE_UP_TO = 50
+_MOST_LEAPFROGS, _MOST_MOVES, _MOST_TEMPERATURES = 32, 12, 1000
+_STALE_ABOVE = 1.4  # how far a metric may be out of shape before a new step is built for it
+_COLDEST = 1e-30  # not 0, since 0 · log 0 is NaN
+
+
+@dataclass(frozen=True)
+class Tempered:
+    z: Tensor  # (population, particle, size)
+    log_density: Tensor
+    log_evidence: float
+    log_evidence_error: float
+    temperatures: list[float]
+    least_acceptance: float
+
+
+def tempered_density(joint: LogJoint, points: Tensor, backend: str) -> Density:
+    """log p(z) + β log L(z), of z with β appended. Its slope in β is the log likelihood."""
+
+    def tempered(point: Tensor) -> Tensor:
+        trace = joint.scored(point[:-1])
+        prior = joint.total(trace, lambda site: not site["is_observed"])
+        if joint.enumerates:
+            return prior + point[-1] * (joint.total(trace) - prior)
+        return prior + point[-1] * joint.total(trace, lambda site: site["is_observed"])
+
+    return build_density(tempered, torch.cat([points, 0.5 + 0 * points[:, :1]], 1), backend)
+
+
+def prior_particles(joint: LogJoint, number: int, seed: int) -> Tensor:
+    def draw(site: Site) -> Tensor:
+        is_weighted = isinstance(site["scale"], Tensor) or site["scale"] != 1
+        is_masked = site["mask"] is not None or hasattr(site["fn"], "_mask")
+        try:
+            if not (is_weighted or is_masked):
+                return draw_from(site["fn"])
+        except NotImplementedError:
+            pass
+        raise ValueError(
+            f"SMC starts from the prior, but the site {site['name']!r} is improper, scaled or "
+            "masked, so the evidence is not defined. Give it a proper prior, or use NUTS."
+        )
+
+    seeds = count(int(np.random.default_rng(seed).integers(2**62)))
+    rows = torch.zeros(number, dtype=torch.float64)
+    return map_rows(lambda _: {"z": joint.unconstrain(draw, next(seeds))}, rows)["z"]
+
+
+def _next_rise(log_likelihood: Tensor, most: float) -> float:
+    """The largest rise in β that leaves the wanted effective share of the living particles."""
+    living = log_likelihood[log_likelihood.isfinite()]
+    living = living - living.max()
+
+    def survives(rise: float) -> bool:
+        weights = (rise * living).exp()
+        return bool(weights.sum() ** 2 >= _SURVIVING * len(living) * weights.square().sum())
+
+    if survives(most):
+        return most
+    low, high = math.log(_COLDEST), math.log(most)
+    for _ in range(25):
+        middle = (low + high) / 2
+        low, high = (middle, high) if survives(math.exp(middle)) else (low, middle)
+    return math.exp(low)
+
+
+def _resample(log_weights: Tensor, generator: np.random.Generator) -> Tensor:
+    """Systematic resampling within each population; indices into all the particles."""
+    populations, size = log_weights.shape
+    marks = torch.from_numpy((generator.random((populations, 1)) + np.arange(size)) / size)
+    edges = log_weights.softmax(1).cumsum(1)
+    chosen = torch.searchsorted(edges / edges[:, -1:], marks, right=True).clamp(max=size - 1)
+    return (chosen + size * torch.arange(populations)[:, None]).flatten()
+
+
+class Tempering:
+    def __init__(self, density: Density, particles: Tensor, populations: int, seed: int) -> None:
+        self.populations, self.generator = populations, np.random.default_rng([seed, 1])
+        self.dtype = density.dtype
+        ones = torch.ones(density.size - 1, dtype=torch.float64, device=density.device)
+        self.scale = ones.diag() if density.size <= _DENSE_UP_TO else ones
+        self.step_size, self.least_acceptance = 0.7 * density.size**-0.25, 1.0
+        points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
+        self.chains = Chains(density, self._hmc(), points, np.random.SeedSequence(seed))
+
+    def run(self, bar: tqdm) -> Tempered:
+        temperatures, log_evidences = [0.0], torch.zeros(self.populations, dtype=torch.float64)
+        while temperatures[-1] < 1:
+            log_likelihood = self._log_likelihood().view(self.populations, -1)
+            if not log_likelihood.isfinite().any(1).all() or len(temperatures) > _MOST_TEMPERATURES:
+                raise ValueError(
+                    "SMC cannot get from this prior to the data: almost no prior draw explains "
+                    "them. Use more particles (num_samples), a prior nearer the data, or NUTS."
+                )
+            left = 1 - temperatures[-1]
+            rise = _next_rise(log_likelihood, left)
+            temperatures.append(1.0 if rise == left else temperatures[-1] + rise)
+            log_weights = rise * log_likelihood
+            log_evidences += log_weights.logsumexp(1) - math.log(log_weights.shape[1])
+            points = self.chains.state.position[_resample(log_weights, self.generator)]
+            points[:, -1] = temperatures[-1]
+            self.chains.restart(points)
+            self._move()
+            # β grows about geometrically, so its logarithm measures the way that is left.
+            bar.update(1 - math.log(temperatures[-1]) / math.log(min(temperatures[1], 0.5)) - bar.n)
+
+        log_evidence = log_evidences.logsumexp(0) - math.log(self.populations)
+        spread = max((log_evidences - log_evidence).exp().std(), log_evidences.std())
+        state = self.chains.state
+        return Tempered(
+            state.position[:, :-1].unflatten(0, (self.populations, -1)),
+            state.log_density.view(self.populations, -1),
+            float(log_evidence),
+            float(spread) / math.sqrt(self.populations),
+            temperatures,
+            self.least_acceptance,
+        )
+
+    def _log_likelihood(self) -> Tensor:
+        state = self.chains.state
+        is_alive = state.log_density.isfinite() & state.gradient[:, -1].isfinite()
+        return torch.where(is_alive, state.gradient[:, -1].double(), -torch.inf).cpu()
+
+    def _hmc(self) -> Hmc:
+        scale = torch.nn.functional.pad(self.scale, (0, 1) * self.scale.ndim)  # β does not move
+        return Hmc(scale.to(self.dtype))
+
+    def _fit_metric(self) -> float:
+        """Bring the metric's shape up to date, and return the factor that its size is out by."""
+        state = self.chains.state
+        z, gradient = state.position[None, :, :-1], state.gradient[None, :, :-1]
+        scale = estimate_scale(z, gradient, self.scale[None])[0]
+        if scale.ndim == 1:
+            ratios = scale / self.scale
+        else:
+            ratios = torch.linalg.svdvals(torch.linalg.solve(self.scale, scale))
+        if ratios.max() < _STALE_ABOVE * ratios.min():
+            return float(ratios.mean())
+        self.scale = scale
+        self.chains.switch(self._hmc())
+        return 1.0
+
+    def _move(self) -> None:
+        """Move the particles until their likelihoods have forgotten the resampling."""
+        before, stretch = self._log_likelihood(), self._fit_metric()
+        for _ in range(_MOST_MOVES // 2):
+            length = min(math.ceil(1.5 / self.step_size), _MOST_LEAPFROGS)  # a quarter of an orbit
+            self.chains.set(step_size=stretch * self.step_size, length=length)
+            self.chains.run(2)
+            acceptance = float(self.chains.state.acceptance_rate.mean())
+            self.step_size = min(self.step_size * math.exp(2 * (acceptance - 0.8)), 1.0)
+            ranks = torch.stack([before, self._log_likelihood()]).argsort(stable=True).argsort()
+            if acceptance > 0.5 and ranks.double().corrcoef()[0, 1] < 0.2:
+                break
+        self.least_acceptance = min(self.least_acceptance, acceptance)

@@ -1,0 +1,102 @@
+"""The joint density of a model of independent rows, in memory that does not grow with them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from pyro.poutine import Trace
+from torch import Tensor
+from torch._C import _functorch as functorch
+from torch.autograd.function import once_differentiable
+
+from ..model.census import Census
+from ..model.joint import LogJoint, is_deterministic
+
+_ELEMENTS_AT_ONCE = 2**22  # over all the tensors of one run, since autograd may keep them all
+_FEW_VALUES = 2**13
+
+
+class RowJoint(LogJoint):
+    """Each argument has rows on its first axis. Eager runs take a long table in pieces.
+
+    In `sites`, an observed site has all its values, but the distribution of the first rows only.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Tensor],
+        kwargs: Mapping[str, Any] | None = None,
+        noncentred: Collection[str] = (),
+    ) -> None:
+        self._piece: int | None = None
+        if len(args[0]) > 2 and args[0].numel() > _FEW_VALUES:
+            first = [x[:1] for x in args]
+            super().__init__(model, first, kwargs, noncentred)
+            self._observed = {
+                name: next((x for x, one in zip(args, first, strict=True) if one is value), None)
+                for name, site in self.sites.items()
+                if site["is_observed"] and not is_deterministic(site)
+                for value in [site["value"]]
+            }
+            # Any other term, such as a factor, might belong to each row or to none.
+            if not self.enumerates and all(x is not None for x in self._observed.values()):
+                self.args = tuple(args)
+                for name, values in self._observed.items():
+                    self.sites[name]["value"] = values
+                for_a_row = max(self._elements(2) - self._elements(1), args[0][0].numel())
+                self._piece = max(_ELEMENTS_AT_ONCE // for_a_row, 1)
+                return
+        super().__init__(model, args, kwargs, noncentred)
+
+    def _elements(self, rows: int) -> int:
+        some = self.on_rows(slice(rows))
+        with Census() as census:
+            some.scored(torch.zeros(self.size, dtype=torch.float64))
+        return census.elements
+
+    def pieces(self) -> Iterator[LogJoint]:
+        """The same model on one run of rows after another."""
+        runs = (x.split(self._piece or len(x)) for x in self.args)
+        return (self.with_arguments(rows, self.kwargs) for rows in zip(*runs, strict=True))
+
+    def scored(self, z: Tensor, *, validate: bool = False, seed: int | None = None) -> Trace:
+        """If the rows are taken in pieces, an observed site's "log_prob" is their sum."""
+        if self._piece is None or len(self.args[0]) <= self._piece or _is_being_recorded(z):
+            return super().scored(z, validate=validate, seed=seed)
+        first, *rest = self.pieces()
+
+        def sums(piece: LogJoint, z: Tensor) -> Tensor:
+            sites = piece.scored(z, validate=validate, seed=seed).nodes
+            return torch.stack(
+                [sites[name]["log_prob"].sum(dtype=torch.float64) for name in self._observed]
+            )
+
+        trace = first.scored(z, validate=validate, seed=seed)
+        for name, others in zip(self._observed, _SumOver.apply(z, sums, rest), strict=True):
+            site: Any = trace.nodes[name]
+            site["log_prob"] = site["log_prob"].sum(dtype=torch.float64) + others
+            del site["unscaled_log_prob"]
+        return trace
+
+
+def _is_being_recorded(z: Tensor) -> bool:
+    return bool(torch._C._len_torch_dispatch_stack()) or functorch.is_functorch_wrapped_tensor(z)
+
+
+class _SumOver(torch.autograd.Function):
+    """Σ function(piece, z). The gradient runs each piece again, so autograd holds one at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, function: Callable[..., Tensor], pieces: list[Any]) -> Tensor:
+        ctx.z, ctx.function, ctx.pieces = z.detach(), function, pieces
+        return torch.stack([function(piece, z) for piece in pieces]).sum(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        z, total = ctx.z.clone().requires_grad_(), torch.zeros_like(ctx.z)
+        for piece in ctx.pieces:
+            with torch.enable_grad():
+                total += torch.autograd.grad((ctx.function(piece, z) * cotangent).sum(), z)[0]
+        return total, None, None

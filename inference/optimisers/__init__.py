@@ -1,0 +1,1 @@
+"""Optimisers, written as samplers so that the same driver runs them."""

@@ -1,0 +1,197 @@
+"""Independent tasks, through joblib: in this process, in local ones, or on a Dask cluster."""
+
+import os
+import pickle
+import traceback
+import uuid
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import cloudpickle
+import joblib
+from joblib.parallel import get_active_backend
+
+from .hearing import Heard, heard_warnings
+
+Result = TypeVar("Result")
+
+_IMPORT = uuid.uuid4()
+
+
+def worker_count(n_jobs: int | None) -> int:
+    """How many tasks would run at once. With 1 they run right here, one after another."""
+    is_whole = hasattr(n_jobs, "__index__") and not isinstance(n_jobs, bool)
+    if n_jobs is not None and not (is_whole and n_jobs):
+        raise ValueError(
+            f"n_jobs must be a number of workers, -1 for one on each core, or None, not {n_jobs!r}."
+        )
+    backend, configured = get_active_backend()
+    return backend.effective_n_jobs(n_jobs or configured or backend.default_n_jobs)
+
+
+def run_tasks(
+    tasks: Iterable[Callable[[], Result]],
+    n_jobs: int | None,
+    on_done: Callable[[int], object] | None = None,
+) -> list[Result]:
+    """Each task's result, in order, with the warnings and the first error of a serial run.
+
+    A task may be run twice, so it must depend on nothing else. `on_done` is given each task's
+    index, in the caller's thread.
+    """
+    outcomes, results = _outcomes(list(tasks), n_jobs), []
+    try:
+        for index, outcome in enumerate(outcomes):
+            results.append(outcome.unwrap())
+            if on_done is not None:
+                on_done(index)
+    except BaseException as error:
+        outcomes.throw(error)  # joblib then drops the other tasks
+    return results
+
+
+@dataclass
+class _Outcome:
+    result: Any
+    heard: list[Heard]
+    error: Exception | None = None
+
+    def unwrap(self) -> Any:
+        for warning in self.heard:
+            warning.repeat()
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+class _WorkerTraceback(Exception):
+    """Where in a worker an error arose."""
+
+
+@dataclass(frozen=True)
+class _Crew:
+    """The workers, as the caller sees them."""
+
+    caller: tuple[uuid.UUID, int]
+    size: int
+    dask_threads: Mapping[str, int]  # by each worker's address
+
+    def cores_here(self, dask_worker: Any) -> int:
+        """This process's share of its machine."""
+        cores = joblib.cpu_count()
+        if dask_worker is None:
+            return cores if self.caller == _process() else max(cores // self.size, 1)
+        address, own = dask_worker.address, dask_worker.state.nthreads
+        neighbours = sum(
+            threads
+            for other, threads in self.dask_threads.items()
+            if other != address and urlsplit(other).hostname == urlsplit(address).hostname
+        )
+        return max(cores * own // (own + neighbours), 1)
+
+
+def _process() -> tuple[uuid.UUID, int]:
+    return _IMPORT, os.getpid()  # a fork shares the first, and another machine may share the second
+
+
+def _outcomes(
+    tasks: list[Callable[[], Any]], n_jobs: int | None
+) -> Generator[_Outcome, None, None]:
+    from .threads import single_threaded
+
+    workers, (backend, _) = worker_count(n_jobs), get_active_backend()
+    if workers == 1:
+        for task in tasks:
+            with single_threaded():
+                result = task()
+            yield _Outcome(result, [])
+        return
+
+    client: Any = getattr(backend, "client", None)
+    crew = _Crew(_process(), workers, client.nthreads() if hasattr(client, "nthreads") else {})
+    is_shared = getattr(backend, "supports_sharedmem", False)
+    # Pickled here, where a failure is an error and not a hang. As bytes, a task needs no torch on
+    # the scheduler; inside a partial it is not scattered, and so cannot be lost with a worker.
+    calls = [
+        partial(_run, task, crew) if is_shared else partial(_run_pickled, _pickled(task), crew)
+        for task in tasks
+    ]
+    return_as = "generator" if backend.supports_return_generator else "list"
+    # All are handed out at once: a task that waits for another to end would leave a worker idle.
+    parallel = joblib.Parallel(n_jobs, return_as=return_as, batch_size=1, pre_dispatch="all")
+    answers = parallel(joblib.delayed(call)() for call in calls)
+    try:
+        for answer in answers:
+            yield answer if is_shared else _unpickled(answer)
+    except CancelledError as error:
+        raise ConnectionError(
+            "The cluster cancelled the work, or the connection to its scheduler was lost."
+        ) from error
+    except BaseException as error:
+        if isinstance(answers, Generator):
+            answers.throw(error)
+        raise
+
+
+def _run(task: Callable[[], Any], crew: _Crew) -> _Outcome:
+    # A Dask scheduler imports this module too, and should not have to load torch.
+    from .threads import dask_worker, single_threaded
+
+    with (
+        single_threaded(crew.cores_here(dask_worker())),
+        joblib.parallel_config(backend="sequential"),  # every worker is busy already
+        heard_warnings() as heard,
+    ):
+        try:
+            return _Outcome(task(), heard)
+        except Exception as error:
+            return _Outcome(None, heard, error)
+
+
+def _pickled(task: Callable[[], Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(task)
+    except Exception as error:
+        raise ValueError(
+            f"The work cannot be sent to other processes: {error}. Take that object out of the "
+            "process and of the globals that it uses, or leave n_jobs at None."
+        ) from error
+
+
+def _run_pickled(task: bytes, crew: _Crew) -> bytes:
+    # Unpickled first, since it may load libraries whose threads must be limited.
+    outcome, failure = _run(pickle.loads(task), crew), None
+    if (error := outcome.error) is not None:
+        failure = _portable(error), "\n" + "".join(traceback.format_exception(error))
+    return cloudpickle.dumps((outcome.result, outcome.heard, failure))
+
+
+def _unpickled(answer: bytes) -> _Outcome:
+    result, heard, failure = pickle.loads(answer)
+    if failure is None:
+        return _Outcome(result, heard)
+    rebuild, trace = failure
+    error = rebuild()
+    error.__cause__ = _WorkerTraceback(trace)
+    return _Outcome(None, heard, error)
+
+
+def _portable(error: Exception) -> Callable[[], Exception]:
+    """Pickle calls an error's class with its message, which not every `__init__` can take."""
+    kind, message = type(error), str(error)
+    for rebuild in (lambda: error, partial(_bare, kind, error.args, vars(error))):
+        with suppress(Exception):
+            if str(pickle.loads(cloudpickle.dumps(rebuild))()) == message:
+                return rebuild
+    return partial(_bare, kind, (message,), {})
+
+
+def _bare(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind, *args)
+    vars(error).update(attributes)
+    return error

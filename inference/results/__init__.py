@@ -1,0 +1,1 @@
+"""A Posterior, with its diagnostics, its predictions and its export."""

@@ -1,0 +1,186 @@
+"""The result of inference: draws, what is known of their quality, and what follows from them."""
+
+import html
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..errors import advise, warn
+from ..model.joint import LogJoint, is_data, is_enumerated
+from ..options import check_count
+from . import export
+from .predictive import is_row_by_row, simulate
+from .runs import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROWS_SHOWN = 30
+
+
+class Posterior:
+    """Draws from a posterior. `sample` and the estimators make one.
+
+    Attributes:
+        samples: Each latent and deterministic site's values, constrained, (chain, draw, ...).
+        statistics: What the sampler recorded with each draw, (chain, draw).
+        backend: What computed the density: "native", "torch" or "eager".
+        diagnostics: Plain values; "converged" says whether anything was doubtful.
+        seconds: The time spent to "compile", and to "sample", warm-up included.
+        log_evidence, log_evidence_error: From SMC. Laplace's method gives the first only.
+
+    A pickled or deep-copied Posterior keeps all of these, but not the model or its machine code.
+    """
+
+    def __init__(
+        self, samples: dict[str, Tensor], backend: str, diagnostics: dict[str, Any] | None = None
+    ) -> None:
+        self.samples, self.backend, self.diagnostics = samples, backend, diagnostics or {}
+        self.statistics: dict[str, Tensor] = {}
+        self.seconds: dict[str, float] = {}
+        self.log_evidence: float | None = None
+        self.log_evidence_error: float | None = None
+        self._run: Run | None = None
+
+    @classmethod
+    def _of(
+        cls, run: Run, backend: str, compiling: float, advice: tuple[str, ...] = ()
+    ) -> "Posterior":
+        samples = run.samples()
+        diagnostics, found = run.judge(samples)
+        doubts = [*advice, *found]
+        posterior = cls(
+            samples, backend, {"converged": not doubts, **diagnostics, "advice": doubts}
+        )
+        posterior.statistics, posterior._run = run.statistics, run
+        posterior.seconds = {"compile": compiling, "sample": run.seconds}
+        return posterior
+
+    def summary(self) -> "pd.DataFrame":
+        """Each number's mean, standard deviation, quantiles, bulk ESS and R-hat."""
+        return export.summary(self.samples)
+
+    def to_arviz(self) -> Any:
+        """ArviZ's InferenceData or, from ArviZ 1 on, its DataTree."""
+        return export.to_arviz(self.samples, self.statistics, self._run)
+
+    def thinned(self, step: int) -> "Posterior":
+        """Every `step`-th draw of each chain. The diagnostics stay those of all the draws."""
+        check_count("step", step, 1)
+        if step > (draws := next(iter(self.samples.values())).shape[1]):
+            raise ValueError(f"step is {step}, but each chain has only {draws} draws.")
+
+        def cut(values: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: x[:, step - 1 :: step].clone() for name, x in values.items()}
+
+        result = Posterior(cut(self.samples), self.backend)
+        vars(result).update(
+            vars(self) | {"samples": result.samples, "statistics": cut(self.statistics)}
+        )
+        if run := self._run:
+            z = run.z[:, step - 1 :: step].clone()
+            result._run = replace(run, z=z, statistics=result.statistics, thin=run.thin * step)
+        return result
+
+    def extended(self, num_samples: int) -> "Posterior":
+        """These draws and `num_samples` more a chain, from where it stopped, with no warm-up."""
+        check_count("num_samples", num_samples, 1)
+        run = self._require_run("draw more")
+        if run.chains is None:
+            raise ValueError("SMC has no chains that could go on. Run it with more num_samples.")
+        longer = Posterior._of(run.extended(num_samples), self.backend, self.seconds["compile"])
+        advise(longer.diagnostics["advice"])
+        return longer
+
+    def predictive(
+        self,
+        *args: Any,
+        model: Callable[..., Any] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Tensor]:
+        """New data and deterministic sites, (chain, draw, ...): `model(*args)` at each draw.
+
+        With no arguments, the inputs are those that were fitted. Observed sites are always drawn
+        afresh. `model` may be another one with the same latent sites.
+        """
+        check_count("seed", seed, 0)
+        run = self._require_run("predict")
+        if not is_row_by_row(run.joint):
+            warn(
+                "The summed-out discrete latents are drawn afresh from their priors, although "
+                "they are shared between observations. pyro.infer.infer_discrete conditions them.",
+            )
+        draws = {name: self.samples[name].flatten(0, 1).double() for name in run.joint.latents}
+        number = run.z.shape[:2].numel()
+        joint, drawn = _rerun(run.joint, model, args, model_kwargs)
+        return run.over_draws(simulate(joint, draws, number, seed, drawn))
+
+    def prior_predictive(
+        self,
+        *args: Any,
+        num_samples: int = 1000,
+        model_kwargs: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Tensor]:
+        """Every site, latents too, drawn from the prior: (1, num_samples, ...)."""
+        check_count("num_samples", num_samples, 1)
+        check_count("seed", seed, 0)
+        joint, drawn = _rerun(self._require_run("simulate").joint, None, args, model_kwargs)
+        values = simulate(joint, {}, num_samples, seed, [*drawn, *joint.latents])
+        return {name: x[None] for name, x in values.items()}
+
+    def _require_run(self, purpose: str) -> Run:
+        if self._run is None:
+            raise ValueError(
+                f"This Posterior holds no model, so it cannot {purpose}: it was pickled or copied, "
+                "or belongs to an estimator. Its `samples` can go to pyro.infer.Predictive."
+            )
+        return self._run
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None}
+
+    def _lines(self) -> list[str]:
+        chains, draws = next(iter(self.samples.values())).shape[:2]
+        lines = [f"Posterior: {chains} chains of {draws} draws, {self.backend} back end."]
+        if self.log_evidence is not None:
+            error = "" if self.log_evidence_error is None else f" ± {self.log_evidence_error:.2f}"
+            lines.append(f"Log evidence {self.log_evidence:.2f}{error}.")
+        if self.diagnostics.get("judged_on") == "predictions":
+            lines.append(
+                "Convergence was judged on predictions. Units or components can swap, so the "
+                "summaries of single parameters may mean little."
+            )
+        numbers = sum(x[0, 0].numel() for x in self.samples.values())
+        if numbers > _ROWS_SHOWN:
+            lines.append(f"The first {_ROWS_SHOWN} of {numbers} numbers; summary() has all.")
+        return lines + self.diagnostics.get("advice", [])
+
+    def _table(self) -> "pd.DataFrame":
+        return export.summary(self.samples, _ROWS_SHOWN).round({"ess_bulk": 0, "r_hat": 3})
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._lines(), self._table().to_string(float_format="{:.6g}".format)])
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
+        table = self._table().to_html(float_format="{:.6g}".format)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{notes}{table}</div>'
+
+
+def _rerun(
+    joint: LogJoint,
+    model: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+) -> tuple[LogJoint, list[str]]:
+    """The model on other inputs, and the sites that it may draw without a posterior draw."""
+    is_new = bool(args) or kwargs is not None
+    twin = joint.with_arguments(*((args, kwargs or {}) if is_new else (joint.args, joint.kwargs)))
+    twin.model = model or joint.model
+    return twin, [
+        name for name, site in joint.sites.items() if is_data(site) or is_enumerated(site)
+    ]

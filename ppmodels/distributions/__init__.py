@@ -1,0 +1,1 @@
+"""The families' own distributions, with their closed forms beside them."""

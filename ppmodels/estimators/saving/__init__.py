@@ -1,5 +1,0 @@
-"""Fitted estimators in files. docs/saving.md defines the format."""
-
-from ppmodels.estimators.saving.entry import load as load
-from ppmodels.estimators.saving.entry import read_notes as read_notes
-from ppmodels.estimators.saving.entry import save as save

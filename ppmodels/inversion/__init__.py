@@ -1,0 +1,1 @@
+"""The objectives E and G, and the training of a guide by them."""

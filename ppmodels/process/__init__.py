@@ -1,0 +1,1 @@
+"""The contract of a process. It imports no method and no compiler."""

@@ -1,0 +1,295 @@
+"""One definition of how data arise, and the three Pyro programs that follow from it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.runtime import get_plates
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppmodels.estimators.settings import Settings
+from ppmodels.inference.model.isolation import isolated
+from ppmodels.inference.model.promotion import Promotion
+from ppmodels.inference.options import check_count
+from ppmodels.inference.results.posterior import Posterior
+from ppmodels.process.arguments import as_parameter, check_cause, complete_theta, count_rows
+from ppmodels.process.fitted import Fitted
+from ppmodels.process.simulated import Simulated
+from ppmodels.process.sizes import Sizes
+
+Theta = dict[str, Tensor]
+
+
+class Process(BaseEstimator):
+    """How a cause c gives rise to data x: p(θ), Q(c|θ) and Q(x|c,θ).
+
+    A subclass writes `prior`, `cause` and `effect`, and stores the arguments of its `__init__`
+    unchanged under their own names. It holds neither data nor fitted values. `prior` and `head`
+    are traced and vectorised over θ, so they should not branch on the value of a tensor.
+    """
+
+    tasks: ClassVar[tuple[str, ...]] = ("classify",)
+    methods: ClassVar[tuple[str, ...]] = (
+        "committee",
+        "map",
+        "laplace",
+        "ensemble",
+        "early_stopping",
+        "variational",
+    )
+    objectives: ClassVar[tuple[str, ...]] = ("conditional", "joint")
+    """The joint objective needs `cause` and `effect` to be normalised and differentiable."""
+    vector_targets: ClassVar[bool] = False
+    """Whether a continuous c may be a vector, of length `sizes.targets`."""
+    standardise_inputs: ClassVar[bool] = True
+    """Whether the estimators shift and scale the inputs. False suits counts and symbols."""
+
+    def prior(self, sizes: Sizes) -> Theta:
+        """Draw θ with `pyro.sample`, and return it with any values derived from it."""
+        raise NotImplementedError(f"{type(self).__name__} must define prior(sizes).")
+
+    def cause(self, theta: Theta) -> Distribution:
+        """Q(c|θ) for one row: a Categorical if c is a class."""
+        raise NotImplementedError(f"{type(self).__name__} must define cause(theta).")
+
+    def effect(self, c: Tensor, theta: Theta) -> Distribution:
+        """Q(x|c,θ), with the shape of c as its batch shape and one row of x as its event."""
+        raise NotImplementedError(f"{type(self).__name__} must define effect(c, theta).")
+
+    def head(self, x: Tensor, theta: Theta) -> Distribution:
+        """q(c|x,θ), of batch shape (rows,). By default Bayes' rule: ∝ Q(c|θ) Q(x|c,θ)."""
+        return self._bayes_rule(x, theta)
+
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        """Each site that is a prior scale, with the Normal sites it scales; ("c",) for noise."""
+        return {}
+
+    def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Where one chain starts, for some of the sites. The rest are drawn from the prior."""
+        return {}
+
+    def prepare(self, X: Any) -> Tensor:
+        """The user's inputs as x, with rows on the first axis and inputs on the last."""
+        table = check_array(X, dtype=[np.float64, np.float32], order="C", input_name="X")
+        return torch.tensor(table)
+
+    def model(
+        self,
+        x: Tensor | None = None,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+        rows: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Draw θ, then c, then x, holding fixed whichever are given. Returns (x, c)."""
+        rows = count_rows(x, c, rows)
+        parameters = self._parameters(x, c, sizes, theta)
+        with pyro.plate("rows", rows, dim=-1):
+            c = pyro.sample("c", self.cause(parameters), obs=c)  # type: ignore[arg-type]
+            effect = self._row_effect(c, parameters, x)
+            return pyro.sample("x", effect, obs=x), c  # type: ignore[arg-type]
+
+    def guide(
+        self,
+        x: Tensor,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Invert `model`: draw c from the head. A c that is given leaves no site to draw."""
+        if c is None:
+            return self.conditional(x, sizes=sizes, theta=theta)
+        count_rows(x, c)
+        self._parameters(x, c, sizes, theta)
+        return c
+
+    def conditional(
+        self,
+        x: Tensor,
+        c: Tensor | None = None,
+        *,
+        sizes: Sizes | None = None,
+        theta: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Draw θ, then observe c under the head: the density p(θ) Π q(cₙ|xₙ,θ). Returns c."""
+        rows = count_rows(x, c)
+        head = self.head(x, self._parameters(x, c, sizes, theta))
+        # The plate would broadcast a head of shape (rows, 1) to (rows, rows) without a word.
+        if head.batch_shape[-1:] != (rows,) or math.prod(head.batch_shape) != rows:
+            raise ValueError(
+                f"{type(self).__name__}.head must have batch shape ({rows},), one entry for each "
+                f"row, not {tuple(head.batch_shape)}."
+            )
+        with pyro.plate("rows", rows, dim=-1):
+            return pyro.sample("c", head, obs=c)  # type: ignore[arg-type]
+
+    def simulate(
+        self, rows: int, sizes: Sizes, theta: Mapping[str, Any] | None = None, *, seed: int = 0
+    ) -> Simulated:
+        """Draw pairs (x, c) in float64, at θ or else at one draw from the prior."""
+        check_count("rows", rows, 1)
+        check_count("seed", seed, 0)
+        with in_float64(seed, validate=True):
+            given = None if theta is None else {k: as_parameter(v) for k, v in theta.items()}
+            drawn = self._parameters(None, None, sizes, given)
+            # A stream of its own, so that θ and the rows are independent whichever seed gave θ.
+            torch.default_generator.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
+            x, c = self.model(sizes=sizes, theta=drawn, rows=rows)
+        return Simulated(sizes, drawn, x, c, self._unprepared(x), self._posterior_in_float64)
+
+    def _unprepared(self, x: Tensor) -> Any:
+        """The inverse of `prepare`."""
+        return x.numpy()
+
+    def _bayes_rule(self, x: Tensor, theta: Theta) -> Distribution:
+        cause = self.cause(theta)
+        if not isinstance(cause, torch.distributions.Categorical):
+            raise TypeError(
+                f"{type(self).__name__} must define head(x, theta): Bayes' rule is applied only "
+                f"when cause() is a Categorical, and it is a {type(cause).__name__}."
+            )
+        classes = torch.arange(cause.logits.shape[-1], device=x.device)
+        effect = self._row_effect(classes, theta, x)
+        return dist.Categorical(logits=cause.logits + effect.log_prob(x.unsqueeze(1)))
+
+    def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
+        """Q(c|x,θ). A head may be simpler than that, so it is trusted only if it must be."""
+        if "joint" not in self.objectives:
+            return self.head(x, theta)
+        cause = self.cause(theta)
+        if isinstance(cause, torch.distributions.Categorical):
+            return self._bayes_rule(x, theta)
+        head = self.head(x, theta)
+        # If the head is exact, Q(c) Q(x|c) / q(c|x) is Q(x) whatever c is.
+        first, second = (
+            cause.log_prob(c) + self._row_effect(c, theta, x).log_prob(x) - head.log_prob(c)
+            for c in (head.sample(), head.sample())
+        )
+        if not torch.allclose(first, second, rtol=1e-6, atol=1e-4):
+            raise ValueError(
+                f"{type(self).__name__}.head is not the exact inversion of its cause and effect, "
+                "so the true posterior is not known. E can still be measured, by cross_entropy."
+            )
+        return head
+
+    def _posterior_in_float64(self, x: Tensor, theta: Theta) -> Distribution:
+        with in_float64(seed=0):
+            return self._true_posterior(x, theta)
+
+    def _for_objective(self, objective: str) -> Self:
+        """The process to fit. A joint fit may need sites that the head ignores."""
+        return self
+
+    def _for_data(self, sizes: Sizes, rows: int) -> Self:
+        """The process to fit, with any default that depends on the amount of data filled in."""
+        return self
+
+    def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Sites that a fit holds at values taken from the data, and stores with its draws."""
+        return {}
+
+    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior | None:
+        """A closed form, or a fit without gradients. None leaves it to the usual methods."""
+        return None
+
+    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+        """Refuse an x that the head cannot take. Unlike the head, this may branch on values."""
+
+    def _check_fit(self, x: Tensor, theta: Theta) -> None:
+        """Warn if the head is doubtful at the training inputs and one member's θ."""
+
+    def _log_equivalent_modes(self, sizes: Sizes) -> float | None:
+        """The log of the number of modes that differ only by a symmetry, if that is known."""
+        return None
+
+    def _view(self, fitted: Fitted) -> Any:
+        """What an estimator offers as `model_`: the family's own results, in the user's terms."""
+        return None
+
+    def _parameters(
+        self,
+        x: Tensor | None,
+        c: Tensor | None,
+        sizes: Sizes | None,
+        given: Mapping[str, Tensor] | None,
+    ) -> Theta:
+        """θ, drawn or given, in the precision of x."""
+        sizes = self._sizes(x, c, sizes)
+        if given is not None:
+            theta = self._checked_theta(given, sizes)
+        elif any(plate.vectorized for plate in get_plates()):
+            raise ValueError(
+                "A process takes one θ at a time, so it cannot be drawn inside a plate. Use "
+                "Predictive(parallel=False), or an ELBO with vectorize_particles=False."
+            )
+        else:
+            theta = self.prior(sizes)
+        if x is None or not x.is_floating_point():
+            return theta
+        return {
+            name: value.to(x.dtype) if value.is_floating_point() else value
+            for name, value in theta.items()
+        }
+
+    def _sizes(self, x: Tensor | None, c: Tensor | None, sizes: Sizes | None) -> Sizes:
+        if sizes is None:
+            if x is None or (c is None and "classify" in self.tasks):
+                raise ValueError(
+                    f"The sizes cannot be inferred without {'x' if x is None else 'c'}: pass "
+                    "sizes=Sizes(inputs, classes), with classes=None for a continuous c."
+                )
+            sizes = self._inferred_sizes(x, c)
+        if x is not None and (inputs := self._input_sizes(x).inputs) != sizes.inputs:
+            raise ValueError(f"x has {inputs} inputs, but sizes says {sizes.inputs}.")
+        if sizes.targets is not None and not self.vector_targets:
+            raise ValueError(f"{type(self).__name__} takes no vector c: c must have shape (rows,).")
+        if c is not None:
+            check_cause(c, sizes)
+        self._check_task("regress" if sizes.classes is None else "classify")
+        return sizes
+
+    def _input_sizes(self, x: Tensor) -> Sizes:
+        return Sizes(x.shape[-1])
+
+    def _inferred_sizes(self, x: Tensor, c: Tensor | None) -> Sizes:
+        sizes = self._input_sizes(x)
+        if c is None:
+            return sizes
+        if c.is_floating_point():
+            return replace(sizes, targets=c.shape[1] if c.ndim == 2 else None)
+        return replace(sizes, classes=max(int(c.max()) + 1, 2))
+
+    def _check_task(self, task: str) -> None:
+        if task not in self.tasks:
+            raise ValueError(f"{type(self).__name__} cannot {task}: its tasks are {self.tasks}.")
+
+    def _checked_theta(self, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
+        return complete_theta(self.prior, given, sizes)
+
+    def _row_effect(self, c: Tensor, theta: Theta, x: Tensor | None) -> Distribution:
+        effect = self.effect(c, theta)
+        if not effect.event_shape or (x is not None and len(effect.event_shape) != x.ndim - 1):
+            raise ValueError(
+                f"{type(self).__name__}.effect must have one row of x as its event, but its event "
+                f"shape is {tuple(effect.event_shape)}. Is .to_event(1) missing?"
+            )
+        return effect
+
+
+@contextmanager
+def in_float64(seed: int | None = None, *, validate: bool = False) -> Iterator[None]:
+    """Run a process as inference does, so that its float32 constants can meet float64 values."""
+    promotion = Promotion(torch.float64, torch.device("cpu"))
+    with isolated(seed=seed, validate=validate), torch.no_grad(), promotion:
+        yield

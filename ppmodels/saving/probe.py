@@ -1,0 +1,93 @@
+"""A few made-up rows with one member's outputs, which show whether a process has changed."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from pyro import poutine
+from pyro.poutine.util import prune_subsample_sites
+from torch import Tensor
+
+from ppmodels.estimators.members import member_outputs
+from ppmodels.inference.parallel.hearing import heard_warnings
+from ppmodels.process.contract import Process, in_float64
+from ppmodels.process.sizes import Sizes
+from ppmodels.saving.families import WrongProcess
+
+_STEPS = 6
+
+
+def probe(
+    process: Process, sizes: Sizes, samples: Mapping[str, Tensor]
+) -> dict[str, Tensor] | None:
+    """None if the head takes none of the rows, as can happen with a `prepare` of the user's."""
+    rows = _made_up_rows(sizes)
+    for x in (rows, rows[-2:], rows[-2:].long()):
+        with suppress(Exception):
+            return {"x": x, "outputs": _outputs(process, sizes, samples, x)}
+    return None
+
+
+def check_process(
+    process: Process,
+    sizes: Sizes,
+    samples: Mapping[str, Tensor],
+    saved: Mapping[str, Tensor] | None,
+) -> None:
+    name = type(process).__name__
+    try:
+        with in_float64(seed=0):
+            trace = prune_subsample_sites(poutine.trace(process.prior).get_trace(sizes))
+    except Exception as error:
+        raise WrongProcess(f"the prior of {name} fails for its {sizes}: {error}") from error
+    nodes: Any = trace.nodes
+    sites = {site: tuple(nodes[site]["value"].shape) for site in trace.stochastic_nodes}
+    drawn = {site: tuple(values.shape[2:]) for site, values in samples.items()}
+    for site in sites | {site: None for site in drawn if site not in nodes}:
+        if sites.get(site) != drawn.get(site):
+            raise WrongProcess(
+                f"the site {site!r} is {_shaped(drawn.get(site))} in the file, but "
+                f"{_shaped(sites.get(site))} in the prior of {name}."
+            )
+    if saved is None:
+        return
+    try:
+        found = _outputs(process, sizes, samples, saved["x"])
+    except Exception as error:
+        raise WrongProcess(f"{name} fails on rows that the saved process took: {error}") from error
+    # Loose enough for another processor's rounding of float32 constants.
+    if found.shape != saved["outputs"].shape or not torch.allclose(
+        found, saved["outputs"], rtol=1e-5, atol=1e-6, equal_nan=True
+    ):
+        raise WrongProcess(
+            f"{name} does not predict what the saved process did from the same parameters, so its "
+            "code or one of its settings has changed."
+        )
+
+
+def _shaped(shape: tuple[int, ...] | None) -> str:
+    return "absent" if shape is None else f"of shape {shape}"
+
+
+def _outputs(process: Process, sizes: Sizes, samples: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    last = {name: values[-1:, -1:] for name, values in samples.items()}
+    with heard_warnings():  # about rows that are not the user's
+        return member_outputs(process, sizes, last, x)[0].double()
+
+
+def _made_up_rows(sizes: Sizes) -> Tensor:
+    """Signed numbers, fractions, counts and bits: some of them suit a head of any support."""
+    generator = np.random.default_rng(0)
+    shape = (sizes.inputs,) if sizes.steps is None else (min(sizes.steps, _STEPS), sizes.inputs)
+    if sizes.symbols:
+        rows = generator.integers(sizes.symbols, size=(4, *shape))
+    else:
+        reals = generator.normal(size=shape), generator.uniform(size=shape)
+        rows = np.stack(
+            [*reals, generator.integers(1, 4, shape), generator.integers(2, size=shape)]
+        )
+    if sizes.steps is not None:
+        rows = np.concatenate([rows, np.ones_like(rows[..., :1])], -1)  # the mask
+    return torch.from_numpy(rows)
