@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test studies lint notebooks bench
+.PHONY: demo test quick studies lint notebooks bench
 
 demo: .venv/has-package
 	$(BIN)/ppmodels demo --report report.html
 
 test: .venv/has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+quick: .venv/has-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not long"
 
 studies: .venv/has-dev
 	$(BIN)/pytest -m slow
