@@ -7,7 +7,9 @@ but never a particle, so their spread gives the standard error.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
+from typing import Self
 
 import numpy as np
 import torch
@@ -15,41 +17,57 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..compiler.contract import Density
-from ..density.backends import build_density
 from ..model.batching import draw_from, map_rows
 from ..model.joint import LogJoint, Site
+from ..options import check_count
+from ..parallel.progress import progress_bar
+from ..results.runs import Judgement, Run
 from ..samplers.driver import Chains
 from ..samplers.hmc import Hmc
 from ..samplers.metric import estimate_scale
+from .base import Method, Options
+from .engine import Engine
 
 _SURVIVING = 0.6  # the effective share of the particles after each reweighting
 _DENSE_UP_TO = 50
 _MOST_LEAPFROGS, _MOST_MOVES, _MOST_TEMPERATURES = 32, 12, 1000
 _STALE_ABOVE = 1.4  # how far a metric may be out of shape before a new step is built for it
 _COLDEST = 1e-30  # not 0, since 0 · log 0 is NaN
+_EVIDENCE_ERROR_BELOW = 0.3
+
+
+class Smc(Method):
+    takes = ("num_chains", "num_warmup", "num_samples")
+
+    def check(self, options: Options) -> None:
+        check_count("num_chains", options.num_chains, 2)
+        super().check(options)
+
+    def run(self, engine: Engine, options: Options) -> Run:
+        joint, populations = engine.joint, options.num_chains
+        z = prior_particles(joint, populations * options.num_samples, engine.seed)
+        density = engine.compile(partial(_tempered, joint), appended=0.5)
+        tempering = Tempering(density, z, populations, engine.seed)
+        with progress_bar("tempering", 1, options.progress) as bar:
+            return tempering.run(joint, bar)
 
 
 @dataclass(frozen=True)
-class Tempered:
-    z: Tensor  # (population, particle, size)
-    log_density: Tensor
-    log_evidence: float
-    log_evidence_error: float
-    temperatures: list[float]
-    least_acceptance: float
+class ParticleRun(Run):
+    def judge(self, samples: dict[str, Tensor]) -> Judgement:
+        return self.judge_mixing(samples, "Raise num_samples, the number of particles.")
+
+    def extended(self, draws: int) -> Self:
+        raise ValueError("SMC has no chains that could go on. Run it with more num_samples.")
 
 
-def tempered_density(joint: LogJoint, points: Tensor, backend: str) -> Density:
+def _tempered(joint: LogJoint, point: Tensor) -> Tensor:
     """log p(z) + β log L(z), of z with β appended. Its slope in β is the log likelihood."""
-
-    def tempered(point: Tensor) -> Tensor:
-        trace = joint.scored(point[:-1])
-        prior = joint.total(trace, lambda site: not site["is_observed"])
-        if joint.enumerates:
-            return prior + point[-1] * (joint.total(trace) - prior)
-        return prior + point[-1] * joint.total(trace, lambda site: site["is_observed"])
-
-    return build_density(tempered, torch.cat([points, 0.5 + 0 * points[:, :1]], 1), backend)
+    trace = joint.scored(point[:-1])
+    prior = joint.total(trace, lambda site: not site["is_observed"])
+    if joint.enumerates:
+        return prior + point[-1] * (joint.total(trace) - prior)
+    return prior + point[-1] * joint.total(trace, lambda site: site["is_observed"])
 
 
 def prior_particles(joint: LogJoint, number: int, seed: int) -> Tensor:
@@ -108,7 +126,7 @@ class Tempering:
         points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
         self.chains = Chains(density, self._hmc(), points, np.random.SeedSequence(seed))
 
-    def run(self, bar: tqdm) -> Tempered:
+    def run(self, joint: LogJoint, bar: tqdm) -> Run:
         temperatures, log_evidences = [0.0], torch.zeros(self.populations, dtype=torch.float64)
         while temperatures[-1] < 1:
             log_likelihood = self._log_likelihood().view(self.populations, -1)
@@ -131,14 +149,25 @@ class Tempering:
 
         log_evidence = log_evidences.logsumexp(0) - math.log(self.populations)
         spread = max((log_evidences - log_evidence).exp().std(), log_evidences.std())
-        state = self.chains.state
-        return Tempered(
-            state.position[:, :-1].unflatten(0, (self.populations, -1)),
-            state.log_density.view(self.populations, -1),
+        error, state, advice = float(spread) / math.sqrt(self.populations), self.chains.state, []
+        if error > _EVIDENCE_ERROR_BELOW:
+            advice.append(
+                f"The log evidence is uncertain (± {error:.2g}), and then tends to be too low. "
+                "Raise num_samples, the number of particles."
+            )
+        if self.least_acceptance < 0.2:
+            advice.append(
+                "At some temperature the particles hardly moved. Compare the draws with NUTS's."
+            )
+        return ParticleRun(
+            joint,
+            state.position[:, :-1].unflatten(0, (self.populations, -1)).cpu(),
+            self.chains.density.backend,
+            {"log_density": state.log_density.view(self.populations, -1).cpu()},
+            {"temperatures": temperatures},
+            advice,
             float(log_evidence),
-            float(spread) / math.sqrt(self.populations),
-            temperatures,
-            self.least_acceptance,
+            error,
         )
 
     def _log_likelihood(self) -> Tensor:

@@ -1,9 +1,9 @@
 """The result of inference: draws, what is known of their quality, and what follows from them."""
 
 import html
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from ..model.joint import LogJoint, is_data, is_enumerated
 from ..options import check_count
 from . import export
 from .predictive import is_row_by_row, simulate
-from .runs import Run
+from .runs import Run, check_size, every
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,20 +44,6 @@ class Posterior:
         self.log_evidence_error: float | None = None
         self._run: Run | None = None
 
-    @classmethod
-    def _of(
-        cls, run: Run, backend: str, compiling: float, advice: tuple[str, ...] = ()
-    ) -> "Posterior":
-        samples = run.samples()
-        diagnostics, found = run.judge(samples)
-        doubts = [*advice, *found]
-        posterior = cls(
-            samples, backend, {"converged": not doubts, **diagnostics, "advice": doubts}
-        )
-        posterior.statistics, posterior._run = run.statistics, run
-        posterior.seconds = {"compile": compiling, "sample": run.seconds}
-        return posterior
-
     def summary(self) -> "pd.DataFrame":
         """Each number's mean, standard deviation, quantiles, bulk ESS and R-hat."""
         return export.summary(self.samples)
@@ -66,31 +52,23 @@ class Posterior:
         """ArviZ's InferenceData or, from ArviZ 1 on, its DataTree."""
         return export.to_arviz(self.samples, self.statistics, self._run)
 
-    def thinned(self, step: int) -> "Posterior":
+    def thinned(self, step: int) -> Self:
         """Every `step`-th draw of each chain. The diagnostics stay those of all the draws."""
         check_count("step", step, 1)
         if step > (draws := next(iter(self.samples.values())).shape[1]):
             raise ValueError(f"step is {step}, but each chain has only {draws} draws.")
+        samples, statistics = every(step, self.samples), every(step, self.statistics)
+        run = self._run and self._run.thinned(step)
+        return self._changed(samples=samples, statistics=statistics, _run=run)
 
-        def cut(values: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: x[:, step - 1 :: step].clone() for name, x in values.items()}
-
-        result = Posterior(cut(self.samples), self.backend)
-        vars(result).update(
-            vars(self) | {"samples": result.samples, "statistics": cut(self.statistics)}
-        )
-        if run := self._run:
-            z = run.z[:, step - 1 :: step].clone()
-            result._run = replace(run, z=z, statistics=result.statistics, thin=run.thin * step)
-        return result
-
-    def extended(self, num_samples: int) -> "Posterior":
+    def extended(self, num_samples: int) -> Self:
         """These draws and `num_samples` more a chain, from where it stopped, with no warm-up."""
         check_count("num_samples", num_samples, 1)
-        run = self._require_run("draw more")
-        if run.chains is None:
-            raise ValueError("SMC has no chains that could go on. Run it with more num_samples.")
-        longer = Posterior._of(run.extended(num_samples), self.backend, self.seconds["compile"])
+        run, started = self._require_run("draw more"), time.perf_counter()
+        check_size(run.joint, len(run.z), run.z.shape[1] + int(num_samples))
+        longer = self._changed(**vars(from_run(run.extended(num_samples))))
+        spent = self.seconds.get("sample", 0.0) + time.perf_counter() - started
+        longer.seconds = self.seconds | {"sample": spent}
         advise(longer.diagnostics["advice"])
         return longer
 
@@ -129,8 +107,14 @@ class Posterior:
         check_count("num_samples", num_samples, 1)
         check_count("seed", seed, 0)
         joint, drawn = _rerun(self._require_run("simulate").joint, None, args, model_kwargs)
+        check_size(joint, 1, num_samples)
         values = simulate(joint, {}, num_samples, seed, [*drawn, *joint.latents])
         return {name: x[None] for name, x in values.items()}
+
+    def _changed(self, **attributes: Any) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self) | attributes)
+        return twin
 
     def _require_run(self, purpose: str) -> Run:
         if self._run is None:
@@ -169,6 +153,18 @@ class Posterior:
         notes = "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
         table = self._table().to_html(float_format="{:.6g}".format)
         return f'<div class="tex2jax_ignore mathjax_ignore">{notes}{table}</div>'
+
+
+def from_run(run: Run, kind: type[Posterior] = Posterior) -> Posterior:
+    """The Posterior of any method's run. Its advice is for the caller to give as warnings."""
+    samples = run.samples()
+    found, further = run.judge(samples)
+    advice = [*run.advice, *further]
+    diagnostics = {"converged": not advice, **run.diagnostics, **found, "advice": advice}
+    posterior = kind(samples, run.backend, diagnostics)
+    posterior.statistics, posterior._run = run.statistics, run
+    posterior.log_evidence, posterior.log_evidence_error = run.log_evidence, run.log_evidence_error
+    return posterior
 
 
 def _rerun(

@@ -1,74 +1,118 @@
-"""One stretch of sampling, turned into constrained draws and a judgement of them."""
+"""What a method hands back: unconstrained draws, what is known of them, and a way to get more."""
 
-import time
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import psutil
 import torch
 from torch import Tensor
 
 from ..model.batching import map_rows
-from ..model.joint import LogJoint
+from ..model.joint import LogJoint, is_deterministic
 from ..parallel.progress import progress_bar
 from ..samplers.driver import Chains
 from ..samplers.nuts import Nuts
 from .convergence import judge_mixing, judge_steps
 from .predictive import is_row_by_row, log_likelihoods
 
+Judgement = tuple[dict[str, Any], list[str]]  # diagnostics, and advice for each doubt
+
 _ROWS_JUDGED = 24
 _LONGER = (
     "Raise num_warmup and num_samples. If that does not help, the posterior may have several "
     "modes (try method='smc') or need non-centring."
 )
-_MORE_PARTICLES = "Raise num_samples, the number of particles."
+_MOST_DRAWS = 10**12  # of one chain: weeks, even at a microsecond each
+
+
+def check_size(joint: LogJoint, chains: int, draws: int, thin: int = 1, warmup: int = 0) -> None:
+    """Refuse a run that this machine could not hold, or would never finish."""
+    chains, draws, thin = int(chains), int(draws), int(thin)  # NumPy's integers overflow
+    derived = sum(site["value"].numel() for site in joint.sites.values() if is_deterministic(site))
+    each_draw = 2 * joint.size + derived + 8  # unconstrained, constrained, and the statistics
+    each_chain = 40 * joint.size + 256  # a sampler's state, and its random generators
+    needed, memory = 8 * chains * (draws * each_draw + each_chain), psutil.virtual_memory().total
+    if needed > memory:
+        raise ValueError(
+            f"num_chains={chains:,} and num_samples={draws:,} would need {needed // 10**9:,} GB "
+            f"of memory for this model, and the machine has {memory // 10**9:,}. Ask for fewer."
+        )
+    if (total := int(warmup) + draws * thin) > _MOST_DRAWS:
+        raise ValueError(
+            f"num_warmup + num_samples × thin is {total:,} draws a chain, which would never "
+            f"finish. The limit is {_MOST_DRAWS:,}."
+        )
 
 
 @dataclass(frozen=True)
 class Run:
-    """Unconstrained draws of a model, and the chains as they stopped, if they can go on."""
+    """A subclass overrides `extended` if it can go on, and `judge` if its draws need judging."""
 
     joint: LogJoint
-    z: Tensor  # (chain, draw, size)
-    statistics: dict[str, Tensor] = field(default_factory=dict)
-    chains: Chains | None = None
-    thin: int = 1
-    made: int = 0  # draws a chain since the warm-up, kept or not
-    progress: bool = False
-    seconds: float = 0.0
-
-    def extended(self, draws: int) -> "Run":
-        assert self.chains is not None
-        chains, started = self.chains.fork(), time.perf_counter()
-        with progress_bar("sampling", draws * self.thin, self.progress) as chains.bar:
-            new = chains.run(draws, self.thin, ("position", *chains.sampler.statistics))
-        old = {"position": self.z, **self.statistics}
-        new = {k: torch.cat([old[k], x.cpu()], 1) if self.made else x.cpu() for k, x in new.items()}
-        seconds = self.seconds + time.perf_counter() - started
-        made = self.made + draws * self.thin
-        return Run(
-            self.joint, new.pop("position"), new, chains, self.thin, made, self.progress, seconds
-        )
-
-    def over_draws(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: x.unflatten(0, (len(self.z), -1)) for name, x in values.items()}
+    z: Tensor  # (chain, draw, size), on the CPU
+    backend: str
+    statistics: dict[str, Tensor] = field(default_factory=dict)  # each (chain, draw)
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
 
     def samples(self) -> dict[str, Tensor]:
         return self.over_draws(map_rows(self.joint.constrain, self.z.flatten(0, 1)))
 
-    def judge(self, samples: dict[str, Tensor]) -> tuple[dict[str, Any], list[str]]:
-        """Diagnostics, and advice for each that is doubtful."""
-        latents = {name: samples[name] for name in self.joint.latents}
+    def judge(self, samples: dict[str, Tensor]) -> Judgement:
+        """What the draws show, beyond the `diagnostics` and `advice` that the method gave."""
+        return {}, []
 
+    def extended(self, draws: int) -> Self:
+        """This run with so many more draws in each chain. This one is left as it is."""
+        raise ValueError("This method has no chains that could go on. Run it again instead.")
+
+    def thinned(self, step: int) -> Self:
+        return replace(self, z=every(step, self.z), statistics=every(step, self.statistics))
+
+    def over_draws(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: x.unflatten(0, (len(self.z), -1)) for name, x in values.items()}
+
+    def judge_mixing(self, samples: dict[str, Tensor], remedy: str) -> Judgement:
         def likelihoods() -> dict[str, Tensor]:
             if not is_row_by_row(self.joint):
                 return {k: x for k, x in self.statistics.items() if k == "log_density"}
             return self.over_draws(log_likelihoods(self.joint, self.z.flatten(0, 1), _ROWS_JUDGED))
 
-        found, advice = judge_mixing(
-            latents, likelihoods, _LONGER if self.chains else _MORE_PARTICLES
-        )
-        if self.chains is None:
-            return found, advice
+        return judge_mixing({k: samples[k] for k in self.joint.latents}, likelihoods, remedy)
+
+
+def every(step: int, draws: Any) -> Any:
+    """Every `step`-th draw of a tensor of shape (chain, draw, ...), or of each in a dict."""
+    if isinstance(draws, dict):
+        return {name: every(step, x) for name, x in draws.items()}
+    return draws[:, step - 1 :: step].clone()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainRun(Run):
+    """The draws of Markov chains, and the chains as they stopped."""
+
+    chains: Chains
+    thin: int = 1
+    made: int = 0  # draws a chain since the warm-up, kept or not
+    progress: bool = False
+
+    def extended(self, draws: int) -> Self:
+        chains, made = self.chains.fork(), draws * self.thin
+        with progress_bar("sampling", made, self.progress) as chains.bar:
+            new = chains.run(draws, self.thin, ("position", *chains.sampler.statistics))
+        old = {"position": self.z, **self.statistics}
+        new = {k: torch.cat([old[k], x.cpu()], 1) if self.made else x.cpu() for k, x in new.items()}
+        z = new.pop("position")
+        return replace(self, z=z, statistics=new, chains=chains, made=self.made + made)
+
+    def thinned(self, step: int) -> Self:
+        return replace(super().thinned(step), thin=self.thin * step)
+
+    def judge(self, samples: dict[str, Tensor]) -> Judgement:
+        found, advice = self.judge_mixing(samples, _LONGER)
         sampler = self.chains.sampler
         steps = self.made * sampler._steps_per_draw
         more, further = judge_steps(self.z, self.chains.state, steps, isinstance(sampler, Nuts))

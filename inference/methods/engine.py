@@ -1,0 +1,89 @@
+"""What every method starts from: a model's verified density, and points at which it is finite."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler.contract import Density
+from ..density.backends import build_density
+from ..errors import FallbackWarning, NotLowerable, warn
+from ..model.joint import LogJoint
+from ..model.starts import finite_points, first_points, starting_points
+from ..samplers.base import Sampler
+from ..samplers.driver import Chains
+
+Objective = Callable[[Tensor], Tensor]
+
+
+class Engine:
+    """Compiles functions of one model's latents, in the dtype and on the device of `like`.
+
+    It holds no machine code, so it can be sent to a worker, which then builds its own.
+    """
+
+    def __init__(
+        self,
+        joint: LogJoint,
+        like: Tensor,
+        backend: str,
+        seed: int,
+        init_values: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.joint, self.like, self.backend, self.seed = joint, like, backend, seed
+        self.init_values = dict(init_values or {})
+        self.compile_seconds = 0.0
+        with self._compiling():
+            self.points = finite_points(joint, seed, init_values)  # where each build is verified
+
+    def prepare(
+        self, starts: int | Tensor, objective: Objective | None = None
+    ) -> tuple[Density, Tensor]:
+        """The density, and starts at which it and its gradient are finite.
+
+        `starts` is how many to draw at random, or proposed points, of which the bad are replaced.
+        """
+        density = self.compile(objective)
+        if not isinstance(starts, Tensor):
+            starts = first_points(self.joint, starts, self.seed, self.init_values)
+        given = [self.joint.latents[name].span for name in self.init_values]
+        known = self.points[0].to(self.like)
+        return density, starting_points(density, starts.to(self.like), known, self.seed, given)
+
+    def compile(self, objective: Objective | None = None, appended: float | None = None) -> Density:
+        """The density of the log joint, or of another function of z.
+
+        The function may take one more coordinate after z, and is then verified at `appended`.
+        """
+        points = self.points.to(self.like)
+        if appended is not None:
+            points = torch.nn.functional.pad(points, (0, 1), value=appended)
+        with self._compiling():
+            return build_density(objective or self.joint, points, self.backend)
+
+    def chains(self, density: Density, sampler: Sampler, starts: Tensor) -> Chains:
+        """Chains on the log joint's density. A step with no native code moves them to torch."""
+        try:
+            with self._compiling():
+                return Chains(density, sampler, starts, np.random.SeedSequence(self.seed))
+        except NotLowerable as error:
+            reason = f"The sampler's step cannot run on the native back end, because of {error}."
+        if self.backend == "native":
+            raise ValueError(f"{reason} Use backend='auto' or 'torch'.")
+        warn(f"{reason} It runs in torch, which is slower.", FallbackWarning)
+        self.backend = "torch"
+        return self.chains(self.compile(), sampler, starts)
+
+    def without_jacobian(self, z: Tensor) -> Tensor:
+        """The log joint as a density of the constrained values. Its peak is the MAP fit."""
+        return self.joint.total(self.joint.scored(z), jacobian=lambda site: False)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.compile_seconds += time.perf_counter() - started
