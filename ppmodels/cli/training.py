@@ -41,9 +41,9 @@ class Training:
 
     def pose(self, data: Data) -> Problem:
         """Only here is torch loaded, so a bad file is refused without that wait."""
-        from ppmodels.comparison.inputs import check_table
         from ppmodels.comparison.leaks import note_leaks
-        from ppmodels.comparison.targets import as_classes, as_quantities, choose_task
+        from ppmodels.tables.inputs import check_table
+        from ppmodels.tables.targets import as_classes, as_quantities, choose_task
 
         sequences = isinstance(data.X, list)
         models = choose_models(self.models, sequences)

@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ppmodels.comparison.inputs import check_table, check_targets, join_targets
 from ppmodels.comparison.leaks import note_copies, note_leaks
 from ppmodels.comparison.sequences import check_sequences, keep_unscorable_in_training
 from ppmodels.comparison.splits import Split, note_rare_classes, stratified_folds
-from ppmodels.comparison.targets import as_classes, as_quantities, choose_task
-from ppmodels.estimators.targets import note_similar_classes
+from ppmodels.frames import as_pandas
 from ppmodels.process.contract import Process
 from ppmodels.process.sequences import SequenceProcess
+from ppmodels.tables.inputs import check_table, join_targets
+from ppmodels.tables.targets import (
+    as_classes,
+    as_quantities,
+    choose_task,
+    note_similar_classes,
+    target_frame,
+)
 
 _DEFAULT_FOLDS = 5
 
@@ -60,6 +66,7 @@ def read_data(
     if len({isinstance(process, SequenceProcess) for process in processes}) > 1:
         raise ValueError("The processes must all take tables, or all take sequences.")
     X_test, y_test = test or (None, None)
+    X, X_test = as_pandas(X), as_pandas(X_test)
     notes: list[str] = []
     inputs: Any
     if isinstance(first, SequenceProcess):
@@ -70,7 +77,7 @@ def read_data(
 
     rows = len(X)
     vectors = task != "classify" and all(process.vector_targets for process in processes)
-    targets = check_targets(y, rows, "training", vectors=vectors)
+    targets = target_frame(y, rows, "training", vectors=vectors)
     names = [name for name in targets.columns if isinstance(name, str)]
     if task is None:
         task, assumption = choose_task(targets, processes)
@@ -78,7 +85,7 @@ def read_data(
     for process in processes:
         process._check_task(task)
     if test is not None:
-        held_out = check_targets(y_test, len(inputs) - rows, "test", vectors=vectors)
+        held_out = target_frame(y_test, len(inputs) - rows, "test", vectors=vectors)
         targets = join_targets(targets, held_out)
 
     if task == "classify":

@@ -14,6 +14,7 @@ import jinja2
 from ppmodels.comparison.report_plots import draw_groups
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Score
+from ppmodels.writing import write_atomically
 
 _MOST_NAMES = 100
 _DIAGNOSTIC_NAMES = {"r_hat": "R-hat", "ess": "ESS"}
@@ -32,7 +33,7 @@ def write_report(
     destination = Path(path).expanduser()
     page = _render(comparison, command).encode(errors="replace")
     try:
-        destination.write_bytes(page)
+        write_atomically(destination, page)
     except (OSError, ValueError) as error:
         # The caller may hold no other record of a long run.
         with tempfile.NamedTemporaryFile(prefix="ppmodels-", suffix=".html", delete=False) as spare:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppmodels import limits
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.frames import as_pandas, unmasked
 from ppmodels.inference.errors import warn
 from ppmodels.process.contract import Process
 from ppmodels.process.sequences import (
@@ -104,6 +105,7 @@ class SequenceEncoding:
 def learn_encoding(process: Process, X: Any) -> TableEncoding | SequenceEncoding:
     if not isinstance(process, SequenceProcess):
         return _learn_table(process, X)
+    X = as_pandas(X)
     sequences = read_sequences(X, process._takes_symbols())
     alphabet = alphabet_of(sequences)
     x = pack(sequences, alphabet)
@@ -117,13 +119,14 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
     """X as the process's x, with its columns recorded or else checked against the record."""
     encoding = estimator._encoding
     if isinstance(encoding, SequenceEncoding):
-        return encoding(X)
+        return encoding(as_pandas(X))
     if encoding.columns is None:
-        x = estimator.process_.prepare(X)
+        x = estimator.process_.prepare(unmasked(X))
+        X = as_pandas(X)
         shown = X if hasattr(X, "columns") else np.empty((0, x.shape[-1]))
         validate_data(estimator, shown, reset=reset, skip_check_array=True)
         return _scaled(x, encoding.scaling)
-    table = as_table(X)
+    table = as_table(X := as_pandas(X))
     if reset or not encoding.finds_by_name(X):
         shown = X if hasattr(X, "columns") else table.iloc[:0].to_numpy()
         validate_data(estimator, shown, reset=reset, skip_check_array=True)
@@ -135,10 +138,12 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
 
 def _learn_table(process: Process, X: Any) -> TableEncoding:
     if type(process).prepare is not Process.prepare:
-        x = process.prepare(X)
+        x = process.prepare(unmasked(X))
         scaling = Scaling.of(x) if process.standardise_inputs else None
-        return TableEncoding(process._input_sizes(x), scaling, None, hasattr(X, "columns"))
-    table = as_table(X)
+        return TableEncoding(
+            process._input_sizes(x), scaling, None, hasattr(as_pandas(X), "columns")
+        )
+    table = as_table(X := as_pandas(X))
     limits.check_table(*table.shape)
     settled, _, notes = settle_columns(table)
     columns = learn_columns(settled, list(table.columns))

@@ -1,17 +1,15 @@
 """One safetensors file, with a JSON document, a format version and a checksum in its header."""
 
-import errno
 import hashlib
 import json
-import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
+
+from ppmodels.writing import write_atomically
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -23,7 +21,7 @@ def write(path: Path, document: Any, arrays: Arrays) -> None:
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     header = {"ppmodels_format": str(FORMAT), "model": text, "sha256": _checksum(text, arrays)}
-    _replace(path, safetensors.numpy.save(arrays, header))
+    write_atomically(path, safetensors.numpy.save(arrays, header))
 
 
 def read(path: Path) -> tuple[Any, Arrays]:
@@ -88,27 +86,3 @@ def _checksum(text: str, arrays: Arrays) -> str:
         digest.update(json.dumps([name, little.dtype.str, array.shape]).encode())
         digest.update(little.tobytes())
     return digest.hexdigest()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Whatever fails, and whoever is reading, the path holds all of the old file or of the new."""
-    target = Path(os.path.realpath(path))  # a link is written through
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} is a folder or a device. Give the name of a file.")
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    # Not from tempfile, whose files only their owner may read.
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, temporary)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        if temporary.exists():
-            temporary.unlink()

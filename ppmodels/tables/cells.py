@@ -141,6 +141,11 @@ def _float(text: str) -> float:
         return np.nan
 
 
+def composed(cell: Any) -> Any:
+    """Text with each accent joined to its letter, since Unicode can also store the two apart."""
+    return unicodedata.normalize("NFC", cell) if isinstance(cell, str) else cell
+
+
 def loosely(name: str) -> str:
     """What is left of a name when case, spaces and a word's full stop are ignored."""
     key = "".join(unicodedata.normalize("NFKC", name).casefold().split())

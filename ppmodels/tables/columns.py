@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import check_array
 
+from ppmodels.frames import as_pandas
 from ppmodels.tables.cells import is_real, listed, match_categories, require_numbers
 
 MOST_CATEGORIES = 64
@@ -30,6 +31,8 @@ class Column:
     categories: tuple[str, ...] = ()
     pools: bool = False
     frequencies: tuple[float, ...] = ()  # of the levels
+    unit: str = ""  # that a number's cells were written with, such as "%" or "mm"
+    extremes: tuple[float, ...] = ()  # a number's least and greatest value
 
     @classmethod
     def of(cls, column: pd.Series) -> "Column":
@@ -135,10 +138,8 @@ def encode_columns(
 
 def as_table(X: Any) -> pd.DataFrame:
     """Any dense table as a data frame whose columns have distinct strings for names."""
-    if isinstance(X, pd.DataFrame):
+    if isinstance(X := as_pandas(X), pd.DataFrame):
         table = X
-    elif hasattr(X, "columns"):
-        table = pd.DataFrame({name: np.asarray(X[name]) for name in X.columns})
     else:
         if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
             X = np.asarray(X, dtype=object)  # or one text cell would turn every number into text

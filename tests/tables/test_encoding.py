@@ -9,11 +9,11 @@ import torch
 from sklearn.exceptions import DataConversionWarning
 
 import ppmodels as pp
-from ppmodels.comparison.inputs import check_table, encode_fold
 from ppmodels.comparison.leaks import note_leaks
 from ppmodels.estimators.encoding import encode, learn_encoding
-from ppmodels.estimators.targets import checked_target
 from ppmodels.tables.column_kinds import settle_columns
+from ppmodels.tables.inputs import check_table, encode_fold
+from ppmodels.tables.targets import checked_target
 
 quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
 silent = pytest.mark.filterwarnings("error")
@@ -224,7 +224,7 @@ def test_a_category_that_is_a_number_is_found_by_its_value():
 def test_nullable_labels_keep_their_type(dtype, kind):
     y = pd.Series([1, 0, 1]).astype(dtype)
     for given in (y, y.array, y.to_frame(), y.astype("category")):
-        assert checked_target(pp.Classifier(), given, 3, True).dtype.kind == kind
+        assert checked_target(given, 3, "A test", vectors=True).dtype.kind == kind
 
 
 def test_a_mistyped_number_is_an_error_but_a_recurring_level_is_a_note():
