@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._pytree import tree_leaves
 
-from .tape import as_one_call
+from .trace.tape import as_one_call
 
 State = Any  # a named tuple of tensors
 ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -82,6 +82,15 @@ class Density(ABC):
 
     def __init__(self, example: Tensor) -> None:
         self.size, self.dtype, self.device = len(example), example.dtype, example.device
+        self.looks_for_jump: Callable[[], bool] = lambda: True
+
+    @cached_property
+    def may_jump(self) -> bool:
+        """Whether the value may have a finite discontinuity. Kinks and walls to −∞ are none.
+
+        A sampler without an accept step sees only gradients, and so cannot see a jump.
+        """
+        return self.looks_for_jump()
 
     @abstractmethod
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]: ...

@@ -8,13 +8,44 @@ import torch
 from torch import Tensor
 
 from ..errors import NotLowerable
-from ..parallel.threads import pool, shares
-from .assembler import Index
-from .buffers import Buffer
-from .harness import Port, Span, write_map
-from .kernel import write_kernel
-from .native import Program, scratch_memory
+from .codegen.assembler import Index
+from .codegen.buffers import Buffer
+from .codegen.harness import Port, Span, write_map
+from .codegen.kernel import write_kernel
+from .codegen.schedule import work
+from .ir.graph import Array, ordered
+from .runtime.program import Program
 from .trace import tracing
+
+
+class GraphMap:
+    """A float64 array of a graph, for many values of its `own` placeholders, one to a lane."""
+
+    def __init__(self, result: Array, own: Sequence[Array], shared: Sequence[Array] = ()) -> None:
+        program = self._program = Program("float64")
+        storage = program.storage
+        port = self._port = Port(storage, [(slot.shape, slot.dtype) for slot in own])
+        for k, slot in enumerate(own):
+            storage.buffers[slot.node] = program.buffer(0, port.spans[k].offset, slot)
+        for slot in shared:  # the table's first entries, which each call sets
+            strides = np.empty(slot.node.shape).strides
+            buffer = Buffer(storage.entry(0), Index(), strides, "float64", slot.dtype)
+            storage.buffers[slot.node] = buffer
+        write_kernel(program.module, storage, [(result, program.buffer(1, 0, result))])
+        ports = write_map(program.module, port, Span(0, math.prod(result.shape), "float64"))
+        program.link("map", pointers=4, counts=2, port_bytes=ports)
+        self._shape, self._work = result.shape, work(ordered([result]))
+
+    def __call__(self, own: Sequence[Tensor], shared: Sequence[Tensor] = ()) -> Tensor:
+        spans, count = self._port.spans, len(own[0])
+        rows = [x.to(getattr(torch, spans[k].stored)).contiguous() for k, x in enumerate(own)]
+        data = [x.double().contiguous() for x in shared]
+        sources = torch.from_numpy(np.array([x.data_ptr() for x in rows], np.int64))
+        table = self._program.table.clone()
+        table.numpy()[: len(data)] = [x.data_ptr() for x in data]
+        results = torch.from_numpy(np.empty((count, *self._shape)))
+        self._program.over_rows(count, self._work, sources, results, table)
+        return results
 
 
 class NativeMap:
@@ -37,48 +68,12 @@ class NativeMap:
             result = tracer.read(output)
         if output.dtype != torch.float64 or not output.numel():
             raise NotLowerable(f"a result of {output.numel()} {output.dtype} values")
-
-        program = self._program = Program("float64")
-        storage, slots = program.storage, [slot for _, slot in own.values()]
-        port = Port(storage, [(slot.shape, slot.dtype) for slot in slots])
-        for k, slot in enumerate(slots):
-            storage.buffers[slot.node] = program.buffer(0, port.spans[k].offset, slot)
-        for _, slot in common:  # the table's first entries, which each call sets
-            strides = np.empty(slot.node.shape).strides
-            buffer = Buffer(storage.entry(0), Index(), strides, "float64", slot.dtype)
-            storage.buffers[slot.node] = buffer
-        write_kernel(program.module, storage, [(result, program.buffer(1, 0, result))])
-        ports = write_map(program.module, port, Span(0, math.prod(result.shape), "float64"))
-        program.link("map", pointers=4, counts=2)
-
-        self._members = [
-            members[name].to(getattr(torch, port.spans[k].stored)).contiguous()
-            for k, name in enumerate(members)
-        ]
-        self._pointers = np.array([x.data_ptr() for x in self._members], np.int64)
-        self._shapes, self._result_shape = [x.shape for x in shared], result.shape
-        self._shares = shares(len(self._members[0]), program.lanes)
-        self._scratch = [scratch_memory(ports + program.workspace) for _ in self._shares]
+        slots = [slot for _, slot in own.values()]
+        self._map = GraphMap(result, slots, [slot for _, slot in common])
+        self._members = [x.contiguous() for x in members.values()]
+        self._shapes = [x.shape for x in shared]
 
     def __call__(self, *shared: Tensor) -> Tensor:
-        """The results, with the members on a first axis. One caller at a time."""
+        """The results, with the members on a first axis."""
         assert [x.shape for x in shared] == self._shapes
-        data = [torch.from_numpy(np.ascontiguousarray(x.numpy(), np.float64)) for x in shared]
-        results = torch.from_numpy(np.empty((len(self._members[0]), *self._result_shape)))
-        table = self._program.entries.copy()
-        table[: len(data)] = [x.data_ptr() for x in data]
-
-        def run(members: range, scratch: Tensor, data: list[Tensor] = data) -> None:
-            """Holds the arrays, which must outlive it even if the caller is interrupted."""
-            pointers = self._pointers.ctypes.data, results.data_ptr(), scratch.data_ptr()
-            self._program.entry(*pointers, table.ctypes.data, members.start, members.stop)
-
-        first, *others = zip(self._shares, self._scratch, strict=True)
-        helpers = [pool().submit(run, *share) for share in others]
-        run(*first)
-        for helper, share in zip(helpers, others, strict=True):
-            if helper.cancel():  # the pool is busy with a fit
-                run(*share)
-            else:
-                helper.result()
-        return results
+        return self._map(self._members, shared)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..model.census import is_inside_scan
-from . import structure
+from .ir import structure
 from .trace import Tracer, active_tracer
 
 Step = Callable[[Any, Any], tuple[Any, Any]]

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..compiler.codegen.schedule import work
 from ..compiler.contract import Density
-from ..compiler.graph import Array, Node, ordered
+from ..compiler.ir.graph import Array, Node, ordered
+from ..compiler.ir.switches import switches
+from ..compiler.ir.terms import PRODUCT
 from ..compiler.native import NativeDensity
-from ..compiler.schedule import work
-from ..compiler.terms import PRODUCT
 from ..compiler.trace import tracing
 from ..errors import FallbackWarning, NotLowerable, NotTraceable, warn
 from ..model.isolation import isolated
 from ..options import check_choice
+from .jumps import finds_jump
 from .torch_backend import EagerDensity, TorchDensity
 from .verification import Function, Reference
 
@@ -53,6 +56,11 @@ def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
     return traced(skips_long=False)
 
 
+def _may_jump(function: Function, example: Tensor) -> bool:
+    example = example.cpu().double()
+    return finds_jump(function, example, *_trace(function, example))
+
+
 def _suits_blas(value: Array) -> bool:
     """Whether the graph has a matrix product or factor so large that BLAS beats the native code."""
     nodes = ordered([value])
@@ -78,12 +86,14 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
     cost: int | None = None
+    looks_for_jump: Callable[[], bool] | None = None
 
     def verified(build: Callable[[], Density]) -> Density:
         density = build()
         if problem := reference.disagreement(density):
             raise NotLowerable(problem)
         density.work = cost
+        density.looks_for_jump = looks_for_jump or density.looks_for_jump
         return density
 
     try:
@@ -92,6 +102,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         reason = f"cannot be traced: {error}"
     else:
         reason, cost = "", work(ordered([value]))
+        looks_for_jump = partial(_may_jump, function, example) if switches(value) else lambda: False
         if backend != "torch" and example.device.type == "cpu":
             if backend == "auto" and _suits_blas(value):
                 with suppress(NotLowerable, NotTraceable, RuntimeError):

@@ -17,7 +17,7 @@ from ..compiler.contract import (
     draws_per_chunk,
     without_nan,
 )
-from ..compiler.tape import Replay, record
+from ..compiler.trace.tape import Replay, record
 from ..errors import FallbackWarning, warn
 from ..model.isolation import isolated
 from ..parallel.threads import all_threads

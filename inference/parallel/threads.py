@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, lru_cache
@@ -48,6 +48,21 @@ def shares(chains: int, lanes: int, per_thread: int = 1) -> list[range]:
     groups = math.ceil(chains / lanes)
     size = lanes * math.ceil(groups / (thread_count() * per_thread))
     return [range(start, min(start + size, chains)) for start in range(0, chains, size)]
+
+
+def in_shares(run: Callable[[range], None], count: int, lanes: int) -> None:
+    """Run each share of `count` items: the first here, and the others on any idle threads."""
+    first, *others = shares(count, lanes)
+    helpers = {pool().submit(run, share): share for share in others}
+    try:
+        run(first)
+        for helper, share in helpers.items():
+            if helper.cancel():  # the pool is busy with a fit
+                run(share)
+            else:
+                helper.result()
+    finally:  # after Ctrl-C too, since the caller then frees the arrays
+        wait([helper for helper in helpers if not helper.cancel()])
 
 
 @cache

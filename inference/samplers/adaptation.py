@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .base import Running
 from .metric import dense_if_useful, estimate_scale
 
+_COLLAPSED_BELOW = 1e-3  # in units of the adapted metric, where a healthy step is near 1
 _MOST_KEPT = 500  # draws that a window holds at once, however long it is
 
 
@@ -35,6 +36,16 @@ def adapt_scale(chains: Running, draws: int) -> Tensor:
     scale = estimate_scale(z, gradient, chains.state.scale)
     chains.set(scale=dense_if_useful(z, gradient, scale) if scale.ndim == 3 else scale)
     return z
+
+
+def judge_step_size(step_size: Tensor) -> tuple[dict[str, Any], list[str]]:
+    least = float(step_size.min())
+    if not least < _COLLAPSED_BELOW:
+        return {}, []
+    return {"collapsed_step_size": least}, [
+        f"The step size collapsed to {least:.1g}, so the chains hardly move. Standardise the "
+        "data, pass init_values near the posterior, raise num_warmup, or use float64."
+    ]
 
 
 class Averaging(NamedTuple):

@@ -29,7 +29,11 @@ class Sampler(ABC):
     statistics: tuple[str, ...] = ()
     """The fields of the state to record with each draw."""
 
-    _steps_per_draw = 1  # the unit of `bad_steps`
+    is_exact: bool = True
+    """False if there is no accept step. Such a sampler is not given a density with a jump."""
+
+    steps_per_draw: int = 1
+    _steps_per_draw = 1
 
     def noise(self, size: int) -> tuple[int, int]:
         """How many standard normal, and how many uniform, numbers one draw takes."""
@@ -46,3 +50,7 @@ class Sampler(ABC):
     def warm_up(self, chains: Running, draws: int) -> None:
         """Run the draws that are thrown away; override it to adapt between runs."""
         chains.run(draws)
+
+    def diagnose(self, state: State, draws: int) -> tuple[dict[str, Any], list[str]]:
+        """Figures, and advice on each doubt, from the chains' state `draws` after the warm-up."""
+        return {}, []

@@ -8,13 +8,13 @@ energy error of a step has a small variance for each dimension. It needs d ≥ 2
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..compiler.contract import ChainDensity, Noise
-from .adaptation import adapt_scale, windows
+from .adaptation import adapt_scale, judge_step_size, windows
 from .base import Running, Sampler
 
 _OUTER_KICK = 0.1931833275037836  # the two-stage splitting of least error (McLachlan 1995)
@@ -70,7 +70,8 @@ class Mclmc(Sampler):
     ridge_reach: float = 0.0  # more crosses a ridge much sooner, with somewhat more bias
 
     statistics = ("log_density", "step_size", "energy_error")
-    _steps_per_draw = 4
+    is_exact = False
+    steps_per_draw = _steps_per_draw = 4
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 0
@@ -98,7 +99,7 @@ class Mclmc(Sampler):
 
     def step(self, density: ChainDensity, state: MclmcState, noise: Noise) -> MclmcState:
         size, step_size, scale = len(state.position), state.step_size, state.scale
-        fading = 2 * self._steps_per_draw * step_size / state.memory
+        fading = 2 * self.steps_per_draw * step_size / state.memory
         jolt = torch.where(state.finished, (torch.expm1(fading.clamp(max=20)) / size).sqrt(), 0)
         start = state.velocity + jolt * noise.normal
         start = start / start.norm()
@@ -131,7 +132,7 @@ class Mclmc(Sampler):
             steps,
             state.bad_steps + ~is_good,
             torch.where(is_good, error, 0),
-            steps >= self._steps_per_draw,
+            steps >= self.steps_per_draw,
         )
 
     def warm_up(self, chains: Running, draws: int) -> None:
@@ -147,3 +148,14 @@ class Mclmc(Sampler):
             else:
                 chains.run(length)
         chains.set(adapting=self.keeps_adapting, adapted_steps=1e5, bad_steps=0)
+
+    def diagnose(self, state: MclmcState, draws: int) -> tuple[dict[str, Any], list[str]]:
+        found, advice = judge_step_size(state.step_size)
+        undone, steps = int(state.bad_steps.sum()), draws * self.steps_per_draw
+        if state.bad_steps.max() > 0.05 * steps:
+            advice.append(
+                f"{undone} of {steps * len(state.position)} steps met a NaN or a large energy "
+                "error and were undone. Raise num_warmup, put any hard limit into a site's "
+                "support, or use NUTS."
+            )
+        return found | {"bad_steps": undone}, advice

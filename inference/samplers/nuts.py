@@ -13,7 +13,7 @@ from torch import Tensor, where
 
 from ..compiler.contract import ChainDensity, Noise
 from ..options import check_count
-from .adaptation import Averaging, adapt_scale, windows
+from .adaptation import Averaging, adapt_scale, judge_step_size, windows
 from .base import Running, Sampler
 from .metric import times
 
@@ -45,6 +45,7 @@ class NutsState(NamedTuple):
     acceptance_rate: Tensor
     diverging: Tensor
     bad_steps: Tensor  # divergences so far, whether or not their draws were kept
+    full_trees: Tensor
     finished: Tensor
     scale: Tensor
     step_size: Tensor
@@ -62,6 +63,7 @@ class Nuts(Sampler):
     target_accept_prob: float | None = None  # None: 0.8, and shorter steps if draws then diverge
     max_tree_depth: int = 10
     full_mass: bool = False
+    is_lenient: bool = False  # for callers who cannot tune it: speak only of many divergences
 
     statistics = (
         "log_density",
@@ -195,6 +197,7 @@ class Nuts(Sampler):
             half_steps=where(joins, 0, s.half_steps),
             half_length=where(joins, 2 * s.half_length, s.half_length),
             tree_depth=tree_depth,
+            full_trees=s.full_trees + (joins & (tree_depth >= self.max_tree_depth)),
             finished=is_broken | (joins & (turns | (tree_depth >= self.max_tree_depth))),
         )
 
@@ -228,7 +231,24 @@ class Nuts(Sampler):
                 chains.run(length)
         chains.set(adapting=False, next_step_size=averaged())
         _shorten_while_diverging(chains, trial)
-        chains.set(bad_steps=0)
+        chains.set(bad_steps=0, full_trees=0)
+
+    def diagnose(self, state: NutsState, draws: int) -> tuple[dict[str, Any], list[str]]:
+        found, advice = judge_step_size(state.step_size)
+        diverged, made = int(state.bad_steps.sum()), draws * len(state.position)
+        if state.bad_steps.max() > (0.05 * draws if self.is_lenient else 0):
+            remedy = "num_warmup" if self.is_lenient else "target_accept_prob towards 1"
+            advice.append(
+                f"{diverged} of {made} draws diverged, so part of the posterior may be missed. "
+                f"Raise {remedy}, non-centre hierarchical priors, and put any hard limit into a "
+                "site's support."
+            )
+        if not self.is_lenient and (full := int(state.full_trees.sum())) > 0.25 * made:
+            advice.append(
+                f"{full / made:.0%} of the trees stopped at max_tree_depth, which is slow but not "
+                "wrong. Standardise the inputs, or try full_mass=True or a greater depth."
+            )
+        return found | {"bad_steps": diverged}, advice
 
 
 def _shorten_while_diverging(chains: Running, draws: int) -> None:

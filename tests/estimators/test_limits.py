@@ -11,7 +11,7 @@ import torch
 
 import ppmodels as pp
 from ppmodels import limits
-from ppmodels.inference.compiler import trace
+from ppmodels.inference.compiler.trace import tracer as trace
 from ppmodels.inference.density.backends import build_density
 from ppmodels.inference.model import census
 from ppmodels.inference.model.joint import LogJoint

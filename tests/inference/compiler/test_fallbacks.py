@@ -12,7 +12,8 @@ from scipy import stats
 from torch import tensor
 
 import ppmodels as pp
-from ppmodels.inference.compiler import gradient, trace
+from ppmodels.inference.compiler.ir import gradient
+from ppmodels.inference.compiler.trace import tracer as trace
 
 Z = tensor([[-1.5, 0.3], [0.4, -0.2], [2.0, 1.0]], dtype=torch.float64)
 

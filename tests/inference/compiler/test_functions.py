@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from compiled import elementwise
 
-from ppmodels.inference.compiler.graph import LIBM
-from ppmodels.inference.compiler.vector_math import ELEMENTARY
+from ppmodels.inference.compiler.codegen.vector_math import ELEMENTARY
+from ppmodels.inference.compiler.ir.graph import LIBM
 
 # Name: (function, greatest error in ulp). Near a zero of lgamma or digamma the ulp is that of 1.
 UNARY = {

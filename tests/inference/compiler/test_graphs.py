@@ -9,7 +9,7 @@ import pytest
 import torch
 from compiled import assert_like_torch, eager, native, normal, weighted
 
-from ppmodels.inference.compiler import machine
+from ppmodels.inference.compiler.runtime import program
 from ppmodels.inference.density.torch_backend import TorchDensity
 
 LENGTHS = [0, 1, 1, 2, 3, 3, 5, 64, 64, 70, 101]
@@ -129,12 +129,12 @@ def test_rows_that_do_not_fill_a_block_and_chains_that_do_not_fill_a_vector(rows
 @pytest.mark.parametrize("target", [16, 64, "baseline"])
 def test_other_processors(monkeypatch, target, dtype):
     if target != "baseline":
-        other = replace(machine.host(), vector_bytes=target)
+        other = replace(program.host(), vector_bytes=target)
     elif platform.machine() in ("x86_64", "AMD64"):
-        other = replace(machine.host(), cpu="x86-64", features="", vector_bytes=16)
+        other = replace(program.host(), cpu="x86-64", features="", vector_bytes=16)
     else:
         pytest.skip("needs an x86 processor")
-    monkeypatch.setattr(machine, "host", lambda: other)
+    monkeypatch.setattr(program, "host", lambda: other)
 
     def function(z):
         return network(101, dtype=dtype)(z) + (z.exp().lgamma() + z.floor() * z.expm1()).sum()
@@ -177,12 +177,12 @@ def test_callers_in_several_threads_get_their_own_results():
 def test_folds_share_one_kernel_and_one_size_of_workspace():
     z = normal(2, 21)
     first = native(network(200), z[0])
-    builds = machine.machine_code.cache_info().misses
+    builds = program.machine_code.cache_info().misses
     for rows in (201, 333, 50_000):
         density = native(network(rows, seed=rows), z[0])
         torch.testing.assert_close(density(z), eager(network(rows, seed=rows), z))
         assert density.program.workspace == first.program.workspace
-    assert machine.machine_code.cache_info().misses == builds
+    assert program.machine_code.cache_info().misses == builds
     torch.testing.assert_close(first(z), eager(network(200), z))
 
 

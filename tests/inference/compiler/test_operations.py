@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from compiled import assert_like_torch, native, normal
 from torch import linalg
 
-from ppmodels.inference.compiler import trace
+from ppmodels.inference.compiler.trace import tracer as trace
 from ppmodels.inference.errors import NotLowerable
 
 INDEX = torch.tensor([2, 0, 2, 1, 0])

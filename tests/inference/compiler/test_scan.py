@@ -5,7 +5,7 @@ import torch
 from compiled import assert_like_torch, native, normal
 
 import ppmodels as pp
-from ppmodels.inference.compiler import machine
+from ppmodels.inference.compiler.runtime import program
 
 SYMBOLS = torch.tensor([2, 0, 1, 1, 2, 0, 0])
 
@@ -125,8 +125,8 @@ def test_scan_is_a_python_loop(function, shapes):
 
 
 def test_the_code_does_not_grow_with_the_number_of_steps(monkeypatch):
-    texts, build = [], machine.machine_code
-    monkeypatch.setattr(machine, "machine_code", lambda *a: texts.append(a[0]) or build(*a))
+    texts, build = [], program.machine_code
+    monkeypatch.setattr(program, "machine_code", lambda *a: texts.append(a[0]) or build(*a))
 
     def smoothed(data):
         return lambda z: pp.scan(lambda c, x: (z[0] * c + x, c), z[1], data)[1].square().sum()

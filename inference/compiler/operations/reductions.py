@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import NotLowerable
-from .aten_pointwise import eq, exp, log, logaddexp, sqrt
-from .graph import Array, apply, data, literal, where, with_slopes
-from .structure import (
+from ...errors import NotLowerable
+from ..ir.graph import Array, apply, data, literal, where, with_slopes
+from ..ir.structure import (
     accumulate,
     concatenate,
     largest,
@@ -21,6 +20,7 @@ from .structure import (
     split_leading,
     total,
 )
+from .pointwise import eq, exp, log, logaddexp, sqrt
 
 Dims = int | Sequence[int] | None
 
@@ -158,8 +158,8 @@ def _sort(
     x, order = x.move(dim, 0), positions(size, x.ndim - 1)
     a, b = x.unsqueeze(1), x.unsqueeze(0)
     is_less, is_greater = ((p < q) | (eq(p, p) & ~eq(q, q)) for p, q in ((a, b), (b, a)))
-    is_earlier = ~(is_less | is_greater) & (order.unsqueeze(1) < order)
-    rank = total((is_greater if descending else is_less) | is_earlier, [0]).select(0, 0)
+    is_before, is_after = (is_greater, is_less) if descending else (is_less, is_greater)
+    rank = total(where(order.unsqueeze(1) < order, ~is_after, is_before), [0]).select(0, 0)
     values, places = (scatter(y, rank, size, [0]).select(1, 0).move(0, dim) for y in (x, order))
     return values, places
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .graph import Array, DType, data, literal, where
-from .indexing import Indexing, Shape, strided
-from .structure import embed, merge_leading, opaque
+from ..ir.graph import Array, DType, data, literal, where
+from ..ir.indexing import Indexing, Shape, strided
+from ..ir.structure import Unknown, embed, merge_leading, opaque
 
 
 def graph_dtype(dtype: torch.dtype) -> DType:
@@ -32,7 +32,11 @@ def _storage_length(tensor: Tensor) -> int:
 
 def _constant(tensor: Tensor) -> Array:
     if tensor.layout != torch.strided or not _is_supported(tensor):
-        return opaque(f"a {tensor.layout} {tensor.dtype} tensor", tuple(tensor.shape), "float64")
+        return opaque(
+            Unknown(f"a {tensor.layout} {tensor.dtype} tensor", True),
+            tuple(tensor.shape),
+            "float64",
+        )
     return data(tensor.numpy(force=True), graph_dtype(tensor.dtype))
 
 
@@ -66,7 +70,7 @@ class Memory:
             return
         shape, dtype = tuple(tensor.shape), graph_dtype(tensor.dtype)
         if not _is_supported(tensor):
-            value = opaque(f"a {tensor.dtype} tensor", shape, dtype)
+            value = opaque(Unknown(f"a {tensor.dtype} tensor", True), shape, dtype, [value])
         value = value.to(dtype).expand(shape)
         if tensor.numel() == _storage_length(tensor):
             contents = value.arrange(sorted(range(len(shape)), key=tensor.stride, reverse=True))
@@ -87,7 +91,12 @@ class Memory:
         if tensor in self:
             contents, dtype = self._contents[StorageWeakRef(tensor.untyped_storage())]
             if dtype != tensor.dtype:
-                contents = opaque("a view as another dtype", (length,), graph_dtype(tensor.dtype))
+                contents = opaque(
+                    Unknown("a view as another dtype", dtype.is_complex or tensor.is_complex()),
+                    (length,),
+                    graph_dtype(tensor.dtype),
+                    [contents],
+                )
         else:
             base = tensor._base
             is_dense = base is not None and base.is_contiguous() and base.numel() == length

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from ..ir.graph import LIBM
 from .assembler import BYTES, Vec, select
-from .graph import LIBM
 
 _LN2_HIGH = 0.693145751953125  # few digits, so that its whole multiples are exact
 _LN2_LOW = 1.42860682030941723212e-6

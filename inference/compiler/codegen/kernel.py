@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..errors import NotLowerable
+from ...errors import NotLowerable
+from ..ir.graph import POINTWISE, Array, Node, ordered, squeezed, whole
+from ..ir.structure import MANY_ROWS, REDUCTIONS, Loop
 from .assembler import Code, Index, Module
 from .buffers import Buffer, Space, Storage, table_entry
-from .graph import POINTWISE, Array, Node, ordered, squeezed, whole
 from .matrices import emit_dot, emit_triangular
 from .nests import Nest, emit_embed, neutral
 from .schedule import Blocks, Stage, is_fusable, loop_shape, result_axis, schedule
-from .structure import MANY_ROWS, REDUCTIONS, Loop
 
 PORTS = ("%first", "%second", "%third")
 PARAMETERS = [f"ptr noalias {name}" for name in (*PORTS, "%work", "%table")]
@@ -58,7 +58,7 @@ class _Writer:
         nodes = ordered(map(whole, copies), known=self.storage.buffers)
         for node in nodes:
             if node.op == "opaque":
-                raise NotLowerable(node.detail)
+                raise NotLowerable(node.detail.reason)
         self.storage.buffers.update(copies)
         self._stages(schedule(nodes))
         for node in copies:

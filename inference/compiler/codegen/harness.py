@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..ir.graph import DType
+from ..ir.indexing import Shape
 from .assembler import BYTES, SCALARS, Code, Index, Module
 from .buffers import Storage
-from .graph import DType
-from .indexing import Shape
 
 
 @dataclass(frozen=True)
@@ -124,21 +124,22 @@ def _transfer_group(code: Code, port: str, span: Span, rows: str, group: str, *,
 
 
 def write_evaluate(module: Module, size: int, dtype: DType) -> int:
-    """`evaluate` runs a density on one group of chains. Returns the bytes that its ports take.
+    """`evaluate` runs a density on chains start to stop. Returns the bytes that its ports take.
 
     They lie at the start of `scratch`, and the workspace follows them.
     """
     width = math.ceil(module.lanes * BYTES[dtype] * size / 64) * 64
     ports = 2 * width + math.ceil(module.lanes / 8) * 64
     vector, scalar = Span(0, size, dtype), Span(0, 1, "float64")
-    pointers = [f"ptr %{name}" for name in ("z", "values", "gradients", "scratch", "table")]
-    with module.function("evaluate", [*pointers, "i64 %group", "i64 %stop"]) as code:
+    pointers = [f"ptr %{name}" for name in ("z", "values", "gradients", "table", "scratch")]
+    with module.function("evaluate", [*pointers, "i64 %start", "i64 %stop"]) as code:
         z, gradient, value = (code.address("%scratch", Index(k * width)) for k in range(3))
         code.do(f"%work = getelementptr i8, ptr %scratch, i64 {ports}")
-        _transfer_group(code, z, vector, "%z", "%group", out=False)
-        _call_kernel(code, z, value, gradient)
-        _transfer_group(code, value, scalar, "%values", "%group", out=True)
-        _transfer_group(code, gradient, vector, "%gradients", "%group", out=True)
+        with code.loop("%stop", "%start", module.lanes) as group:
+            _transfer_group(code, z, vector, "%z", group, out=False)
+            _call_kernel(code, z, value, gradient)
+            _transfer_group(code, value, scalar, "%values", group, out=True)
+            _transfer_group(code, gradient, vector, "%gradients", group, out=True)
     return ports
 
 
@@ -148,7 +149,7 @@ def write_map(module: Module, fields: Port, result: Span) -> int:
     `sources` points to one matrix for each field, with a row for each member.
     """
     ports = fields.bytes + math.ceil(module.lanes * BYTES[result.stored] * result.length / 64) * 64
-    pointers = [f"ptr %{name}" for name in ("sources", "results", "scratch", "table")]
+    pointers = [f"ptr %{name}" for name in ("sources", "results", "table", "scratch")]
     with module.function("map", [*pointers, "i64 %start", "i64 %stop"]) as code:
         output = code.address("%scratch", Index(fields.bytes))
         code.do(f"%work = getelementptr i8, ptr %scratch, i64 {ports}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
@@ -256,6 +257,17 @@ def scan(
     return outputs[: len(slots)], outputs[len(slots) : len(slots) + len(emitted)]
 
 
+def emitted_by(node: Node, y: Array) -> Array:
+    """Any value of a scan's body, stacked over time."""
+    loop: Loop = node.detail
+    starts, steps = node.args[: len(loop.carries)], node.args[len(loop.carries) :]
+    carries = [
+        (slot, start.view(slot.indexing), update)
+        for slot, start, update in zip(loop.carries, starts, loop.updates, strict=True)
+    ]
+    return scan(loop.length, carries, list(zip(loop.slices, steps, strict=False)), [y])[1][0]
+
+
 def _long_axes(x: Array, first: int) -> list[int]:
     return [k for k in range(first, x.ndim) if x.shape[k] != 1]
 
@@ -277,6 +289,11 @@ def call(position: Array) -> list[Array]:
     return results(node, [((), "float64"), (position.shape, position.dtype)])
 
 
-def opaque(reason: str, shape: Shape, dtype: DType) -> Array:
+class Unknown(NamedTuple):
+    reason: str
+    is_continuous: bool = False  # in its operands
+
+
+def opaque(unknown: Unknown, shape: Shape, dtype: DType, args: Iterable[Array] = ()) -> Array:
     """A value that cannot be lowered. It matters only if an output needs it."""
-    return whole(Node("opaque", (), squeezed(shape), dtype, reason), shape)
+    return whole(Node("opaque", tuple(args), squeezed(shape), dtype, unknown), shape)

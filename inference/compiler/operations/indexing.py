@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import NotLowerable, NotTraceable
-from .graph import Array, Operand, broadcast, data, literal, where
-from .indexing import Shape, identity, row_major
-from .structure import (
+from ...errors import NotLowerable, NotTraceable
+from ..ir.graph import Array, Operand, broadcast, data, literal, where
+from ..ir.indexing import Shape, identity, row_major
+from ..ir.structure import (
     embed,
     merge_leading,
     scatter,

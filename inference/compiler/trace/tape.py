@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..errors import NotTraceable
+from ...errors import NotTraceable
 from .dispatch import DispatchMode
 
 Replay = Callable[..., Sequence[Tensor]]

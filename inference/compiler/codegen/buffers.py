@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..ir.graph import Array, DType, Node
+from ..ir.indexing import Indexing, Shape, row_major
 from .assembler import BYTES, Code, Index, Vec
-from .graph import Array, DType, Node
-from .indexing import Indexing, Shape, row_major
 
 _ALIGNMENT = 64
 

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .aten_pointwise import eq, log, sign
-from .aten_structure import first_position, product, reduction, smallest
-from .graph import Array, data, literal, placeholder, where
-from .structure import (
+from ..ir.graph import Array, data, literal, placeholder, where
+from ..ir.structure import (
     cholesky,
     concatenate,
     invert_lower,
@@ -19,6 +17,8 @@ from .structure import (
     scan,
     total,
 )
+from .pointwise import eq, log, sign
+from .reductions import first_position, product, reduction, smallest
 
 
 def _cholesky(a: Array, *, upper: bool = False, check_errors: bool = False) -> tuple[Array, Array]:

@@ -17,21 +17,24 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..errors import NotLowerable, NotTraceable
-from .aten_indexing import INDEXING_RULES
-from .aten_matrices import MATRIX_RULES
-from .aten_pointwise import POINTWISE_RULES, trunc
-from .aten_structure import STRUCTURE_RULES
+from ...errors import NotLowerable, NotTraceable
+from ..ir.graph import Array, literal, placeholder, with_slopes
+from ..ir.structure import Unknown, opaque
+from ..operations.indexing import INDEXING_RULES
+from ..operations.matrices import MATRIX_RULES
+from ..operations.pointwise import POINTWISE_RULES, trunc
+from ..operations.reductions import STRUCTURE_RULES
+from ..operations.rewrites import REWRITES
 from .dispatch import DispatchMode
-from .graph import Array, literal, placeholder
 from .memory import Memory, graph_dtype
-from .rewrites import REWRITES
-from .structure import opaque
 
 MAX_OPERATIONS = 20_000
 _LONG_AXIS, _FEW_ROWS = 2**14, 7
 
 _RULES = POINTWISE_RULES | STRUCTURE_RULES | INDEXING_RULES | MATRIX_RULES
+# Real-valued operations that jump. It matters only where they are left to torch.
+_STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floor_divide", "div", "fmod"}
+_STEP_FUNCTIONS |= {"remainder", "copysign", "atan2", "angle", "histc", "histogram", "frexp"}
 _READS_SHAPE_ONLY = {"empty", "zeros", "ones", "full", "empty_strided"}
 _LEAVES_TORCH = {"tolist", "numpy", "item", "__array__", "__dlpack__", "data_ptr", "__deepcopy__"}
 _LEAVES_TORCH |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
@@ -153,7 +156,9 @@ class Tracer(DispatchMode):
                 reason += f" with these arguments ({error})"
         for output, value in zip(outputs, values, strict=True):
             shape, dtype = tuple(output.shape), graph_dtype(output.dtype)
-            self.memory.write(output, value or opaque(reason, shape, dtype))
+            is_real = output.is_floating_point() or output.is_complex()
+            unknown = Unknown(reason, is_real and name not in _STEP_FUNCTIONS)
+            self.memory.write(output, value or opaque(unknown, shape, dtype, arrays.values()))
         return result
 
     def _rewritten(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -283,6 +288,12 @@ def is_readable(x: Tensor) -> bool:
         return False
     tracer = active_tracer.get()
     return tracer is None or x not in tracer.memory
+
+
+def held_fixed(x: Tensor) -> Tensor:
+    """x, declared to cancel out of the result as a shift does: it brings no gradient or jump."""
+    tracer = active_tracer.get()
+    return x if tracer is None else tracer.stand_in(x, with_slopes(tracer.read(x)))
 
 
 @contextmanager

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
+from ..ir.graph import Node
+from ..ir.terms import PRODUCT, evaluate
 from .assembler import Code, Index, Vec, select
 from .buffers import Buffer, Space, Storage
-from .graph import Node
-from .terms import PRODUCT, evaluate
 
 _REGISTERS = 16
 _FOR_ARITHMETIC = 4  # registers left free if a term is more than a product

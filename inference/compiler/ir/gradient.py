@@ -12,7 +12,7 @@ from operator import add
 
 import numpy as np
 
-from ..errors import NotLowerable
+from ...errors import NotLowerable
 from .graph import Array, Node, apply, data, literal, ordered, placeholder, where, whole
 from .indexing import Indexing
 from .special import trigamma
@@ -132,6 +132,8 @@ def _flows(node: Node, g: Array) -> Iterator[Flow]:
             yield args[0], where(lower_triangle(y.shape), -matmul(matmul(y.T, g), y.T), 0)
         case "cholesky":
             yield args[0], _cholesky_cotangent(y, g)
+        case "opaque":
+            raise NotLowerable(node.detail.reason)
         case op:
             raise NotLowerable(f"the derivative of {op}")
 

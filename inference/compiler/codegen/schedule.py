@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .graph import LIBM, POINTWISE, SOURCES, Array, Node
-from .indexing import Shape
-from .structure import MANY_ROWS, REDUCTIONS
+from ..ir.graph import LIBM, POINTWISE, SOURCES, Array, Node
+from ..ir.indexing import Shape
+from ..ir.structure import MANY_ROWS, REDUCTIONS
 
 NODES_PER_NEST = 48  # LLVM's time grows faster than a block's length
 _SHORT_DOT = 3

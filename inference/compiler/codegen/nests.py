@@ -8,12 +8,12 @@ from itertools import product
 
 import numpy as np
 
+from ..ir.graph import Array, Node
+from ..ir.indexing import row_major
+from ..ir.structure import REDUCTIONS
+from ..ir.terms import evaluate
 from .assembler import Code, Index, Vec
 from .buffers import Buffer, Space, Storage
-from .graph import Array, Node
-from .indexing import row_major
-from .structure import REDUCTIONS
-from .terms import evaluate
 from .vector_math import ELEMENTARY, FUNCTIONS, called, maximum
 
 _UNROLLED_WORK = 64

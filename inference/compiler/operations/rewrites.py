@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..errors import NotLowerable
+from ...errors import NotLowerable
 
 
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..errors import NotLowerable
-from . import special
-from .graph import LIBM, Array, Operand, apply, broadcast, literal, where, with_slopes
+from ...errors import NotLowerable
+from ..ir import special
+from ..ir.graph import LIBM, Array, Operand, apply, broadcast, literal, where, with_slopes
 
 exp, log, log1p, sqrt, floor = (partial(apply, f) for f in ("exp", "log", "log1p", "sqrt", "floor"))
 eq, maximum, minimum = (partial(apply, f) for f in ("eq", "maximum", "minimum"))
@@ -88,7 +88,11 @@ def _softplus(x: Array) -> Array:
 
 
 def _torch_softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
-    return where(x * beta > threshold, x, _softplus(x * beta) / beta)
+    is_linear, scaled = x * beta > threshold, x * beta
+    value = where(is_linear, x, _softplus(scaled) / beta)
+    if threshold < 20:  # low enough for the two branches to part visibly
+        return value
+    return with_slopes(value, (x, where(is_linear, 1, _logistic(scaled)[0])))
 
 
 def logaddexp(a: Array, b: Array) -> Array:
@@ -102,7 +106,7 @@ def _clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> 
     for bound, op in ((min, "lt"), (max, "gt")):
         if bound is not None:
             is_beyond = x < bound if op == "lt" else x > bound
-            x = where(is_beyond | apply("ne", bound, bound), bound, x)
+            x = where(apply("ne", bound, bound), bound, where(is_beyond, bound, x))
     return x
 
 

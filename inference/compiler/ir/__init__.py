@@ -1,0 +1,1 @@
+"""The graph of one chain's computation, its simplifications and its gradient."""

@@ -1,0 +1,1 @@
+"""The torch operations that can be lowered to the graph."""

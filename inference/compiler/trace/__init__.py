@@ -1,0 +1,5 @@
+"""Run a torch function once and record it: as a graph, or as a tape of torch's own calls."""
+
+from .tracer import Tracer, active_tracer, held_fixed, is_readable, tracing
+
+__all__ = ["Tracer", "active_tracer", "held_fixed", "is_readable", "tracing"]
