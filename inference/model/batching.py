@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Beta, Dirichlet, Distribution, Independent
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..errors import FallbackWarning, warn
 from .census import Census
+from .chunks import at_once
+from .draws import draw
 
-_ELEMENTS_PER_CHUNK = 2**22
 _FILLS_AT_RANDOM = {"normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "bernoulli_"}
 
 
@@ -41,15 +41,7 @@ class _FreshNoise(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def draw_from(fn: Distribution) -> Tensor:
-    """`fn.sample()`, past the old-style autograd function with which two common ones stop vmap."""
-    if isinstance(fn, Independent):
-        return draw_from(fn.base_dist)
-    if type(fn).__name__ == "Beta" and isinstance(fn, Beta):  # not a subclass with its own support
-        return draw_from(fn._dirichlet)[..., 0]
-    if type(fn).__name__ == "Dirichlet" and isinstance(fn, Dirichlet):
-        return torch._sample_dirichlet(fn.concentration)
-    return fn.sample()
+draw_from = draw  # TEMP
 
 
 def vectorised(function: Callable[..., Any], *batched: Any) -> Any:
@@ -75,7 +67,7 @@ def map_rows(function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor) -> d
         with Census() as census:
             first = function(rows[0])
         results = {name: x.new_empty((len(rows), *x.shape)) for name, x in first.items()}
-        chunk = max(1, _ELEMENTS_PER_CHUNK // census.largest)
+        chunk = at_once(census.largest)
         batched = torch.vmap(with_fresh_noise, randomness="different")
         # vmap refuses control flow and some operations. A real fault is raised again below.
         with suppress(Exception), warnings.catch_warnings():

@@ -1,12 +1,104 @@
-"""Maps from real space onto a support: torch's, and two for matrices that it lacks."""
+"""Maps from real space onto a support: torch's, unless it has none or its own loses the tails."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from pyro.distributions import SineBivariateVonMises, SineSkewed, constraints
+from pyro.distributions.transforms import CorrMatrixCholeskyTransform
 from torch import Tensor
-from torch.distributions import Transform, biject_to, constraints
-from torch.distributions.transforms import AffineTransform, ComposeTransform, IndependentTransform
+from torch.distributions import (
+    Distribution,
+    Gamma,
+    InverseGamma,
+    MixtureSameFamily,
+    Transform,
+    VonMises,
+    Weibull,
+    biject_to,
+)
+from torch.distributions.transforms import (
+    AffineTransform,
+    ComposeTransform,
+    CorrCholeskyTransform,
+    ExpTransform,
+    IndependentTransform,
+    StickBreakingTransform,
+)
+from torch.distributions.utils import vec_to_tril_matrix
+from torch.nn.functional import logsigmoid, pad
+
+from .sites import unwrapped
+
+
+def _saturating_exp(x: Tensor) -> Tensor:
+    """The nearest positive and finite number: a model cannot take a rate or a scale of 0."""
+    limit = math.floor(-math.log(torch.finfo(x.dtype).tiny))
+    return x.clamp(-limit, limit).exp()
+
+
+class _Positive(ExpTransform):
+    def _call(self, x: Tensor) -> Tensor:
+        return _saturating_exp(x)
+
+
+class Simplex(StickBreakingTransform):
+    """Torch's stick breaking, in logarithms, so that any entry can be as small as it likes."""
+
+    def offsets(self, x: Tensor) -> Tensor:
+        """They put the centre of the simplex at x = 0."""
+        return torch.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
+
+    def logarithms(self, x: Tensor) -> Tensor:
+        logits = x - self.offsets(x)
+        return pad(logsigmoid(logits), [0, 1]) + pad(logsigmoid(-logits).cumsum(-1), [1, 0])
+
+    def _call(self, x: Tensor) -> Tensor:
+        return _saturating_exp(self.logarithms(x))
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        rest = y[..., 1:].flip(-1).cumsum(-1).flip(-1)
+        return y[..., :-1].log() - rest.log() + self.offsets(rest)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.logarithms(x).sum(-1)
+
+
+def log_sech_squared(x: Tensor) -> Tensor:
+    """log(1 − tanh² x)."""
+    return logsigmoid(2 * x) + logsigmoid(-2 * x) + math.log(4)
+
+
+class _CorrelationFactor(CorrCholeskyTransform):
+    """Torch's map from partial correlations tanh x, in logarithms, so that they can near ±1."""
+
+    def _log_left(self, x: Tensor) -> Tensor:
+        """The log of the share of each row's variance that the earlier columns leave."""
+        return pad(vec_to_tril_matrix(log_sech_squared(x), -1).cumsum(-1)[..., :-1], [1, 0])
+
+    def _call(self, x: Tensor) -> Tensor:
+        partial = vec_to_tril_matrix(x.tanh(), -1)
+        identity = torch.eye(partial.shape[-1], dtype=x.dtype, device=x.device)
+        return (partial + identity) * _saturating_exp(self._log_left(x) / 2)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor, intermediates: None = None) -> Tensor:
+        return log_sech_squared(x).sum(-1) + self._log_left(x).tril(-1).sum((-2, -1)) / 2
+
+
+class _Circle(Transform):
+    """Onto [−π, π], so that a chain can cross the seam and its draws still lie on one circle."""
+
+    domain = codomain = constraints.real
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x - 2 * math.pi * (x / (2 * math.pi)).round()
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.zeros_like(x)
 
 
 class _Triangular(Transform):
@@ -48,11 +140,65 @@ class _Triangular(Transform):
         return (log_diagonal * (size + 1 - torch.arange(size))).sum(-1) + size * math.log(2)
 
 
-def onto(support: constraints.Constraint) -> Transform:
-    """Raises NotImplementedError where there is no such map."""
-    if isinstance(support, constraints.independent):
-        base = onto(support.base_constraint)
-        return IndependentTransform(base, support.reinterpreted_batch_ndims)
+def bijection(fn: Distribution) -> Transform:
+    """The map onto the support, whose Jacobian has the batch shape of `fn`.
+
+    Raises NotImplementedError where there is no such map.
+    """
+    family = unwrapped(fn)
+    while isinstance(family, MixtureSameFamily):
+        family = unwrapped(family.component_distribution)
+    base: Transform
+    if isinstance(family, VonMises | SineBivariateVonMises | SineSkewed):
+        base = _Circle()
+    elif isinstance(family, Gamma | InverseGamma | Weibull) and has_usual_support(family):
+        base = _Positive()
+    else:
+        base = _onto(support_of(fn))
+    missing = len(fn.event_shape) - base.codomain.event_dim  # some supports do not state them
+    return IndependentTransform(base, missing) if missing > 0 else base
+
+
+def has_usual_support(fn: Distribution) -> bool:
+    """Whether no subclass of a stock distribution has narrowed it."""
+    stock = next(k for k in type(fn).__mro__ if k.__module__.startswith(("torch.", "pyro.")))
+    return type(fn).support is stock.support and "support" not in vars(fn)  # type: ignore[attr-defined]
+
+
+def support_of(fn: Distribution) -> constraints.Constraint:
+    """The support without its `independent` wrappers. A mixture's spans all its components'."""
+    fn = unwrapped(fn)
+    if not isinstance(fn, MixtureSameFamily):
+        return elementwise(fn.support)
+    support = support_of(fn.component_distribution)
+    lower, upper = (getattr(support, f"{end}_bound", None) for end in ("lower", "upper"))
+    if not (isinstance(lower, Tensor) or isinstance(upper, Tensor)) or support.is_discrete:
+        return support
+
+    def of_each(bound: Any) -> Tensor:
+        shape = fn.component_distribution.batch_shape + fn.event_shape
+        return torch.as_tensor(bound).expand(shape).movedim(-1 - len(fn.event_shape), 0)
+
+    if upper is None:
+        return constraints.greater_than(of_each(lower).amin(0))
+    if lower is None:
+        return constraints.less_than(of_each(upper).amax(0))
+    return constraints.interval(of_each(lower).amin(0), of_each(upper).amax(0))
+
+
+def elementwise(constraint: constraints.Constraint) -> constraints.Constraint:
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    return constraint
+
+
+def _onto(support: constraints.Constraint) -> Transform:
+    if support is constraints.simplex:
+        return Simplex()
+    if support is constraints.corr_cholesky:
+        return _CorrelationFactor()
+    if support is constraints.corr_matrix:
+        return ComposeTransform([_CorrelationFactor(), CorrMatrixCholeskyTransform().inv])
     if support is constraints.lower_cholesky or support is constraints.positive_definite:
         return _Triangular(support)
     return biject_to(support)

@@ -7,8 +7,13 @@ from contextlib import contextmanager
 import pyro
 import torch
 from pyro.poutine import runtime
+from torch.distributions import Distribution
 
 _LOCK = threading.RLock()
+
+# A distribution that was built outside the model, or with validate_args=True, holds its own flag.
+# A property on the class hides that flag, and a plain attribute would not.
+_NEVER = property(lambda fn: False, lambda fn, flag: vars(fn).update(_validate_args=flag))
 
 
 @contextmanager
@@ -17,17 +22,17 @@ def isolated(*, validate: bool = False, seed: int | None = None) -> Iterator[Non
 
     All of these are shared between threads, so only one thread is inside at a time.
     """
-    with (
-        _LOCK,
-        torch.inference_mode(False),
-        torch.random.fork_rng(devices=[]),
-        pyro.validation_enabled(validate),
-    ):
-        handlers = runtime._PYRO_STACK[:]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with _LOCK, torch.inference_mode(False), torch.random.fork_rng(devices=gpus):
+        handlers, flag = runtime._PYRO_STACK[:], vars(Distribution)["_validate_args"]
         runtime._PYRO_STACK.clear()
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
         try:
-            yield
+            if seed is not None:
+                torch.default_generator.manual_seed(seed)
+                for gpu in gpus:
+                    torch.cuda.default_generators[gpu].manual_seed(seed)
+            with pyro.validation_enabled(validate):
+                Distribution._validate_args = True if validate else _NEVER  # type: ignore[assignment]
+                yield
         finally:
-            runtime._PYRO_STACK[:] = handlers
+            runtime._PYRO_STACK[:], Distribution._validate_args = handlers, flag

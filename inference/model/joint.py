@@ -1,7 +1,6 @@
 """A Pyro model as a function of one flat vector of unconstrained latent values, run eagerly."""
 
 import copy
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -10,9 +9,7 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta, Unit
 from pyro.distributions.util import scale_and_mask
-from pyro.infer.mcmc.util import TraceEinsumEvaluator
 from pyro.poutine import Trace
 from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
@@ -20,74 +17,40 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import AffineTransform, Transform
 
-from .bijections import free_shape, onto
-from .bounds import bounded_log_prob
+from ..errors import NotTraceable
+from .bijections import bijection, free_shape, support_of
 from .census import LimitedGraph
+from .dependencies import Parents, finding_parents
+from .enumeration import Elimination
 from .isolation import isolated
+from .log_prob import bounded_log_prob
 from .promotion import Promotion
-
-Site = Any  # Pyro's message: a dict with "name", "fn", "value", "is_observed", …
-
-
-def is_deterministic(site: Site) -> bool:
-    return bool(site["infer"].get("_deterministic"))
-
-
-def is_factor(site: Site) -> bool:
-    return isinstance(site["fn"], Unit)
-
-
-def is_data(site: Site) -> bool:
-    """Whether the site is a real observation: `factor` and `deterministic` only pose as one."""
-    return site["is_observed"] and not is_deterministic(site) and not is_factor(site)
-
-
-def is_enumerated(site: Site) -> bool:
-    return not site["is_observed"] and site["infer"].get("enumerate") is not None
-
-
-def sample_sites(trace: Trace) -> dict[str, Site]:
-    return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
-
-
-def _is_point_mass(fn: Any) -> bool:
-    return isinstance(fn, Delta) or (hasattr(fn, "base_dist") and _is_point_mass(fn.base_dist))
-
-
-def _is_masked_out(fn: Any) -> bool:
-    return getattr(fn, "_mask", None) is False
+from .sites import (
+    Site,
+    batch_shape,
+    is_conditioned,
+    is_data,  # noqa: F401
+    is_deterministic,
+    is_enumerated,
+    plates,
+    sample_sites,
+)
 
 
 def _bijection(site: Site) -> Transform:
-    """The map from real space onto the site's support."""
     name, fn = site["name"], site["fn"]
-    if fn.support.is_discrete:
-        raise ValueError(
-            f"The latent site {name!r} is discrete, and gradients cannot sample it. Observe it, "
-            "or have it summed out by marking it with infer={'enumerate': 'parallel'}."
-        )
     try:
-        return onto(fn.support)
+        if not support_of(fn).is_discrete:
+            return bijection(fn)
     except NotImplementedError:
         raise ValueError(
-            f"The latent site {name!r} has the support {fn.support}, onto which torch knows no "
-            "bijection from real space. Write it in terms of other latents."
+            f"The latent site {name!r} is a {type(fn).__name__}, and no map from real space onto "
+            "its support is known. Write it in terms of other latents, or reparameterise it."
         ) from None
-
-
-def _without_masked_nan(site: Site) -> Tensor:
-    """The site's value. A masked NaN gives way to a real observation, since 0 · NaN is NaN."""
-    value, mask, event = site["value"], site["mask"], site["fn"].event_shape
-    mask = getattr(site["fn"], "_mask", None) if mask is None else mask
-    if not (is_data(site) and isinstance(mask, Tensor) and value.is_floating_point()):
-        return value
-    if not value.numel() or value.shape[value.ndim - len(event) :] != event:
-        return value
-    rows = value.reshape(-1, math.prod(event))
-    is_missing = rows.isnan().any(-1)
-    seen = rows.index_select(0, is_missing.long().argmin(0, keepdim=True)).view(event)
-    is_missing = is_missing.view(value.shape[: value.ndim - len(event)]) & ~mask
-    return torch.where(is_missing[(..., *[None] * len(event))], seen, value)
+    raise ValueError(
+        f"The latent site {name!r} is discrete, and gradients cannot sample it. Observe it, "
+        "or have it summed out by marking it with infer={'enumerate': 'parallel'}."
+    )
 
 
 @dataclass(frozen=True)
@@ -115,19 +78,19 @@ class SetLatents(Messenger):
                     f"The plate {msg['name']!r} subsamples, so the model's density is not the one "
                     "of all the data. Remove its subsample argument."
                 )
-        elif msg["is_observed"] or msg["value"] is not None:
-            if _is_point_mass(msg["fn"]) and _is_masked_out(msg["fn"]):  # what a reparam leaves
-                msg["infer"]["_deterministic"] = True
+        elif msg["value"] is not None:
+            msg["infer"]["is_conditioned"] = is_conditioned(msg)
+            msg["value"] = torch.as_tensor(msg["value"])
         elif is_enumerated(msg):
             if msg["infer"]["enumerate"] != "parallel" or msg["infer"].get("num_samples"):
                 raise ValueError(
                     f"The site {msg['name']!r} can only be summed out exactly and in parallel: "
                     "mark it with infer={'enumerate': 'parallel'}."
                 )
-        elif _is_point_mass(msg["fn"]):
+        elif is_deterministic(msg):
             msg["value"], msg["is_observed"] = msg["fn"](), True
-            msg["infer"]["_deterministic"] = True
         else:
+            msg["infer"].pop("_do_not_trace", None)  # ConjugateReparam's site has a density too
             if msg["name"].endswith("_unobserved") and isinstance(msg["mask"], Tensor):
                 # obs_mask's unused elements keep a prior, unscaled, and so do not drift.
                 msg["scale"], msg["mask"] = torch.where(msg["mask"], msg["scale"], 1.0), None
@@ -160,7 +123,8 @@ class LogJoint:
             self._parameters = pyro.get_param_store().get_state()
         self.latents: dict[str, Latent] = {}
         self.size = 0
-        self._plate_nesting: int | None = None
+        self.batch_dims: int | None = None  # if it enumerates: how many lie right of the states
+        self._on_discrete: set[str] = set()
 
         def discover(site: Site) -> Tensor:
             transform = self.bijection(site)
@@ -175,18 +139,26 @@ class LogJoint:
             raise ValueError(
                 "The model has no continuous latent site, so there is nothing to infer."
             )
-        if any(is_enumerated(site) for site in self.sites.values()):
-            frames = [frame for site in self.sites.values() for frame in site["cond_indep_stack"]]
-            self._plate_nesting = max((-f.dim for f in frames if f.vectorized), default=0)
+        if summed := [site for site in self.sites.values() if is_enumerated(site)]:
+            _check_plated(summed)
+            self.batch_dims = max(map(_batch_dims, self.sites.values()))
+            names = {site["name"] for site in summed}
+            self._on_discrete = {name for name, of in self.parents().items() if of & names}
 
     @property
     def enumerates(self) -> bool:
-        return self._plate_nesting is not None
+        return self.batch_dims is not None
 
     def bijection(self, site: Site) -> Transform:
         if site["name"] in self._noncentred:
             return AffineTransform(site["fn"].mean, site["fn"].stddev, site["fn"].event_dim)
         return _bijection(site)
+
+    def parents(self) -> Parents:
+        """The sites on which each site depends."""
+        with self.context(seed=0), finding_parents() as parents:
+            self.run(lambda site: self.sites[site["name"]]["value"])
+        return parents
 
     def with_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "LogJoint":
         """The same model and layout of z, on other data."""
@@ -197,6 +169,10 @@ class LogJoint:
     def on_rows(self, rows: slice | Tensor) -> "LogJoint":
         """The same on some of the rows, if every argument has them on its first axis."""
         return self.with_arguments([x[rows] for x in self.args], self.kwargs)
+
+    def pieces(self) -> Iterator["LogJoint"]:
+        """The model on one part of its data after another, if all at once would be too much."""
+        yield self
 
     @contextmanager
     def context(
@@ -217,15 +193,15 @@ class LogJoint:
         """Trace the model, inside `context`."""
         with ExitStack() as handlers:
             tracer = handlers.enter_context(poutine.trace())
-            if enumerated and self._plate_nesting is not None:
-                handlers.enter_context(EnumMessenger(-1 - self._plate_nesting))
+            if enumerated and self.batch_dims is not None:
+                handlers.enter_context(EnumMessenger(-1 - self.batch_dims))
             handlers.enter_context(SetLatents(choose))
             self.model(*self.args, **self.kwargs)
         return prune_subsample_sites(tracer.trace)
 
     def run_at(self, z: Tensor, *, enumerated: bool = False) -> Trace:
-        """Trace the model at z, inside `context`. Each latent site gains its "log_jacobian"."""
-        jacobians = {}
+        """Trace the model at z, inside `context`. Each latent gains its "z" and "log_jacobian"."""
+        found = {}
 
         def constrain(site: Site) -> Tensor:
             latent, transform = self.latents.get(site["name"]), self.bijection(site)
@@ -235,15 +211,15 @@ class LogJoint:
                 raise _changing_sites(site["name"])
             free = z[latent.span].view(latent.shape)
             value = transform(free)
-            jacobians[site["name"]] = transform.log_abs_det_jacobian(free, value)
+            found[site["name"]] = free, transform.log_abs_det_jacobian(free, value)
             return value
 
         trace = self.run(constrain, enumerated=enumerated and self.enumerates)
         for name in self.latents:
-            if name not in jacobians:
+            if name not in found:
                 raise _changing_sites(name)
             site: Site = trace.nodes[name]
-            site["log_jacobian"] = jacobians[name]
+            site["z"], site["log_jacobian"] = found[name]
         return trace
 
     def scored(self, z: Tensor, *, validate: bool = False, seed: int | None = None) -> Trace:
@@ -251,13 +227,14 @@ class LogJoint:
         with self.context(z, validate=validate, seed=seed):
             trace = self.run_at(z, enumerated=self.enumerates)
             for name, site in sample_sites(trace).items():
-                if is_deterministic(site) and _is_masked_out(site["fn"]):
+                if is_deterministic(site) and getattr(site["fn"], "_mask", None) is False:
                     trace.remove_node(name)
                     continue
+                mask = site["mask"] if site["is_observed"] else None
                 try:
-                    log_prob = bounded_log_prob(
-                        site["fn"], _without_masked_nan(site), check_value=site["is_observed"]
-                    )
+                    log_prob = bounded_log_prob(site["fn"], site["value"], mask, site.get("z"))
+                except NotTraceable:
+                    raise
                 except ValueError as error:
                     raise ValueError(f"At the site {name!r}: {error}") from None
                 site["unscaled_log_prob"] = log_prob
@@ -270,7 +247,6 @@ class LogJoint:
         include: Callable[[Site], bool] = lambda site: True,
         *,
         jacobian: Callable[[Site], bool] = lambda site: True,
-        validate: bool = False,
     ) -> Tensor:
         """The sum over the chosen sites of a scored trace, in float64."""
         terms = {}
@@ -281,28 +257,21 @@ class LogJoint:
         if not self.enumerates:
             sums = [x.sum(dtype=torch.float64) for parts in terms.values() for x in parts]
             return sum(sums[1:], sums[0]) if sums else torch.zeros((), dtype=torch.float64)
-        chosen = Trace()
-        for name, parts in terms.items():
-            site = trace.nodes[name] | {"log_prob": sum(parts[1:], parts[0]).double()}
-            chosen.add_node(name, **site)
-        with isolated(validate=validate):
-            return (
-                TraceEinsumEvaluator(chosen, True, self._plate_nesting).log_prob(chosen).squeeze()
-            )
+        log_probs = {name: sum(parts[1:], parts[0]).double() for name, parts in terms.items()}
+        with self.context(next(iter(log_probs.values()))):
+            return Elimination(trace, log_probs).total()
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.total(self.scored(z))
 
     def constrain(self, z: Tensor) -> dict[str, Tensor]:
-        """The latent and the deterministic sites at z."""
+        """The latent and the deterministic sites at z, but for those that are summed over."""
         with self.context(z):
             sites = sample_sites(self.run_at(z, enumerated=self.enumerates))
-        usual = sites | self.sites  # a Python branch may make a site that the first run did not
         return {
             name: site["value"]
             for name, site in sites.items()
-            if name in self.latents
-            or (is_deterministic(site) and site["value"].shape == usual[name]["value"].shape)
+            if name in self.latents or (is_deterministic(site) and name not in self._on_discrete)
         }
 
     def latent_values(self, z: Tensor) -> dict[str, Tensor]:
@@ -322,19 +291,38 @@ class LogJoint:
 
     def unconstrain(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
         """The z at which each latent site has the value `choose(site)`. No data are touched."""
-        parts = []
+        return self.assemble(lambda site: self.bijection(site).inv(choose(site)), seed)
+
+    def assemble(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
+        """The z of which each latent site has the part `choose(site)`."""
+        parts = {}
 
         def record(site: Site) -> Tensor:
-            value = choose(site)
-            parts.append(self.bijection(site).inv(value).reshape(-1))
+            parts[site["name"]] = part = choose(site)
             if len(parts) == len(self.latents):
                 raise _AllSet
-            return value
+            return self.bijection(site)(part)
 
         with self.context(seed=seed):
             with suppress(_AllSet):
                 self.run(record)
-            return torch.cat(parts)
+            return torch.cat([parts[name].reshape(-1) for name in self.latents])
+
+
+def _batch_dims(site: Site) -> int:
+    """Axes that no plate declares count too, or the states would be laid along one of them."""
+    shape = () if is_deterministic(site) else batch_shape(site)
+    return -min([0, *plates(site), *(dim for dim in range(-len(shape), 0) if shape[dim] > 1)])
+
+
+def _check_plated(summed: list[Site]) -> None:
+    for site in summed:
+        shape = site["fn"].batch_shape
+        if any(shape[dim] > 1 and dim not in plates(site) for dim in range(-len(shape), 0)):
+            raise ValueError(
+                f"The discrete site {site['name']!r} has the batch shape {tuple(shape)}. To be "
+                "summed out, it needs a pyro.plate for each of those axes."
+            )
 
 
 def _changing_sites(name: str) -> ValueError:

@@ -44,6 +44,8 @@ class Promotion(TorchFunctionMode):
     ) -> Any:
         if func in _LOOKS_ONLY or getattr(func, "__name__", "") in ("__set__", "__hash__"):
             return func(*args, **(kwargs or {}))
+        if func in (Tensor.numpy, Tensor.__array__) and self.device.type != "cpu":
+            return func(args[0].cpu(), *args[1:], **(kwargs or {}))
         args = [self.promote(x) for x in args]
         kwargs = {key: self.promote(x) for key, x in kwargs.items()} if kwargs else {}
         if func in (Tensor.float, Tensor.double):

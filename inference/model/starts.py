@@ -1,6 +1,5 @@
 """Find points at which a model's density is finite, and report a model that has none."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -8,14 +7,17 @@ from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from ..errors import warn
+from .batching import map_rows
+from .bijections import support_of
+from .checks import check_model
+from .draws import draw, draw_unconstrained
 from .isolation import isolated
-from .joint import LogJoint, Site, is_data, sample_sites
+from .joint import LogJoint
+from .sites import Site, is_masked, is_weighted, sample_sites
 
 Start = Callable[[int], Mapping[str, Tensor]]  # from a seed to values for some of the sites
 
@@ -33,9 +35,8 @@ def _given(joint: LogJoint, site: Site, value: Any) -> Tensor:
     except RuntimeError:
         shapes = f"{tuple(value.shape)}, but the site has {tuple(site['fn'].shape())}"
         raise ValueError(f"The initial value of {site['name']!r} has shape {shapes}.") from None
-    if not (
-        site["fn"].support.check(value).all() and joint.bijection(site).inv(value).isfinite().all()
-    ):
+    support = support_of(site["fn"])
+    if not (support.check(value).all() and joint.bijection(site).inv(value).isfinite().all()):
         raise ValueError(f"The initial value of {site['name']!r} is not inside its support.")
     return value
 
@@ -58,7 +59,7 @@ def _placed(
             return _given(joint, site, values[site["name"]])
         if prior_seed is not None:
             with suppress(NotImplementedError, RuntimeError):  # improper, or ill-formed here
-                return site["fn"].sample()
+                return draw(site["fn"])
         latent = joint.latents[site["name"]]
         return joint.bijection(site)(z[latent.span].view(latent.shape))
 
@@ -97,7 +98,7 @@ def prior_points(
     def choose(proposed: Mapping[str, Tensor], site: Site) -> Tensor:
         if site["name"] in proposed:
             return _given(joint, site, proposed[site["name"]])
-        return _median(site["fn"]) if site["name"] in held else site["fn"].sample()
+        return _median(site["fn"]) if site["name"] in held else draw(site["fn"])
 
     points = []
     for own in np.random.default_rng(seed).integers(2**31, size=number).tolist():
@@ -107,6 +108,31 @@ def prior_points(
     return torch.stack(points)
 
 
+class ImproperPrior(ValueError):
+    """A latent site's prior cannot be drawn from."""
+
+
+def prior_draws(joint: LogJoint, number: int, seed: int) -> Tensor:
+    """Exact draws of z from the prior, (number, size), however far out in its tails they lie."""
+
+    def choose(site: Site) -> Tensor:
+        with suppress(NotImplementedError):
+            if not (is_weighted(site) or is_masked(site)):
+                return draw_unconstrained(site["fn"])
+        raise ImproperPrior(
+            f"The prior of the site {site['name']!r} is improper, scaled or masked, or has no "
+            "sampler."
+        )
+
+    seeds = count(int(np.random.default_rng(seed).integers(2**62)))
+    rows = torch.zeros(number, dtype=torch.float64)
+    z = map_rows(lambda _: {"z": joint.assemble(choose, next(seeds))}, rows)["z"]
+    for name, latent in joint.latents.items():
+        if not z[:, latent.span].isfinite().all():
+            raise ImproperPrior(f"The prior of the site {name!r} has draws that overflow.")
+    return z
+
+
 def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None = None) -> Tensor:
     """Three points at which to verify a build; the model is validated at the first."""
     found: list[Tensor] = []
@@ -114,12 +140,12 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
     first = next(tried)
     with torch.no_grad():
         for z in chain([first], tried):
-            if z.isfinite().all() and (value := joint.total(joint.scored(z, seed=2))).isfinite():
+            if z.isfinite().all() and joint.total(trace := joint.scored(z, seed=2)).isfinite():
                 found.append(z)
                 break
         if not found:
             raise _no_finite_point(joint, first)
-        _validate(joint, found[0], value)
+        check_model(joint, found[0], trace)
         generator, radius = torch.Generator().manual_seed(seed), 1.0
         while len(found) < 3:
             z = found[0] + _uniform((joint.size,), radius, generator)
@@ -128,26 +154,6 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
             else:
                 radius /= 2
     return torch.stack(found)
-
-
-def _validate(joint: LogJoint, z: Tensor, with_another_seed: Tensor) -> None:
-    validate = pyro.distributions.is_validation_enabled()
-    trace = joint.scored(z, validate=validate, seed=1)
-    value = joint.total(trace, validate=validate)
-    if not torch.isclose(value, with_another_seed, rtol=1e-12, atol=1e-12):
-        raise ValueError(
-            "The model's density differs between two runs at the same latent values. It draws "
-            "random numbers outside pyro.sample (dropout, say), or keeps state between runs."
-        )
-    for name, site in sample_sites(trace).items():
-        batch = site["value"].shape[: site["value"].ndim - len(site["fn"].event_shape)]
-        sizes = (batch.numel(), math.prod(site["fn"].batch_shape))
-        if is_data(site) and not joint.enumerates and site["log_prob"].numel() > max(sizes):
-            warn(
-                f"At the site {name!r}, data of shape {tuple(batch)} broadcast against a "
-                f"distribution of batch shape {tuple(site['fn'].batch_shape)}, so each observation "
-                "counts several times. If that is not meant, give both the same shape.",
-            )
 
 
 def _no_finite_point(joint: LogJoint, z: Tensor) -> ValueError:

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 from targets import linear, linear_data, sample
 
-from ppmodels.inference.model import batching
+from ppmodels.inference.model import chunks
 
 X, Y = linear_data(3, 20)
 
@@ -53,7 +53,7 @@ def test_the_prior_predictive_ignores_the_data(posterior, seed):
 
 
 def test_each_chunk_has_its_own_noise(posterior, monkeypatch, seed):
-    monkeypatch.setattr(batching, "_ELEMENTS_PER_CHUNK", 20000)
+    monkeypatch.setattr(chunks, "VALUES_AT_ONCE", 20000)
     drawn = posterior.predictive(seed=seed)
     noise = ((drawn["y"] - drawn["mean"]) / 0.5).flatten()
     assert len(noise.round(decimals=11).unique()) > 0.999 * len(noise)

@@ -1,0 +1,105 @@
+"""The kinds of site in a trace, and the wrappers around their distributions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.distributions import Delta, MaskedDistribution, Unit
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from pyro.poutine import Trace, runtime
+from pyro.poutine.condition_messenger import ConditionMessenger
+from torch import Tensor
+from torch.distributions import Distribution, Independent
+
+Site = Any  # Pyro's message: a dict with "name", "fn", "value", "is_observed", …
+
+WRAPPERS = (Independent, MaskedDistribution, ExpandedDistribution)
+
+
+def sample_sites(trace: Trace) -> dict[str, Site]:
+    return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
+
+
+def is_deterministic(site: Site) -> bool:
+    """Whether the site is a point mass: `pyro.deterministic`, or what a reparameteriser leaves."""
+    return isinstance(unwrapped(site["fn"]), Delta)
+
+
+def is_factor(site: Site) -> bool:
+    return isinstance(unwrapped(site["fn"]), Unit)
+
+
+def is_data(site: Site) -> bool:
+    """Whether the site is a real observation: `factor` and `deterministic` only pose as one."""
+    return site["is_observed"] and not is_deterministic(site) and not is_factor(site)
+
+
+def is_conditioned(site: Site) -> bool:
+    """Whether `poutine.condition` gave the site its value, and not `obs=`."""
+    if "is_conditioned" in site["infer"]:
+        return site["infer"]["is_conditioned"]
+    for handler in runtime._PYRO_STACK:
+        if isinstance(handler, ConditionMessenger):
+            data = handler.data
+            given = data.values() if not isinstance(data, Trace) else _values(data)
+            if any(value is site["value"] for value in given):
+                return True
+    return False
+
+
+def _values(trace: Trace) -> list[Tensor]:
+    return [site["value"] for site in sample_sites(trace).values()]
+
+
+def is_enumerated(site: Site) -> bool:
+    return not site["is_observed"] and site["infer"].get("enumerate") is not None
+
+
+def plates(site: Site) -> dict[int, str]:
+    """The name of each batch dimension, counted from the right, that a plate declares."""
+    return {frame.dim: frame.name for frame in site["cond_indep_stack"] if frame.vectorized}
+
+
+def batch_shape(site: Site) -> torch.Size:
+    """The shape of the site's log probability."""
+    fn, shape = site["fn"], site["value"].shape
+    return broadcast(fn.batch_shape, shape[: max(len(shape) - len(fn.event_shape), 0)])
+
+
+def broadcast(*shapes: tuple[int, ...]) -> torch.Size:
+    """`torch.broadcast_shapes`, which would spend half a second on an import."""
+    return torch.Size(np.broadcast_shapes(*shapes))
+
+
+def layers(fn: Distribution) -> Iterator[Distribution]:
+    """The distribution, then what each `to_event`, `mask` or `expand` around it holds."""
+    yield fn
+    if isinstance(fn, WRAPPERS):
+        yield from layers(fn.base_dist)
+
+
+def unwrapped(fn: Distribution) -> Any:
+    return list(layers(fn))[-1]
+
+
+def is_counted(site: Site) -> Tensor:
+    """Where, in the site's batch, no mask hides the whole of an element."""
+    counted = torch.as_tensor(True if site["mask"] is None else site["mask"])
+    for layer in layers(site["fn"]):
+        if isinstance(layer, MaskedDistribution):
+            mask = torch.as_tensor(layer._mask)
+            for _ in range(min(len(site["fn"].event_shape) - len(layer.event_shape), mask.ndim)):
+                mask = mask.any(-1)
+            counted = counted & mask
+    return counted
+
+
+def is_masked(site: Site) -> bool:
+    """Whether a mask may hide some of the site."""
+    masks = [layer._mask for layer in layers(site["fn"]) if isinstance(layer, MaskedDistribution)]
+    return any(mask is not None and mask is not True for mask in (site["mask"], *masks))
+
+
+def is_weighted(site: Site) -> bool:
+    return isinstance(site["scale"], Tensor) or site["scale"] != 1
