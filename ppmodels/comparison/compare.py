@@ -5,11 +5,11 @@ from typing import Any
 
 from ppmodels.comparison.plan import Plan, run_plans
 from ppmodels.comparison.result import Comparison
-from ppmodels.process.contract import Process
+from ppmodels.process.plain import ProcessOrModel
 
 
 def compare(
-    process: Process | Sequence[Process] | Mapping[str, Process],
+    process: ProcessOrModel | Sequence[ProcessOrModel] | Mapping[str, ProcessOrModel],
     X: Any,
     y: Any,
     *,
@@ -32,7 +32,7 @@ def compare(
     The result prints as a table with a verdict, and shows itself in a notebook.
 
     Args:
-        process: One, or a list of them, or a dict that names them.
+        process: A process or a Pyro `model(x, y=None)`; or a list of them, or a dict of names.
         test: `(X_test, y_test)`. Without it, the rows are split into folds.
         folds: How many shuffled, stratified folds; five by default.
         task: "classify" or "regress". If it is left out, the result says what was assumed.

@@ -1,22 +1,29 @@
 """The processes that are to be set against one another, each under a name of its own."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import torch
+
+from ppmodels.estimators.encoding import learn_encoding
+from ppmodels.inference.parallel.hearing import heard_warnings
 from ppmodels.process.contract import Process
+from ppmodels.process.plain import PlainModel, as_process
 
 
-def named_processes(given: Any) -> dict[str, Process]:
-    processes = list(given.values()) if isinstance(given, Mapping) else given
-    if not isinstance(processes, list | tuple):
-        processes = [processes]
-    for process in processes or [given]:
-        if not isinstance(process, Process):
-            raise TypeError(
-                "The first argument must be a Process, such as Network(), or a list or dict of "
-                f"them, not {process!r}."
-            )
+def named_processes(given: Any, X: Any, y: Any) -> dict[str, Process]:
+    listed = list(given.values()) if isinstance(given, Mapping) else given
+    if not (isinstance(listed, list | tuple) and listed):
+        listed = [given]
+    processes = [_with_task(as_process(each), X, y) for each in listed]
     names = list(map(str, given) if isinstance(given, Mapping) else map(describe, processes))
+    if not isinstance(given, Mapping):  # lambdas, and partials of one function, share a name
+        names = [
+            f"{name} {k + 1}" if isinstance(process, PlainModel) and names.count(name) > 1 else name
+            for k, (name, process) in enumerate(zip(names, processes, strict=True))
+        ]
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"Two processes are called {name}. Name them in a dict.")
@@ -25,3 +32,13 @@ def named_processes(given: Any) -> dict[str, Process]:
 
 def describe(process: Process) -> str:
     return " ".join(repr(process).split())
+
+
+def _with_task(process: Process, X: Any, y: Any) -> Process:
+    """A plain model's own distribution for y says more than y does: counts look like classes."""
+    if isinstance(process, PlainModel):
+        # Whatever is wrong with the data or the model is told better by the checks that follow.
+        with suppress(ValueError, RuntimeError, IndexError), heard_warnings():
+            x = torch.ones(len(X), learn_encoding(process, X).sizes.inputs)
+            return process.with_task(x, torch.ones(np.shape(y), dtype=torch.int64).squeeze(-1))
+    return process

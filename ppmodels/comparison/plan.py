@@ -61,7 +61,7 @@ class Plan:
     def of(
         cls, process: Any, X: Any, y: Any, test: tuple[Any, Any] | None = None, **settings: Any
     ) -> "Plan":
-        processes, options = named_processes(process), Options(**settings)
+        processes, options = named_processes(process, X, y), Options(**settings)
         if test is not None and options.folds is not None:
             raise ValueError("Give either test data or a number of folds, not both.")
         if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):

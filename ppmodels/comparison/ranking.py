@@ -18,6 +18,7 @@ from ppmodels.inference.options import check_choice, check_count
 from ppmodels.inference.parallel.progress import progress_bar
 from ppmodels.inference.parallel.tasks import run_tasks
 from ppmodels.process.contract import Process
+from ppmodels.process.plain import ProcessOrModel
 
 _ESTIMATORS: dict[str, type[Classifier | Regressor]] = {
     "classify": Classifier,
@@ -65,7 +66,7 @@ class Ranking:
 
 
 def rank_by_evidence(
-    processes: Sequence[Process] | Mapping[Any, Process],
+    processes: Sequence[ProcessOrModel] | Mapping[Any, ProcessOrModel],
     X: Any,
     y: Any,
     *,
@@ -87,7 +88,7 @@ def rank_by_evidence(
         num_chains: The restarts of each fit.
         n_jobs: How many fits run at once, as in joblib.
     """
-    named = _labelled(processes)
+    named = _labelled(processes, X, y)
     check_count("seed", seed, 0)
     assumption = ""
     if task is None:
@@ -105,10 +106,10 @@ def rank_by_evidence(
     return Ranking(dict(zip(named, fits, strict=True)), assumption)
 
 
-def _labelled(processes: Sequence[Process] | Mapping[Any, Process]) -> dict[str, Process]:
-    if isinstance(processes, Process | str):
+def _labelled(processes: Any, X: Any, y: Any) -> dict[str, Process]:
+    if isinstance(processes, Process | str) or callable(processes):
         raise ValueError("processes must be a list or a dict, such as [Network(2), Network(8)].")
     given = processes if isinstance(processes, Mapping) else list(processes)
     if not given:
         raise ValueError("processes is empty: there is nothing to rank.")
-    return named_processes(given)
+    return named_processes(given, X, y)

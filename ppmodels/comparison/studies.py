@@ -23,7 +23,8 @@ from ppmodels.comparison.study import LEARNT, Study
 from ppmodels.comparison.verdict import winner_of
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process
-from ppmodels.processes.layers import check_prior_scale
+from ppmodels.process.plain import ProcessOrModel, as_process
+from ppmodels.process.sites import check_prior_scale
 
 __all__ = ["committee_sizes", "prior_scales", "training_sizes"]
 
@@ -32,7 +33,7 @@ _SUBSETS = 64
 
 
 def prior_scales(
-    process: Process,
+    process: ProcessOrModel,
     X: Any,
     y: Any,
     scales: Iterable[float | None] = (0.3, 1.0, 3.0, 10.0, None),
@@ -47,7 +48,7 @@ def prior_scales(
     The keyword arguments are those of `compare`.
     """
     _check_one(process)
-    if "prior_scale" not in process.get_params():
+    if "prior_scale" not in as_process(process).get_params():
         raise ValueError(
             f"{type(process).__name__} has no prior_scale to vary. To try other priors, give "
             "compare a list of processes."
@@ -67,7 +68,7 @@ def prior_scales(
 
 
 def training_sizes(
-    process: Process,
+    process: ProcessOrModel,
     X: Any,
     y: Any,
     sizes: Iterable[int] | None = None,
@@ -103,7 +104,7 @@ def training_sizes(
 
 
 def committee_sizes(
-    process: Process,
+    process: ProcessOrModel,
     X: Any,
     y: Any,
     sizes: Iterable[int] | None = None,
@@ -177,7 +178,7 @@ def _row(result: Comparison, process: str) -> dict[str, Any]:
 
 
 def _check_one(process: Any) -> None:
-    if not isinstance(process, Process):
+    if not (isinstance(process, Process) or callable(process)):
         raise TypeError(f"A study takes one Process, such as Network(), not {process!r}.")
 
 

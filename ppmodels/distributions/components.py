@@ -7,7 +7,6 @@ the lower Cholesky factor of its covariance, (..., inputs, inputs).
 import math
 from collections.abc import Sequence
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -17,16 +16,6 @@ from ppmodels.inference.options import check_choice
 
 COVARIANCES = ("spherical", "diagonal", "full")
 LEAST_SCALE = 1e-3  # or a component could gain without limit by closing in on repeated rows
-
-
-def normal(name: str, scale: Tensor | float, *shape: int) -> Tensor:
-    """A site of independent N(0, scale²) entries."""
-    return pyro.sample(name, dist.Normal(0.0, scale).expand(shape).to_event())
-
-
-def spread(name: str, median: float, *shape: int) -> Tensor:
-    """A prior scale that the data set."""
-    return pyro.sample(name, dist.LogNormal(math.log(median), 1.0).expand(shape).to_event())
 
 
 class Gaussian(dist.TorchDistribution):

@@ -1,7 +1,7 @@
 """q(c|x) ∝ Q(c) exp(c · a(x)) / Z(c), with Z by Monte Carlo and the whole by quadrature."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -32,17 +32,20 @@ def base_draws(count: int, inputs: int) -> NDArray[np.float64]:
 
 
 class ExactHead(dist.TorchDistribution):
-    """`a` is (rows, outputs), and `at_base` is a at the draws of b. None there drops Z(c)."""
+    """`a` is (rows, outputs), and `at_base` is a at the draws of b. None there drops Z(c).
+
+    `statistic` gives the function of c that multiplies a.
+    """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(
-        self, prior: Distribution, a: Tensor, at_base: Tensor | None, count: int | None
+        self, prior: Distribution, a: Tensor, at_base: Tensor | None, count: int | None, statistic: Callable[[Tensor], Tensor]
     ) -> None:
         self.prior, self.a, self.at_base, self.count = prior, a, at_base, count
         self.grid, nodes, log_mass = quadrature(prior, count)
-        self.nodes = nodes.to(a)
-        log_terms = log_mass.to(a) + a @ self.nodes.T - self._log_z(self.nodes)
+        self.statistic, self.nodes = statistic, nodes.to(a)
+        log_terms = log_mass.to(a) + a @ statistic(self.nodes).T - self._log_z(self.nodes)
         self.log_normaliser = log_terms.logsumexp(-1)
         self.log_weights = log_terms - self.log_normaliser.unsqueeze(-1)
         super().__init__(a.shape[:-1], prior.event_shape, validate_args=False)
@@ -52,13 +55,14 @@ class ExactHead(dist.TorchDistribution):
         return self.prior.support
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "ExactHead":
-        return ExactHead(self.prior, self.a.expand(*batch_shape, -1), self.at_base, self.count)
+        a = self.a.expand(*batch_shape, -1)
+        return ExactHead(self.prior, a, self.at_base, self.count, self.statistic)
 
     def log_prob(self, value: Tensor) -> Tensor:
         with Promotion(self.a.dtype, self.a.device):
             log_prior = self.prior.log_prob(value)
         c = (value if self.event_shape else value.unsqueeze(-1)).to(self.a.dtype)
-        return log_prior + (c * self.a).sum(-1) - self._log_z(c) - self.log_normaliser
+        return log_prior + self._log_ratio(c) - self.log_normaliser
 
     @property
     def mean(self) -> Tensor:
@@ -86,7 +90,7 @@ class ExactHead(dist.TorchDistribution):
         """For each row, that of Z(c): its geometric mean over the values that c may take."""
         if self.at_base is None:
             return torch.full_like(self.log_normaliser, math.inf)
-        log_sizes = 2 * self._log_z(self.nodes) - self._log_z(2 * self.nodes)
+        log_sizes = 2 * self._log_z(self.nodes) - self._log_z(self.nodes, power=2)
         return len(self.at_base) * (self.log_weights.exp() @ log_sizes).exp()
 
     def warn_if_inexact(self) -> None:
@@ -107,10 +111,15 @@ class ExactHead(dist.TorchDistribution):
             ConvergenceWarning,
         )
 
-    def _log_z(self, c: Tensor) -> Tensor:
+    def _log_ratio(self, c: Tensor) -> Tensor:
+        """log Q(x|c) / b(x)."""
+        return (self.statistic(c) * self.a).sum(-1) - self._log_z(c)
+
+    def _log_z(self, c: Tensor, power: int = 1) -> Tensor:
         if self.at_base is None:
             return torch.zeros_like(c[..., 0])
-        parts = [(c @ part.T).logsumexp(-1) for part in self.at_base.split(DRAWS_AT_ONCE)]
+        tilt = power * self.statistic(c)
+        parts = [(tilt @ part.T).logsumexp(-1) for part in self.at_base.split(DRAWS_AT_ONCE)]
         return torch.stack(parts, -1).logsumexp(-1) - math.log(len(self.at_base))
 
     def _proposal(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
@@ -119,5 +128,5 @@ class ExactHead(dist.TorchDistribution):
         indices = self.grid.indices()[cell.flatten().cpu()]
         c, log_mass = (v.to(self.a) for v in self.grid.at(indices + torch.rand_like(indices) - 0.5))
         c = c.reshape(*shape, -1)
-        log_target = log_mass.reshape(shape) + (c * self.a).sum(-1) - self._log_z(c)
+        log_target = log_mass.reshape(shape) + self._log_ratio(c)
         return c, log_target - cells.log_prob(cell)

@@ -74,6 +74,19 @@ def quadrature(prior: Distribution, count: int | None) -> tuple[Grid, Tensor, Te
     )
 
 
+def check_covered(prior: Distribution, count: int | None, c: Tensor) -> None:
+    """Refuse targets that the prior rules out, or that mostly lie beyond its outermost nodes."""
+    _, nodes, _ = quadrature(prior, count)
+    with Promotion(c.dtype, c.device):
+        is_allowed = prior.support.check(c).all()  # type: ignore[union-attr]
+    middle = c.median(0).values
+    if not (is_allowed and ((nodes.amin(0) <= middle) & (middle <= nodes.amax(0))).all()):
+        raise ValueError(
+            f"y runs from {c.min():.3g} to {c.max():.3g}, outside the support or beyond the tails "
+            f"of cause_prior, {prior}. Give cause_prior in the units of y."
+        )
+
+
 def _bijection(prior: Distribution) -> Transform:
     if isinstance(prior, torch.distributions.MixtureSameFamily):
         support = prior.component_distribution.support

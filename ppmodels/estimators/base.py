@@ -29,14 +29,15 @@ from ppmodels.estimators.size import check_size
 from ppmodels.estimators.targets import checked_target
 from ppmodels.inference.networks.laplace import Evidence, Gaussian
 from ppmodels.inference.parallel.threads import single_threaded
-from ppmodels.process.contract import Process, Theta, in_float64
+from ppmodels.process.contract import Process, Theta, check_task, in_float64
 from ppmodels.process.fitted import Fitted
+from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.network import Network
 
 
 class Estimator(BaseEstimator):
-    """Fits a process to standardised data, and predicts from the stored draws."""
+    """Fits a process, and predicts from the stored draws."""
 
     _task: ClassVar[str]
     _target_scaling: Scaling | None = None
@@ -49,7 +50,7 @@ class Estimator(BaseEstimator):
 
     def __init__(
         self,
-        process: Process | None = None,
+        process: ProcessOrModel | None = None,
         method: str = "committee",
         *,
         objective: str = "conditional",
@@ -137,7 +138,7 @@ class Estimator(BaseEstimator):
     def model_(self) -> Any:
         """The family's own results, in the units and labels of the data, if it has any."""
         check_is_fitted(self)
-        view = self.process_._view(self._fitted())
+        view = self.process_.describe_fit(self._fitted())
         if view is None:
             raise AttributeError(f"{type(self.process_).__name__} has no model_; see posterior_.")
         return view
@@ -152,9 +153,10 @@ class Estimator(BaseEstimator):
             classes=None if c.is_floating_point() else int(c.max()) + 1,
             targets=c.shape[1] if c.ndim == 2 else None,
         )
-        self.process_ = self.process_._for_data(self.sizes_, len(x))
+        target = self._target_scaling or Scaling.none(1)
+        self.process_ = self.process_.for_data(x, c, self.sizes_, target.scale)
         check_size(self.process_, self.sizes_, len(x))
-        self.process_._check_inputs(x, self.sizes_)
+        self.process_.check_inputs(x, self.sizes_)
         self._settings = Settings(
             method=self.method,
             objective=self.objective,
@@ -180,7 +182,7 @@ class Estimator(BaseEstimator):
         last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
         thetas = member_thetas(self.process_, self.sizes_, last)
         with in_float64():
-            self.process_._check_fit(x, {name: values[0] for name, values in thetas.items()})
+            self.process_.check_inputs(x, self.sizes_, {k: v[0] for k, v in thetas.items()})
 
     def _moderate(self, x: Tensor, c: Tensor) -> None:
         """Turn a MAP fit into a Laplace fit."""
@@ -206,10 +208,8 @@ class Estimator(BaseEstimator):
         raise NotImplementedError
 
     def _checked_process(self) -> Process:
-        if self.process is not None and not isinstance(self.process, Process):
-            raise TypeError(f"process must be a Process, such as Network(), not {self.process!r}.")
-        process = Network() if self.process is None else clone(self.process)
-        process._check_task(self._task)
+        process = Network() if self.process is None else clone(as_process(self.process))
+        check_task(process, self._task)
         if self.method not in process.methods:
             raise ValueError(
                 f"{type(process).__name__} has no method {self.method!r}: "
@@ -224,7 +224,7 @@ class Estimator(BaseEstimator):
             raise ValueError(
                 "method='laplace' linearises the head q(c|x), so it needs objective='conditional'."
             )
-        return process._for_objective(self.objective)
+        return process.for_objective(self.objective)
 
     def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
         takes_vectors = self._task == "regress" and self.process_.vector_targets
@@ -233,7 +233,7 @@ class Estimator(BaseEstimator):
     def _inputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
         x = encode(self, X, reset=False)
-        self.process_._check_inputs(x, self.sizes_)
+        self.process_.check_inputs(x, self.sizes_)
         return x
 
     def _fitted(self) -> Fitted:

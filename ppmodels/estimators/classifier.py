@@ -23,7 +23,8 @@ class Classifier(ClassifierMixin, Estimator):
     """Classify by the mean of the members' probabilities q(c|x,θ).
 
     Args:
-        process: How the data arise. None means `Network()`.
+        process: How the data arise: a `Process`, or a Pyro `model(x, y=None)`. None
+            means `Network()`.
         method: "committee" (posterior draws), "map" (one network), "laplace" (that network with
             moderated outputs), "ensemble" (networks trained from independent starts),
             "early_stopping" or "variational".
@@ -42,7 +43,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     Attributes:
         classes_: The labels, sorted.
-        posterior_: The members' parameters, for standardised inputs, and the diagnostics.
+        posterior_: The members' parameters, for the data as the process sees them.
         evidence_, relevance_: Of a "laplace" fit: the evidence, and each column's relevance.
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
     """

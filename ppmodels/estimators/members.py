@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 from pyro import poutine
 from torch import Tensor
-from torch.distributions import Distribution
 
 from ppmodels.inference.compiler.mapping import NativeMap
 from ppmodels.inference.errors import NotLowerable, NotTraceable
+from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
 from ppmodels.process.sizes import Sizes
 
@@ -46,11 +46,13 @@ def member_output_chunks(
 ) -> Iterator[Tensor]:
     """`member_outputs`, a few rows at a time."""
 
+    likelihood = likelihood_of(process, sizes)
+
     def outputs(theta: Theta, x: Tensor) -> Tensor:
-        head = process.head(x, theta)
-        if sizes.classes is None:
-            return torch.stack([head.mean, head.stddev], dim=-1)
-        return _log_probabilities(head, sizes.classes)
+        summary = likelihood.summary(process.head(x, theta))
+        if sizes.classes and summary.shape[-1] != sizes.classes:
+            raise TypeError(f"The head must be a Categorical over {sizes.classes} classes.")
+        return summary
 
     return member_chunks(outputs, member_thetas(process, sizes, samples), x)
 
@@ -68,17 +70,9 @@ def member_log_density_chunks(
 
 def member_class_priors(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Tensor:
     """Q(c|θ), of shape (members, classes)."""
-    assert sizes.classes is not None
-    thetas, classes = member_thetas(process, sizes, samples), sizes.classes
+    thetas, likelihood = member_thetas(process, sizes, samples), likelihood_of(process, sizes)
     with in_float64():
-        logits = _over_members(lambda t: _log_probabilities(process.cause(t), classes), thetas)
-    return logits.exp()
-
-
-def _log_probabilities(head: Distribution, classes: int) -> Tensor:
-    if not isinstance(head, torch.distributions.Categorical) or head.param_shape[-1] != classes:
-        raise TypeError(f"The head must be a Categorical over {classes} classes, not {head}.")
-    return head.logits
+        return _over_members(lambda theta: likelihood.summary(process.cause(theta)), thetas).exp()
 
 
 def member_thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor]) -> Theta:

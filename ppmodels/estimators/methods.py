@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppmodels.estimators.holdout import validation_rows
 from ppmodels.estimators.members import member_outputs
+from ppmodels.estimators.perceptron import fit_exactly
 from ppmodels.estimators.settings import Settings
 from ppmodels.inference.errors import advise
 from ppmodels.inference.model.isolation import isolated
@@ -37,14 +38,14 @@ class Fit(NamedTuple):
 
 def fit_posterior(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Fit:
     """Fit to standardised data, and warn if the result is doubtful."""
-    if (own := process._own_fit(x, c, sizes, settings)) is not None:
+    if (own := fit_exactly(process, x, c, sizes, settings)) is not None:
         return Fit(own)
     check_choice("method", settings.method, Process.methods)
     if settings.method == "early_stopping":
         is_held = validation_rows(c, settings.validation_fraction, settings.seed)
         held_out, x, c = (x[is_held], c[is_held]), x[~is_held], c[~is_held]
     with isolated(seed=settings.seed):
-        fixed = process._fixed_sites(x, c, sizes, settings.seed)
+        fixed = process.fixed_sites(x, c, sizes, settings.seed)
     problem = _problem(process, x, c, sizes, settings, fixed)
     if settings.method == "committee":
         posterior = _committee(problem, process, sizes, settings, fixed)

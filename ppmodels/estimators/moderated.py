@@ -45,7 +45,7 @@ def moderate(
         found,
         log_evidence=found.log_evidence - len(c) * log_unit,
         log_likelihood=found.log_likelihood - len(c) * log_unit,
-        log_equivalent_modes=process._log_equivalent_modes(sizes),
+        log_equivalent_modes=process.log_equivalent_modes(sizes),
     )
     advice = []
     if found.curvature == "sketched" and found.well_determined > LARGEST_DENSE / 3:

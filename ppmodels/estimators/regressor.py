@@ -22,7 +22,7 @@ class Regressor(RegressorMixin, Estimator):
     (rows, targets), and means and standard deviations then end in that axis.
 
     Attributes:
-        posterior_: The members' parameters, for standardised X and y, and the diagnostics.
+        posterior_: The members' parameters, for the data as the process sees them.
         evidence_, relevance_: Of a "laplace" fit: the evidence, and each column's relevance.
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
     """
@@ -33,7 +33,7 @@ class Regressor(RegressorMixin, Estimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         process = Network() if self.process is None else self.process
-        tags.target_tags.multi_output = getattr(process, "vector_targets", False)
+        tags.target_tags.multi_output = getattr(process, "vector_targets", callable(process))
         return tags
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -64,6 +64,9 @@ class Regressor(RegressorMixin, Estimator):
 
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         values = _numbers(y)
+        if not self.process_.standardise_target:
+            self._target_scaling = Scaling.none(values[0].numel())
+            return values.double()
         scaling = self._target_scaling = Scaling.of(values.reshape(len(y), -1))
         # Exact zeros would drive the noise scale to zero. A constant's scale is its rounding
         # error, so unit noise stands for a constant that is known to within that error.

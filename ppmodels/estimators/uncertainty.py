@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from torch import Tensor
-from torch.distributions import Independent, MultivariateNormal, Normal
 
 from ppmodels.estimators.draws import summarise
 from ppmodels.estimators.members import member_chunks, member_thetas
 from ppmodels.inference.model.isolation import isolated
+from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import in_float64
 
 _DRAWS = 4096  # from heads that are not normal; a 5% tail's mass is then right to 0.0034
@@ -103,9 +103,7 @@ def _over_mixtures(
     thetas = member_thetas(regressor.process_, regressor.sizes_, regressor.posterior_.samples)
     with in_float64():
         head = regressor.process_.head(x[:1], {name: value[0] for name, value in thetas.items()})
-    while isinstance(head, Independent):
-        head = head.base_dist
-    if isinstance(head, Normal | MultivariateNormal):
+    if likelihood_of(regressor.process_, regressor.sizes_).is_normal(head):
         return regressor._summarise_predictive(x, lambda outputs: summary(*outputs.unbind(-1)))
     chunks = _draws(regressor, thetas, x)
     return summarise(chunks, lambda draws: summary(draws, torch.zeros_like(draws)), len(x))

@@ -1,1 +1,1 @@
-"""How a network's outputs become a distribution over the target, one to a file."""
+"""The likelihoods, one to a file. `table.py` finds them."""

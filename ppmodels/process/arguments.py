@@ -10,7 +10,9 @@ from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from ppmodels.inference.model.isolation import isolated
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.sizes import Sizes, Theta
+
+Prior = Callable[[Sizes], Theta]
 
 
 def count_rows(x: Tensor | None, c: Tensor | None, rows: int | None = None) -> int:
@@ -39,14 +41,15 @@ def check_cause(c: Tensor, sizes: Sizes) -> None:
         raise ValueError(f"c must hold class indices as torch.int64, not {c.dtype}.")
 
 
-def complete_theta(
-    prior: Callable[[Sizes], dict[str, Tensor]], given: Mapping[str, Tensor], sizes: Sizes
-) -> dict[str, Tensor]:
-    """θ from either what `prior` returns or the values of its latent sites."""
-    with isolated(), torch.no_grad():
-        trace = prune_subsample_sites(poutine.trace(prior).get_trace(sizes))
-    latent = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
-    returned: Any = trace.nodes["_RETURN"]["value"]
+def complete_theta(prior: Prior, joint_prior: Prior, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
+    """θ from either what `prior` returns or the values of its latent sites.
+
+    A θ may also bring the further sites that the joint objective gives the prior.
+    """
+    latent, returned = _sites(prior, sizes)
+    if given.keys() - latent.keys() - returned.keys():
+        prior = joint_prior
+        latent, returned = _sites(prior, sizes)
     known = latent | returned
     for name, value in given.items():
         if name not in known:
@@ -63,6 +66,13 @@ def complete_theta(
     with poutine.block(), poutine.condition(data={name: given[name] for name in latent}):
         theta = prior(sizes)
     return {name: given.get(name, value) for name, value in theta.items()}
+
+
+def _sites(prior: Prior, sizes: Sizes) -> tuple[Theta, Theta]:
+    with isolated(), torch.no_grad():
+        trace: Any = prune_subsample_sites(poutine.trace(prior).get_trace(sizes))
+    latent = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
+    return latent, trace.nodes["_RETURN"]["value"]
 
 
 def as_parameter(value: Any) -> Tensor:

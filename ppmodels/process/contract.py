@@ -1,10 +1,11 @@
 """One definition of how data arise, and the three Pyro programs that follow from it."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pyro
@@ -16,17 +17,16 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.estimators.settings import Settings
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.model.promotion import Promotion
 from ppmodels.inference.options import check_count
-from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.arguments import as_parameter, check_cause, complete_theta, count_rows
 from ppmodels.process.fitted import Fitted
+from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.simulated import Simulated
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.sizes import Sizes, Theta
 
-Theta = dict[str, Tensor]
+Kind = TypeVar("Kind", bound="Process")
 
 
 class Process(BaseEstimator):
@@ -34,7 +34,8 @@ class Process(BaseEstimator):
 
     A subclass writes `prior`, `cause` and `effect`, and stores the arguments of its `__init__`
     unchanged under their own names. It holds neither data nor fitted values. `prior` and `head`
-    are traced and vectorised over θ, so they should not branch on the value of a tensor.
+    are traced and vectorised over θ, so they should not branch on the value of a tensor. It sees
+    X and y in their own units, unless it asks for them to be standardised.
     """
 
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
@@ -50,8 +51,10 @@ class Process(BaseEstimator):
     """The joint objective needs `cause` and `effect` to be normalised and differentiable."""
     vector_targets: ClassVar[bool] = False
     """Whether a continuous c may be a vector, of length `sizes.targets`."""
-    standardise_inputs: ClassVar[bool] = True
-    """Whether the estimators shift and scale the inputs. False suits counts and symbols."""
+    standardise_inputs: ClassVar[bool] = False
+    """Whether the estimators shift and scale the inputs, for priors that suit any units."""
+    standardise_target: ClassVar[bool] = False
+    """The same for a continuous c."""
 
     def prior(self, sizes: Sizes) -> Theta:
         """Draw θ with `pyro.sample`, and return it with any values derived from it."""
@@ -82,6 +85,39 @@ class Process(BaseEstimator):
         table = check_array(X, dtype=[np.float64, np.float32], order="C", input_name="X")
         return torch.tensor(table)
 
+    def likelihood_for(self, sizes: Sizes) -> Likelihood | None:
+        """The likelihood that makes the head. None leaves it to be read off the head itself."""
+        return None
+
+    def for_objective(self, objective: str) -> Self:
+        """The process to fit. A joint fit may need sites that the head ignores."""
+        return self
+
+    def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
+        """The process to fit, with each setting that depends on the data filled in.
+
+        One unit of c is `target_scale` units of the user's y.
+        """
+        return self
+
+    def fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        """Sites that a fit holds at values taken from the data, and stores with its draws."""
+        return {}
+
+    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
+        """Refuse an x that the head cannot take. Unlike the head, this may branch on values.
+
+        After a fit it is called once more with one member's θ, and may warn of a doubtful head.
+        """
+
+    def log_equivalent_modes(self, sizes: Sizes) -> float | None:
+        """The log of the number of modes that differ only by a symmetry, if that is known."""
+        return None
+
+    def describe_fit(self, fitted: Fitted) -> Any:
+        """What an estimator offers as `model_`: the family's own results, in the user's terms."""
+        return None
+
     def model(
         self,
         x: Tensor | None = None,
@@ -93,7 +129,7 @@ class Process(BaseEstimator):
     ) -> tuple[Tensor, Tensor]:
         """Draw θ, then c, then x, holding fixed whichever are given. Returns (x, c)."""
         rows = count_rows(x, c, rows)
-        parameters = self._parameters(x, c, sizes, theta)
+        parameters = theta_for(self, x, c, sizes, theta)
         with pyro.plate("rows", rows, dim=-1):
             c = pyro.sample("c", self.cause(parameters), obs=c)  # type: ignore[arg-type]
             effect = self._row_effect(c, parameters, x)
@@ -111,7 +147,7 @@ class Process(BaseEstimator):
         if c is None:
             return self.conditional(x, sizes=sizes, theta=theta)
         count_rows(x, c)
-        self._parameters(x, c, sizes, theta)
+        theta_for(self, x, c, sizes, theta)
         return c
 
     def conditional(
@@ -124,7 +160,7 @@ class Process(BaseEstimator):
     ) -> Tensor:
         """Draw θ, then observe c under the head: the density p(θ) Π q(cₙ|xₙ,θ). Returns c."""
         rows = count_rows(x, c)
-        head = self.head(x, self._parameters(x, c, sizes, theta))
+        head = self.head(x, theta_for(self, x, c, sizes, theta))
         # The plate would broadcast a head of shape (rows, 1) to (rows, rows) without a word.
         if head.batch_shape[-1:] != (rows,) or math.prod(head.batch_shape) != rows:
             raise ValueError(
@@ -142,11 +178,11 @@ class Process(BaseEstimator):
         check_count("seed", seed, 0)
         with in_float64(seed, validate=True):
             given = None if theta is None else {k: as_parameter(v) for k, v in theta.items()}
-            drawn = self._parameters(None, None, sizes, given)
+            drawn = theta_for(self, None, None, sizes, given)
             # A stream of its own, so that θ and the rows are independent whichever seed gave θ.
             torch.default_generator.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
             x, c = self.model(sizes=sizes, theta=drawn, rows=rows)
-        return Simulated(sizes, drawn, x, c, self._unprepared(x), self._posterior_in_float64)
+        return Simulated(sizes, drawn, x, c, self._unprepared(x), self._true_posterior)
 
     def _unprepared(self, x: Tensor) -> Any:
         """The inverse of `prepare`."""
@@ -165,82 +201,27 @@ class Process(BaseEstimator):
 
     def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
         """Q(c|x,θ). A head may be simpler than that, so it is trusted only if it must be."""
-        if "joint" not in self.objectives:
-            return self.head(x, theta)
-        cause = self.cause(theta)
-        if isinstance(cause, torch.distributions.Categorical):
-            return self._bayes_rule(x, theta)
-        head = self.head(x, theta)
-        # If the head is exact, Q(c) Q(x|c) / q(c|x) is Q(x) whatever c is.
-        first, second = (
-            cause.log_prob(c) + self._row_effect(c, theta, x).log_prob(x) - head.log_prob(c)
-            for c in (head.sample(), head.sample())
-        )
+        with in_float64(seed=0, validate=True):
+            if "joint" not in self.objectives:
+                return self.head(x, theta)
+            cause = self.cause(theta)
+            if isinstance(cause, torch.distributions.Categorical):
+                return self._bayes_rule(x, theta)
+            head = self.head(x, theta)
+        with in_float64(seed=0):
+            # If the head is exact, Q(c) Q(x|c) / q(c|x) is Q(x) whatever c is.
+            first, second = (
+                self.cause(theta).log_prob(c)
+                + self._row_effect(c, theta, x).log_prob(x)
+                - head.log_prob(c)
+                for c in (head.sample(), head.sample())
+            )
         if not torch.allclose(first, second, rtol=1e-6, atol=1e-4):
             raise ValueError(
                 f"{type(self).__name__}.head is not the exact inversion of its cause and effect, "
                 "so the true posterior is not known. E can still be measured, by cross_entropy."
             )
         return head
-
-    def _posterior_in_float64(self, x: Tensor, theta: Theta) -> Distribution:
-        with in_float64(seed=0):
-            return self._true_posterior(x, theta)
-
-    def _for_objective(self, objective: str) -> Self:
-        """The process to fit. A joint fit may need sites that the head ignores."""
-        return self
-
-    def _for_data(self, sizes: Sizes, rows: int) -> Self:
-        """The process to fit, with any default that depends on the amount of data filled in."""
-        return self
-
-    def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
-        """Sites that a fit holds at values taken from the data, and stores with its draws."""
-        return {}
-
-    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior | None:
-        """A closed form, or a fit without gradients. None leaves it to the usual methods."""
-        return None
-
-    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
-        """Refuse an x that the head cannot take. Unlike the head, this may branch on values."""
-
-    def _check_fit(self, x: Tensor, theta: Theta) -> None:
-        """Warn if the head is doubtful at the training inputs and one member's θ."""
-
-    def _log_equivalent_modes(self, sizes: Sizes) -> float | None:
-        """The log of the number of modes that differ only by a symmetry, if that is known."""
-        return None
-
-    def _view(self, fitted: Fitted) -> Any:
-        """What an estimator offers as `model_`: the family's own results, in the user's terms."""
-        return None
-
-    def _parameters(
-        self,
-        x: Tensor | None,
-        c: Tensor | None,
-        sizes: Sizes | None,
-        given: Mapping[str, Tensor] | None,
-    ) -> Theta:
-        """θ, drawn or given, in the precision of x."""
-        sizes = self._sizes(x, c, sizes)
-        if given is not None:
-            theta = self._checked_theta(given, sizes)
-        elif any(plate.vectorized for plate in get_plates()):
-            raise ValueError(
-                "A process takes one θ at a time, so it cannot be drawn inside a plate. Use "
-                "Predictive(parallel=False), or an ELBO with vectorize_particles=False."
-            )
-        else:
-            theta = self.prior(sizes)
-        if x is None or not x.is_floating_point():
-            return theta
-        return {
-            name: value.to(x.dtype) if value.is_floating_point() else value
-            for name, value in theta.items()
-        }
 
     def _sizes(self, x: Tensor | None, c: Tensor | None, sizes: Sizes | None) -> Sizes:
         if sizes is None:
@@ -256,7 +237,7 @@ class Process(BaseEstimator):
             raise ValueError(f"{type(self).__name__} takes no vector c: c must have shape (rows,).")
         if c is not None:
             check_cause(c, sizes)
-        self._check_task("regress" if sizes.classes is None else "classify")
+        check_task(self, sizes.task)
         return sizes
 
     def _input_sizes(self, x: Tensor) -> Sizes:
@@ -271,11 +252,10 @@ class Process(BaseEstimator):
         return replace(sizes, classes=max(int(c.max()) + 1, 2))
 
     def _check_task(self, task: str) -> None:
-        if task not in self.tasks:
-            raise ValueError(f"{type(self).__name__} cannot {task}: its tasks are {self.tasks}.")
+        check_task(self, task)
 
-    def _checked_theta(self, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
-        return complete_theta(self.prior, given, sizes)
+    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+        self.check_inputs(x, sizes)
 
     def _row_effect(self, c: Tensor, theta: Theta, x: Tensor | None) -> Distribution:
         effect = self.effect(c, theta)
@@ -285,6 +265,44 @@ class Process(BaseEstimator):
                 f"shape is {tuple(effect.event_shape)}. Is .to_event(1) missing?"
             )
         return effect
+
+
+def theta_for(
+    process: Process,
+    x: Tensor | None,
+    c: Tensor | None,
+    sizes: Sizes | None,
+    given: Mapping[str, Tensor] | None,
+) -> Theta:
+    """The first step of a process's Pyro programs: θ, drawn or given, in the precision of x."""
+    sizes = process._sizes(x, c, sizes)
+    if given is not None:
+        theta = complete_theta(process.prior, process.for_objective("joint").prior, given, sizes)
+    elif any(plate.vectorized for plate in get_plates()):
+        raise ValueError(
+            "A process takes one θ at a time, so it cannot be drawn inside a plate. Use "
+            "Predictive(parallel=False), or an ELBO with vectorize_particles=False."
+        )
+    else:
+        theta = process.prior(sizes)
+    if x is None or not x.is_floating_point():
+        return theta
+    return {
+        name: value.to(x.dtype) if value.is_floating_point() else value
+        for name, value in theta.items()
+    }
+
+
+def check_task(process: Process, task: str) -> None:
+    if task not in process.tasks:
+        raise ValueError(f"{type(process).__name__} cannot {task}: its tasks are {process.tasks}.")
+
+
+def with_settings(process: Kind, **settings: Any) -> Kind:
+    """A copy with these attributes changed, even if a subclass's `__init__` does not take them."""
+    changed = copy.copy(process)
+    vars(changed).update(settings)
+    return changed
 
 
 @contextmanager

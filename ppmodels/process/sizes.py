@@ -3,6 +3,9 @@
 from dataclasses import dataclass, fields
 from numbers import Integral
 
+from torch import Tensor
+
+Theta = dict[str, Tensor]
 _LEAST = {"classes": 2, "targets": 1, "steps": 1, "symbols": 1}
 
 
@@ -33,6 +36,11 @@ class Sizes:
                 raise ValueError(f"{name} must be None or at least {least}, not {value!r}.")
         if self.classes is not None and self.targets is not None:
             raise ValueError("Give classes or targets, not both: targets is for a continuous c.")
+
+    @property
+    def task(self) -> str:
+        """Either "classify" or "regress"."""
+        return "regress" if self.classes is None else "classify"
 
     def __repr__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ppmodels.distributions.components import normal, spread
-from ppmodels.process.contract import Theta
+from ppmodels.process.sites import normal, spread
+from ppmodels.process.sizes import Theta
 
 
 @dataclass(frozen=True)

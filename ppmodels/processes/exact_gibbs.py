@@ -1,6 +1,7 @@
 """The Gibbs model with any prior for a continuous c, inverted without dropping Z(c)."""
 
 import math
+from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.distributions.exact_head import ExactHead, base_draws
+from ppmodels.distributions.quadrature import check_covered
 from ppmodels.distributions.tilted import TiltedNormal
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Process, Theta
+from ppmodels.process.contract import Process, Theta, with_settings
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.rbf import RBF
@@ -32,14 +34,17 @@ class ExactGibbs(Process):
     Args:
         family: The `Network` or `RBF` that supplies U. None means `RBF(8)`.
         cause_prior: Q(c): a continuous distribution over a number or a pair. None means a standard
-            normal. Under `Regressor` it is the prior of the standardised target.
+            normal, for a standardised target. One that is given is in y's own units.
         draws: From b, for Z(c). Time grows with draws × (rows + all nodes).
         nodes: On each axis of c. None takes the fewest, from 64 or 32², that resolve Q(c).
+        target_moments: A mean and a scale, by which c is standardised where it multiplies a(x).
+            `Regressor` takes them from y, if there is a `cause_prior`.
     """
 
     tasks = ("regress",)
     objectives = ("conditional",)
     vector_targets = True
+    standardise_inputs = True
 
     def __init__(
         self,
@@ -48,11 +53,13 @@ class ExactGibbs(Process):
         *,
         draws: int = 1024,
         nodes: int | None = None,
+        target_moments: Any = None,
     ) -> None:
         self.family = family
         self.cause_prior = cause_prior
         self.draws = draws
         self.nodes = nodes
+        self.target_moments = target_moments
 
     def prior(self, sizes: Sizes) -> Theta:
         self._check_settings(sizes)
@@ -69,13 +76,14 @@ class ExactGibbs(Process):
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
         weight = theta["weight_out"]
         c = c if self.cause(theta).event_shape else c.unsqueeze(-1)
-        return TiltedNormal.of(self._family._potentials_at(theta), c.to(weight.dtype) @ weight.T)
+        tilt = self._standardised(c.to(weight.dtype)) @ weight.T
+        return TiltedNormal.of(self._family.potentials_at(theta), tilt)
 
     def head(self, x: Tensor, theta: Theta) -> ExactHead:
         """Its `effective_sample_size` is that of Z(c), for each row."""
         base = x.new_tensor(base_draws(self.draws, x.shape[-1]))
         a, at_base = (self._family.potentials(v, theta) @ theta["weight_out"] for v in (x, base))
-        head = ExactHead(self.cause(theta), a, at_base, self.nodes)
+        head = ExactHead(self.cause(theta), a, at_base, self.nodes, self._standardised)
         # A fit passes through poor θ on its way, and is judged at its end.
         if dist.is_validation_enabled() and not am_i_wrapped():
             head.warn_if_inexact()
@@ -91,7 +99,7 @@ class ExactGibbs(Process):
         with isolated(seed=seed), torch.no_grad():
             x = self.effect(prior.sample(torch.Size([rows])), theta).sample()
             exact = self.head(x, theta)
-            dropped = ExactHead(prior, exact.a, None, self.nodes)
+            dropped = ExactHead(prior, exact.a, None, self.nodes, self._standardised)
         exact.warn_if_inexact()
         dropped.warn_if_inexact()
         G = (exact.log_weights.exp() * (dropped.log_weights - exact.log_weights)).sum(-1)
@@ -101,24 +109,34 @@ class ExactGibbs(Process):
         start = self._family.start(x, c, sizes, seed)
         return {name: value for name, value in start.items() if name not in UNUSED}
 
-    def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+    def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
         self._check_settings(sizes)
         self._family.scales(sizes)  # refuses threshold units
-        if self.cause_prior is not None and not self.cause_prior.support.check(c).all():  # type: ignore[union-attr]
-            raise ValueError(
-                f"The standardised target runs from {c.min():.3g} to {c.max():.3g}, outside the "
-                f"support of cause_prior, {self.cause_prior.support}."
-            )
-        return self._family._fixed_sites(x, c, sizes, seed)
+        family = self._family.for_data(x, c, sizes, target_scale)
+        if self.cause_prior is None:
+            return with_settings(self, family=family)
+        check_covered(self.cause_prior, self.nodes, c)
+        scale = c.std(0, correction=0)
+        moments = c.mean(0).tolist(), torch.where(scale > 0, scale, 1).tolist()
+        return with_settings(self, family=family, target_moments=self.target_moments or moments)
 
-    def _check_fit(self, x: Tensor, theta: Theta) -> None:
-        self._true_posterior(x[:: math.ceil(len(x) / ROWS_CHECKED)], theta)
+    def fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+        return self._family.fixed_sites(x, c, sizes, seed)
 
-    def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
-        with isolated():
-            head = self.head(x, theta)
-        head.warn_if_inexact()
-        return head
+    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
+        if theta is not None:
+            with isolated():
+                self.head(x[:: math.ceil(len(x) / ROWS_CHECKED)], theta).warn_if_inexact()
+
+    @property
+    def standardise_target(self) -> bool:  # type: ignore[override]
+        return self.cause_prior is None
+
+    def _standardised(self, c: Tensor) -> Tensor:
+        if self.target_moments is None:
+            return c
+        mean, scale = map(c.new_tensor, self.target_moments)
+        return (c - mean) / scale
 
     @property
     def _family(self) -> Gibbs:

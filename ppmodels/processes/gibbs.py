@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -11,8 +12,12 @@ from torch.distributions import Distribution
 
 from ppmodels.distributions.simulation import Potentials
 from ppmodels.distributions.tilted import NormalMixture, TiltedNormal, log_tilts
-from ppmodels.process.contract import Process, Theta
-from ppmodels.processes.layers import for_each_class
+from ppmodels.likelihoods.categorical import for_each_class
+from ppmodels.likelihoods.normal import constant_noise
+from ppmodels.likelihoods.table import DEFAULTS, as_likelihood, task_of
+from ppmodels.process.contract import Process
+from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.sizes import Sizes, Theta
 
 
 class Gibbs(Process):
@@ -25,82 +30,88 @@ class Gibbs(Process):
     Two classes have the logits [0, a]. See Luttrell, "Error measures in adaptive networks" (1990).
 
     A member of the family supplies the potentials U, and a prior that holds W as "weight_out",
-    the bias as "bias_out" and, if c is continuous, the sites of `draw_noise`. If it also holds V as
-    "weight_noise", σ becomes σ exp(U(x) V).
+    the bias as "bias_out", and the likelihood's own parameters.
     """
 
-    tasks = ("classify", "regress")
     objectives = ("conditional",)
     vector_targets = True
+    standardise_inputs = True
+    likelihood: str | Likelihood | None = None
 
     def potentials(self, x: Tensor, theta: Theta) -> Tensor:
         """U(x), of shape (rows, potentials)."""
         raise NotImplementedError
 
-    def _potential_range(self, theta: Theta) -> tuple[float, float]:
-        """Bounds on every potential, which make rejection sampling possible if finite."""
+    def potentials_at(self, theta: Theta) -> Potentials:
+        """U as a function of x alone, with its number of inputs and its bounds."""
         raise NotImplementedError
 
-    def _hidden_sites(self, theta: Theta) -> list[str]:
-        """The sites that training the hidden layer may move. All are unconstrained."""
-        raise NotImplementedError
-
-    def _inputs(self, theta: Theta) -> int:
+    def hidden_sites(self, theta: Theta) -> list[str]:
+        """The entries of θ that training the hidden layer may move. All are unconstrained."""
         raise NotImplementedError
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
-        a, noise = self._outputs(x, theta)
-        if noise is None:
-            return dist.Categorical(logits=for_each_class(a))
-        if "noise_ratio" in theta:
-            return dist.Normal(a, noise).to_event(1)
-        return dist.Normal(a.squeeze(-1), noise.squeeze(-1))
+        U = self.potentials(x, theta)
+        a = U @ theta["weight_out"] + theta["bias_out"]
+        return self._likelihood(task_of(theta)).head(a, theta, U)
 
     def cause(self, theta: Theta) -> Distribution:
         """Q(c) ∝ E_b exp(logit_c(x)), by Monte Carlo."""
-        a, noise = self._outputs(self._potentials_at(theta).base_draws(), theta)
-        if noise is None:
+        x = self.potentials_at(theta).base_draws()
+        if self._generative_task(theta) == "classify":
+            a = self.potentials(x, theta) @ theta["weight_out"] + theta["bias_out"]
             return dist.Categorical(logits=log_tilts(for_each_class(a)).logsumexp(0))
         # Completing the square in c leaves N(c; a, σ²) σ exp(a²/2σ²) for each draw of x.
+        a, noise = self._moments(x, theta)
         log_weights = log_tilts((noise.log() + (a / noise).square() / 2).sum(-1))
-        return NormalMixture(log_weights, a, noise.expand_as(a), "noise_ratio" in theta)
+        return NormalMixture(log_weights, a, noise, constant_noise(theta).ndim > 0)
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
         """Q(x|c) = b(x) exp(tilt_c · U(x)) / Z(c)."""
-        potentials, weight = self._potentials_at(theta), theta["weight_out"]
-        if (noise := _noise(theta)) is None:
+        potentials, weight = self.potentials_at(theta), theta["weight_out"]
+        if self._generative_task(theta) == "classify":
             return TiltedNormal(potentials, for_each_class(weight).T, c)
+        noise = constant_noise(theta)
         c = (c if noise.ndim else c.unsqueeze(-1)).to(weight.dtype)
         if "weight_noise" not in theta:
             return TiltedNormal.of(potentials, (c / noise**2).to(weight.dtype) @ weight.T)
 
         def natural_parameters(x: Tensor) -> Tensor:
-            a, noise = self._outputs(x, theta)
-            assert noise is not None
+            a, noise = self._moments(x, theta)
             return torch.cat([a / noise**2, -0.5 / noise**2], dim=-1)
 
-        # The logit is no longer linear in U, but it is in these, with the tilt (c, c²).
+        # If σ varies, the logit is no longer linear in U. It is in these, with the tilt (c, c²).
         potentials = replace(potentials, function=natural_parameters, low=-math.inf, high=math.inf)
         return TiltedNormal.of(potentials, torch.cat([c, c**2], dim=-1))
 
-    def _outputs(self, x: Tensor, theta: Theta) -> tuple[Tensor, Tensor | None]:
-        """a(x), and σ(x) if c is continuous."""
-        U, noise = self.potentials(x, theta), _noise(theta)
-        if noise is not None and "weight_noise" in theta:
-            noise = noise * (U @ theta["weight_noise"]).exp()
-        return U @ theta["weight_out"] + theta["bias_out"], noise
+    def likelihood_for(self, sizes: Sizes) -> Likelihood:
+        return self._likelihood(sizes.task)
 
-    def _potentials_at(self, theta: Theta) -> Potentials:
-        """U as a function of x alone."""
-        function = partial(self.potentials, theta=theta)
-        weight = theta["weight_out"]
-        low, high = self._potential_range(theta)
-        return Potentials(function, self._inputs(theta), low, high, weight.dtype, weight.device)
+    @property
+    def tasks(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(task for task in DEFAULTS if self._likelihood(task).task == task)
 
+    @property
+    def standardise_target(self) -> bool:  # type: ignore[override]
+        return self._likelihood("regress").standardise_target
 
-def _noise(theta: Theta) -> Tensor | None:
-    """σ in the shape of c, with `noise_scale` as its geometric mean. None for classes."""
-    if "noise_ratio" not in theta:
-        return theta.get("noise_scale")
-    log_ratio = theta["noise_ratio"].log()
-    return theta["noise_scale"] * (log_ratio - log_ratio.mean()).exp()
+    def _likelihood(self, task: str) -> Likelihood:
+        return as_likelihood(self.likelihood or DEFAULTS[task])
+
+    def _generative_task(self, theta: Theta) -> str:
+        if self.likelihood not in (None, *DEFAULTS.values()):
+            raise NotImplementedError(
+                f"Only the likelihoods {list(DEFAULTS.values())} have a Gibbs model to simulate."
+            )
+        return task_of(theta)
+
+    def _moments(self, x: Tensor, theta: Theta) -> tuple[Tensor, Tensor]:
+        """a(x) and σ(x), with the targets on a last axis."""
+        head: Any = Gibbs.head(self, x, theta)
+        if head.event_shape:
+            return head.mean, head.stddev
+        return head.mean.unsqueeze(-1), head.stddev.unsqueeze(-1)
+
+    def _bounded(self, theta: Theta, inputs: int, low: float, high: float) -> Potentials:
+        function, weight = partial(self.potentials, theta=theta), theta["weight_out"]
+        return Potentials(function, inputs, low, high, weight.dtype, weight.device)

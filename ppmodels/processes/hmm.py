@@ -13,9 +13,7 @@ from torch.distributions import Distribution
 from ppmodels.distributions.components import (
     check_covariance,
     free_entries,
-    normal,
     scale_of,
-    spread,
 )
 from ppmodels.distributions.hidden_chain import HiddenChain
 from ppmodels.distributions.hidden_paths import FORBIDDEN
@@ -25,6 +23,7 @@ from ppmodels.inference.options import check_choice, check_count
 from ppmodels.process.contract import Theta
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.sequences import SequenceProcess
+from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.class_tables import ClassTable
 from ppmodels.processes.clustering import centred_log, chain_start
@@ -50,6 +49,8 @@ class HMM(SequenceProcess):
         position_dependent: Whether each step has its own emissions, for aligned sequences.
         normalised: Whether the tables are log probabilities, so that Z(c) = 1.
     """
+
+    standardise_inputs = True
 
     def __init__(
         self,
@@ -153,7 +154,7 @@ class HMM(SequenceProcess):
         """
         return to_probabilities(self.effect(torch.arange(len(theta["initial"])), theta), steps)
 
-    def _view(self, fitted: Fitted) -> FittedHMM:
+    def describe_fit(self, fitted: Fitted) -> FittedHMM:
         return FittedHMM(self.effect, fitted)
 
     def _chain_tables(self, classes: int) -> dict[str, ClassTable]:
@@ -197,7 +198,7 @@ class HMM(SequenceProcess):
             raise ValueError(f"HMM needs Sizes(inputs, classes, steps=...), not {sizes}.")
         return sizes.classes, sizes.steps
 
-    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
         if self.position_dependent and x.shape[1] > (steps := self._checked(sizes)[1]):
             lengths = x[..., -1].sum(1)
             raise ValueError(

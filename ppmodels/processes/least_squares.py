@@ -62,7 +62,7 @@ def fit_hidden_layer(
     """Climb D from θ by L-BFGS, then set the output layer. No prior acts, so this can overfit."""
     check_count("steps", steps, 1)
     x, c, theta = _checked(process, x, c, theta, seed)
-    free = {name: theta[name].clone().requires_grad_() for name in process._hidden_sites(theta)}
+    free = {name: theta[name].clone().requires_grad_() for name in process.hidden_sites(theta)}
     ceiling = float(webb_lowe(c, c, A))
     if not free or ceiling == 0:
         return fit_output_layer(process, x, c, theta)
@@ -94,7 +94,7 @@ def fit_hidden_layer(
 def _start(process: Gibbs, x: Tensor, c: Tensor, seed: int) -> Theta:
     sizes = Sizes(x.shape[1], targets=c.shape[1] if c.ndim == 2 else None)
     with isolated(seed=seed):
-        sites = process._fixed_sites(x, c, sizes, seed) | process.start(x, c, sizes, seed)
+        sites = process.fixed_sites(x, c, sizes, seed) | process.start(x, c, sizes, seed)
         return poutine.condition(process.prior, data=sites)(sizes)
 
 
@@ -112,7 +112,7 @@ def _checked(
             "Least squares fits the Gaussian head, but this θ has no noise_scale. For classes, "
             "give c as one-of-N rows, and θ for Sizes(inputs, targets=N)."
         )
-    expected = (process._inputs(theta), theta["weight_out"].shape[-1])
+    expected = (process.potentials_at(theta).inputs, theta["weight_out"].shape[-1])
     if (x.shape[1], c.shape[1]) != expected:
         raise ValueError(
             f"θ has {expected} inputs and outputs, but the data have {(x.shape[1], c.shape[1])}."

@@ -1,13 +1,11 @@
 """The linear-Gaussian process, whose inversion is the optimal filter, or softmax regression."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
 import torch
-from sklearn.base import clone
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -15,17 +13,16 @@ from ppmodels.distributions.arrays import covariance, finite, known_root, paired
 from ppmodels.distributions.linear_filter import LinearFilter, checked_model
 from ppmodels.distributions.linear_posterior import LinearPosterior, linear_posterior
 from ppmodels.inference.options import check_choice
-from ppmodels.process.contract import Process, Theta
+from ppmodels.likelihoods.categorical import Categorical, for_each_class
+from ppmodels.likelihoods.multivariate_normal import MultivariateNormal, draw_root, normal_with_root
+from ppmodels.likelihoods.table import task_of
+from ppmodels.process.contract import Process, with_settings
 from ppmodels.process.fitted import Fitted
-from ppmodels.process.sizes import Sizes
-from ppmodels.processes.layers import (
-    check_prior_scale,
-    draw,
-    for_each_class,
-    noise_prior,
-    output_count,
-)
+from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.sites import check_prior_scale, normal, spread
+from ppmodels.process.sizes import Sizes, Theta
 
+LIKELIHOODS = {"classify": Categorical(), "regress": MultivariateNormal()}
 BIAS_SCALE = 5.0
 
 
@@ -39,13 +36,15 @@ class Linear(Process):
 
     Args:
         prior_scale: weight ~ N(0, scale² / inputs). None gives the scale a LogNormal(0, 1) prior.
-        noise_covariance: A known C, as a variance or a matrix. None learns a full one.
+        noise_covariance: A known C, a variance or a matrix, in y's units. None learns one.
         x_distribution: "standard" fixes x's mean and covariance (within a class, if c is one) at
             0 and I. "learnt" draws them, as the joint objective needs. The head ignores them.
     """
 
     tasks = ("classify", "regress")
     vector_targets = True
+    standardise_inputs = True
+    standardise_target = True
 
     def __init__(
         self,
@@ -60,41 +59,32 @@ class Linear(Process):
 
     def prior(self, sizes: Sizes) -> Theta:
         self._check_settings(sizes)
-        theta: Theta = {}
-        inputs, outputs = sizes.inputs, output_count(sizes)
-        scale = self.prior_scale or pyro.sample("weight_scale", dist.LogNormal(0.0, 1.0))
-        weight = draw(theta, "weight", dist.Normal(0.0, scale / math.sqrt(inputs)), inputs, outputs)
-        draw(theta, "bias", dist.Normal(0.0, BIAS_SCALE), outputs)
-        if self.noise_covariance is not None:
-            root = known_root("noise_covariance", self.noise_covariance, outputs)
-            theta["noise"] = weight.new_tensor(root if sizes.targets else root[0, 0])
-        elif sizes.targets is not None:
-            theta["noise"] = _draw_root("noise", noise_prior(), outputs)
-        elif sizes.classes is None:
-            theta["noise"] = pyro.sample("noise_scale", noise_prior())
+        likelihood = self.likelihood_for(sizes)
+        inputs, outputs = sizes.inputs, likelihood.outputs(sizes)
+        scale = self.prior_scale or spread("weight_scale", 1.0)
+        weight = normal("weight", scale / math.sqrt(inputs), inputs, outputs)
+        theta = {"weight": weight, "bias": normal("bias", BIAS_SCALE, outputs)}
+        theta |= {name: value.to(weight) for name, value in likelihood.prior(sizes, 0).items()}
         if self.x_distribution == "learnt":
-            draw(theta, "x_mean", dist.Normal(0.0, 2.0), inputs)
-            theta["x_root"] = _draw_root("x", dist.LogNormal(0.0, 1.0), inputs)
+            theta["x_mean"] = normal("x_mean", 2.0, inputs)
+            theta["x_root"] = draw_root("x", dist.LogNormal(0.0, 1.0), inputs)
         return theta
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
-        a = x @ theta["weight"] + theta["bias"]
-        if "noise" not in theta:
-            return dist.Categorical(logits=for_each_class(a))
-        return _normal(a, theta["noise"])
+        return LIKELIHOODS[task_of(theta)].head(x @ theta["weight"] + theta["bias"], theta, x)
 
     def cause(self, theta: Theta) -> Distribution:
         L, (mean, root) = theta["weight"].T, _x_moments(theta)
         a = L @ mean + theta["bias"]
-        if "noise" not in theta:  # the bias is log Q(c) − log Z(c)
+        if task_of(theta) == "classify":  # the bias is log Q(c) − log Z(c)
             return dist.Categorical(logits=for_each_class(a + (L @ root).square().sum(-1) / 2))
         A = _square(theta["noise"]) + _square(L @ root)
-        return _normal(a, torch.linalg.cholesky(A).reshape(theta["noise"].shape))
+        return normal_with_root(a, torch.linalg.cholesky(A).reshape(theta["noise"].shape))
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
         L, (mean, root) = theta["weight"].T, _x_moments(theta)
         X = _square(root)
-        if "noise" not in theta:
+        if task_of(theta) == "classify":
             S = X @ for_each_class(L.T)
             return dist.MultivariateNormal(mean + S.T[c], scale_tril=root)
         C = _square(theta["noise"])
@@ -105,18 +95,20 @@ class Linear(Process):
         c = c if theta["noise"].ndim else c.unsqueeze(-1)
         return dist.MultivariateNormal(mean + (c.to(S.dtype) - L @ mean - theta["bias"]) @ S.T, N)
 
+    def likelihood_for(self, sizes: Sizes) -> Likelihood:
+        if self.noise_covariance is None:
+            return LIKELIHOODS[sizes.task]
+        root = known_root("noise_covariance", self.noise_covariance, sizes.targets or 1)
+        return MultivariateNormal(root)
+
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
-        scales: dict[str, tuple[str, ...]] = {}
-        if self.prior_scale is None:
-            scales["weight_scale"] = ("weight",)
-        if sizes.classes is None and sizes.targets is None and self.noise_covariance is None:
-            scales["noise_scale"] = ("c",)
-        return scales
+        noise = self.likelihood_for(sizes).scales(sizes)
+        return noise if self.prior_scale else {"weight_scale": ("weight",), **noise}
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Round, wide covariances: from a far bias and a thin one, a chain can stall."""
-        start = {"bias": x.new_zeros(output_count(sizes))}
-        if sizes.classes is None and self.noise_covariance is None:
+        start = {"bias": x.new_zeros(self.likelihood_for(sizes).outputs(sizes))}
+        if sizes.task == "regress" and self.noise_covariance is None:
             start |= _round_root("noise", sizes.targets or 1)
         if self.x_distribution == "learnt":
             start |= {"x_mean": x.mean(0)} | _round_root("x", sizes.inputs)
@@ -145,20 +137,19 @@ class Linear(Process):
         C = covariance("noise_covariance", self.noise_covariance, c.shape[1])
         return linear_posterior(x, c, C, self.prior_scale / math.sqrt(x.shape[1]), BIAS_SCALE)
 
-    def _true_posterior(self, x: Tensor, theta: Theta) -> Distribution:
-        return self.head(x, theta)
+    def for_objective(self, objective: str) -> Self:
+        return with_settings(self, x_distribution="learnt") if objective == "joint" else self
 
-    def _for_objective(self, objective: str) -> Self:
-        return clone(self).set_params(x_distribution="learnt") if objective == "joint" else self
+    def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
+        if self.noise_covariance is None:
+            return self
+        self._check_settings(sizes)
+        C = covariance("noise_covariance", self.noise_covariance, len(target_scale))
+        return with_settings(self, noise_covariance=(C / target_scale.outer(target_scale)).numpy())
 
-    def _checked_theta(self, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
-        """A θ may bring its own "x_mean" and "x_root"."""
-        process = self._for_objective("joint") if "x_root" in given else self
-        return Process._checked_theta(process, given, sizes)
-
-    def _view(self, fitted: Fitted) -> LinearFilter | None:
+    def describe_fit(self, fitted: Fitted) -> LinearFilter | None:
         """The members' mean filter, in the user's units."""
-        if fitted.sizes.classes is not None:
+        if fitted.sizes.task == "classify":
             return None
         thetas, scale = fitted.thetas, fitted.target_scale.reshape(-1)
         gain = (thetas["weight"].mean(0) / fitted.input_scale[:, None] * scale).T
@@ -169,7 +160,7 @@ class Linear(Process):
     def _check_settings(self, sizes: Sizes) -> None:
         check_prior_scale(self.prior_scale)
         check_choice("x_distribution", self.x_distribution, ("standard", "learnt"))
-        if sizes.classes is not None and self.noise_covariance is not None:
+        if sizes.task == "classify" and self.noise_covariance is not None:
             raise ValueError("noise_covariance is for a continuous c; classes have no noise term.")
 
 
@@ -181,24 +172,10 @@ def _x_moments(theta: Theta) -> tuple[Tensor, Tensor]:
     return 0 * ones, ones.diag()
 
 
-def _draw_root(name: str, spread: dist.TorchDistribution, size: int) -> Tensor:
-    """The Cholesky factor of a covariance: a spread for each entry, and their correlations."""
-    scale = pyro.sample(f"{name}_scale", spread.expand([size]).to_event(1)).unsqueeze(-1)
-    if size == 1:
-        return scale
-    return scale * pyro.sample(f"{name}_correlation", dist.LKJCholesky(size, torch.tensor(1.0)))
-
-
 def _round_root(name: str, size: int) -> Theta:
-    """The sites of `_draw_root` at the identity."""
+    """The sites of `draw_root` at the identity."""
     correlation = {f"{name}_correlation": torch.eye(size)} if size > 1 else {}
     return {f"{name}_scale": torch.ones(())} | correlation
-
-
-def _normal(mean: Tensor, root: Tensor) -> Distribution:
-    if root.ndim == 0:
-        return dist.Normal(mean.squeeze(-1), root)
-    return dist.MultivariateNormal(mean, scale_tril=root)
 
 
 def _square(root: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Self
 
 import pyro.distributions as dist
 from torch import Tensor
@@ -11,15 +12,15 @@ from ppmodels.distributions.components import (
     Gaussian,
     check_covariance,
     free_entries,
-    normal,
     scale_of,
-    spread,
     width,
 )
 from ppmodels.distributions.own_components import OwnComponents
 from ppmodels.distributions.pools import GivenTarget, LinearFilters, Pooled
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Process, Theta
+from ppmodels.process.contract import Process, Theta, with_settings
+from ppmodels.likelihoods.table import task_of
+from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.clustering import mixture_start
 
@@ -39,6 +40,8 @@ class Mixture(Process):
         priors: The prior of each argument of `family`, such as `{"rate": dist.Gamma(2.0, 0.5)}`.
     """
 
+    standardise_target = True
+
     def __init__(
         self,
         components: int | None = None,
@@ -55,7 +58,7 @@ class Mixture(Process):
     def prior(self, sizes: Sizes) -> Theta:
         count, own = self._count(sizes), self._own()
         theta = own.prior(count, sizes.inputs) if own else self._gaussians(count, sizes.inputs)
-        if sizes.classes is None:
+        if sizes.task == "regress":
             return theta | {
                 "log_weight": normal("log_weight", 1.0, count),
                 "intercept": normal("intercept", 1.0, count),
@@ -68,19 +71,19 @@ class Mixture(Process):
         }
 
     def cause(self, theta: Theta) -> Distribution:
-        if "class_logit" in theta:
+        if self._classifies(theta):
             return dist.Categorical(logits=theta["class_logit"])
         which = dist.Categorical(logits=theta["log_weight"])
         return dist.MixtureSameFamily(which, self._filters(theta).target())
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
-        if "class_logit" in theta:
+        if self._classifies(theta):
             return Pooled(theta["log_weight"].log_softmax(-1)[c], self._pool(theta))
         return GivenTarget(theta["log_weight"], self._filters(theta), c)
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         x = x.unsqueeze(-2)
-        if "class_logit" in theta:
+        if self._classifies(theta):
             each_class = Pooled(theta["log_weight"].log_softmax(-1), self._pool(theta))
             log_likelihood, _ = each_class.split_log_prob(x)  # the other term cancels
             return dist.Categorical(logits=theta["class_logit"] + log_likelihood)
@@ -101,6 +104,9 @@ class Mixture(Process):
             return {}
         return mixture_start(x, c, sizes.classes, self._count(sizes), self.covariance, seed)
 
+    def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
+        return with_settings(self, components=self._count(sizes))
+
     @property
     def tasks(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("classify", "regress") if self.family is None else ("classify",)
@@ -108,6 +114,9 @@ class Mixture(Process):
     @property
     def standardise_inputs(self) -> bool:  # type: ignore[override]
         return self.family is None
+
+    def _classifies(self, theta: Theta) -> bool:
+        return self.family is not None or task_of(theta) == "classify"
 
     def _gaussians(self, count: int, inputs: int) -> Theta:
         widths, shears = free_entries(self.covariance, inputs)
@@ -138,6 +147,6 @@ class Mixture(Process):
         check_count("components", self.components, 1)
         return int(self.components)
 
-    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
+    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
         if own := self._own():
             own.check(x)

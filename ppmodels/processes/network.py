@@ -8,21 +8,18 @@ from typing import Self
 
 import pyro.distributions as dist
 import torch
-from sklearn.base import clone
 from torch import Tensor
 
 from ppmodels.inference.options import check_choice
-from ppmodels.process.contract import Theta
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.contract import with_settings
+from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.sites import check_prior_scale, draw, normal
+from ppmodels.process.sizes import Sizes, Theta
+from ppmodels.distributions.simulation import Potentials
 from ppmodels.processes.gibbs import Gibbs
-from ppmodels.processes.layers import (
-    check_prior_scale,
-    draw,
-    draw_noise,
-    output_count,
-)
 
 ROWS_FOR_TWO_LAYERS = 1000
+DEFAULT_HIDDEN = {"classify": (16,), "regress": (16, 16)}
 ACTIVATIONS = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
     "sigmoid": (torch.sigmoid, (0.0, 1.0)),
@@ -47,6 +44,7 @@ class Network(Gibbs):
             every bias N(0, 1).
         noise: For regression. "varying" lets the last hidden layer move the log of the noise;
             "constant" does not.
+        likelihood: A `Likelihood`, or its name. None means "categorical" or "normal", by the task.
     """
 
     def __init__(
@@ -56,33 +54,33 @@ class Network(Gibbs):
         activation: str = "tanh",
         prior_scale: float | None = None,
         noise: str = "varying",
+        likelihood: str | Likelihood | None = None,
     ) -> None:
         self.hidden = hidden
         self.activation = activation
         self.prior_scale = prior_scale
         self.noise = noise
+        self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
         theta: Theta = {}
-        fan_in = sizes.inputs
-        for index, (layer, width) in enumerate(self._layers(sizes).items()):
+        fan_in, layers = sizes.inputs, self._layers(sizes)
+        for index, (layer, width) in enumerate(layers.items()):
             scale: Tensor | float | None = self.prior_scale
             if scale is None:
-                gives_logits = layer == "out" and index > 0 and sizes.classes is not None
-                scale = draw(theta, f"scale_{layer}", dist.LogNormal(0.5 + gives_logits, 1.0))
+                gives_logits = layer == "out" and index > 0 and sizes.task == "classify"
+                name = f"scale_{layer}"
+                scale = theta[name] = draw(name, dist.LogNormal(0.5 + gives_logits, 1.0))
                 if index == 0:
-                    scale = scale * draw(theta, "input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
+                    theta["input_scale"] = draw("input_scale", dist.LogNormal(0.0, 1.0), fan_in, 1)
+                    scale = scale * theta["input_scale"]
             spread = scale / math.sqrt(fan_in)
-            draw(theta, f"weight_{layer}", dist.Normal(0.0, spread), fan_in, width)
+            theta[f"weight_{layer}"] = normal(f"weight_{layer}", spread, fan_in, width)
             reach = 3.0 if layer == "0" and self.prior_scale is None else 1.0
-            draw(theta, f"bias_{layer}", dist.Normal(0.0, reach), width)
+            theta[f"bias_{layer}"] = normal(f"bias_{layer}", reach, width)
             fan_in = width
-        draw_noise(theta, sizes)
-        if sizes.classes is None and self.noise == "varying" and "weight_0" in theta:
-            # Narrow, or the noise would swell to excuse whatever the mean has not yet fitted.
-            units, outputs = theta["weight_out"].shape
-            draw(theta, "weight_noise", dist.Normal(0.0, 0.3 / math.sqrt(units)), units, outputs)
-        return theta
+        varies = self.noise == "varying" and len(layers) > 1
+        return theta | self.likelihood_for(sizes).prior(sizes, len(theta["weight_out"]) * varies)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         self._check_gradient()  # every fit by gradients asks for the scales first
@@ -91,13 +89,11 @@ class Network(Gibbs):
             layers = list(self._layers(sizes))
             scales = {f"scale_{layer}": (f"weight_{layer}",) for layer in layers}
             scales["input_scale"] = (f"weight_{layers[0]}",)
-        if sizes.classes is None:
-            scales["noise_scale"] = ("c",)
-        return scales
+        return scales | self.likelihood_for(sizes).scales(sizes)
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Every layer at one scale: a single network that starts with wider logits overfits."""
-        if sizes.classes is None or self.prior_scale is not None:
+        if sizes.task == "regress" or self.prior_scale is not None:
             return {}
         return {"scale_out": torch.tensor(0.5).exp()}
 
@@ -109,21 +105,24 @@ class Network(Gibbs):
             layer += 1
         return x
 
-    def _for_data(self, sizes: Sizes, rows: int) -> Self:
-        if self.hidden is None and rows >= ROWS_FOR_TWO_LAYERS:
-            return clone(self).set_params(hidden=(16, 16))
-        return self
+    def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
+        if self.hidden is not None:
+            return self
+        is_large = len(x) >= ROWS_FOR_TWO_LAYERS
+        return with_settings(self, hidden=(16, 16) if is_large else DEFAULT_HIDDEN[sizes.task])
 
-    def _log_equivalent_modes(self, sizes: Sizes) -> float:
+    def log_equivalent_modes(self, sizes: Sizes) -> float:
         """The units of a layer can swap places, and a tanh unit can flip its sign."""
         *hidden, _ = self._layers(sizes).values()
         flip = math.log(2) if self.activation == "tanh" else 0.0
         return sum(math.lgamma(width + 1) + width * flip for width in hidden)
 
-    def _potential_range(self, theta: Theta) -> tuple[float, float]:
-        return ACTIVATIONS[self.activation][1] if "weight_0" in theta else (-math.inf, math.inf)
+    def potentials_at(self, theta: Theta) -> Potentials:
+        if "weight_0" not in theta:
+            return self._bounded(theta, len(theta["weight_out"]), -math.inf, math.inf)
+        return self._bounded(theta, len(theta["weight_0"]), *ACTIVATIONS[self.activation][1])
 
-    def _hidden_sites(self, theta: Theta) -> list[str]:
+    def hidden_sites(self, theta: Theta) -> list[str]:
         self._check_gradient()
         return [name for name in theta if re.fullmatch(r"(weight|bias)_\d+", name)]
 
@@ -134,19 +133,14 @@ class Network(Gibbs):
                 "pp.version_space(X, y, process=Network(activation='sign'))."
             )
 
-    def _inputs(self, theta: Theta) -> int:
-        return theta.get("weight_0", theta["weight_out"]).shape[-2]
-
     def _layers(self, sizes: Sizes) -> dict[str, int]:
         """The width of each layer by its name: "0", "1", …, "out"."""
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("noise", self.noise, ("varying", "constant"))
         check_prior_scale(self.prior_scale)
-        hidden = self.hidden
-        if hidden is None:
-            hidden = (16, 16) if sizes.classes is None else (16,)
+        hidden = DEFAULT_HIDDEN[sizes.task] if self.hidden is None else self.hidden
         widths = hidden if isinstance(hidden, Sequence) else (hidden,)
         if not all(isinstance(width, Integral) and width > 0 for width in widths):
             raise ValueError(f"hidden must be positive integers, such as (16,), not {hidden!r}.")
-        outputs = output_count(sizes)
+        outputs = self.likelihood_for(sizes).outputs(sizes)
         return {str(layer): int(width) for layer, width in enumerate(widths)} | {"out": outputs}

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.estimators.settings import Settings
-from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.arguments import count_rows
-from ppmodels.process.contract import Process, Theta
+from ppmodels.process.contract import Process, Theta, theta_for
 from ppmodels.process.sizes import Sizes
 
 
@@ -68,7 +66,7 @@ class Perceptron(Process):
         if x is None and c is not None:
             raise ValueError("In a Perceptron x causes c, so c cannot be given without x.")
         rows = count_rows(x, c, rows)
-        parameters = self._parameters(x, c, sizes, theta)
+        parameters = theta_for(self, x, c, sizes, theta)
         inputs = dist.Normal(torch.zeros_like(parameters["weight"]), 1.0).to_event(1)
         with pyro.plate("rows", rows, dim=-1):
             x = pyro.sample("x", inputs, obs=x)
@@ -77,22 +75,6 @@ class Perceptron(Process):
     @property
     def standardise_inputs(self) -> bool:  # type: ignore[override]
         return self.fit_intercept
-
-    def _own_fit(self, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Posterior | None:
-        from ppmodels.inference.version_space.perceptrons import fit  # numba is slow to import
-
-        if not self._is_a_cone():
-            return None
-        self._check(sizes)
-        if settings.device != "cpu":
-            raise ValueError("A Perceptron is fitted on the CPU: leave device at 'cpu'.")
-        counts = settings.num_chains, settings.num_warmup, settings.num_samples
-        data = x.numpy(), c.numpy(), self.fit_intercept, self.noise
-        return fit(*data, settings.method, *counts, settings.seed, settings.progress)
-
-    def _is_a_cone(self) -> bool:
-        """The exact methods do not read `prior` or `head`, so overriding either forgoes them."""
-        return type(self).prior is Perceptron.prior and type(self).head is Perceptron.head
 
     def _check(self, sizes: Sizes) -> None:
         if not (isinstance(self.noise, Real) and 0 <= float(self.noise) < math.inf):
@@ -103,6 +85,11 @@ class Perceptron(Process):
             raise ValueError(
                 f"A Perceptron separates two classes, not {sizes.classes}. For more, use a Network."
             )
+
+
+def is_a_cone(process: Process) -> bool:
+    """The exact methods do not read `prior` or `head`, so overriding either forgoes them."""
+    return type(process).prior is Perceptron.prior and type(process).head is Perceptron.head
 
 
 def _log_normal_cdf(t: Tensor) -> Tensor:

@@ -9,15 +9,11 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 
 from ppmodels.inference.options import check_choice, check_count
-from ppmodels.process.contract import Theta
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.sites import check_prior_scale, draw, normal
+from ppmodels.process.sizes import Sizes, Theta
+from ppmodels.distributions.simulation import Potentials
 from ppmodels.processes.gibbs import Gibbs
-from ppmodels.processes.layers import (
-    check_prior_scale,
-    draw,
-    draw_noise,
-    output_count,
-)
 
 BASES = {"gaussian": lambda d: torch.exp(-d / 2), "cauchy": lambda d: 1 / (1 + d / 2)}
 ROWS_CLUSTERED = 10_000
@@ -36,6 +32,7 @@ class RBF(Gibbs):
         centres: "trained", or "fixed" at the anchors.
         basis: φ(d): "gaussian" for exp(−d/2), or "cauchy" for 1 / (1 + d/2).
         prior_scale: A number fixes the standard deviation of the output weights' prior.
+        likelihood: As for `Network`.
     """
 
     def __init__(
@@ -46,32 +43,33 @@ class RBF(Gibbs):
         centres: str = "trained",
         basis: str = "gaussian",
         prior_scale: float | None = None,
+        likelihood: str | Likelihood | None = None,
     ) -> None:
         self.units = units
         self.covariance = covariance
         self.centres = centres
         self.basis = basis
         self.prior_scale = prior_scale
+        self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
         self._check_settings()
-        sites: Theta = {}
-        units, inputs, outputs = self.units, sizes.inputs, output_count(sizes)
-        anchor = draw(sites, "anchor", dist.Normal(0.0, 1.0), units, inputs)
+        units, inputs, likelihood = self.units, sizes.inputs, self.likelihood_for(sizes)
+        anchor = normal("anchor", 1.0, units, inputs)
         usual = dist.Normal(self._usual_log_width(inputs), 1.0)
-        common = draw(sites, "log_common_width", usual, self._width_count(inputs))
+        common = draw("log_common_width", usual, self._width_count(inputs))
+        own: Theta = {}
         for name, count in self._departures(inputs).items():
-            spread = draw(sites, f"scale_{name}", dist.LogNormal(USUAL_LOG_DEPARTURE, 1.0))
-            draw(sites, name, dist.Normal(0.0, spread), units, count)
+            spread = draw(f"scale_{name}", dist.LogNormal(USUAL_LOG_DEPARTURE, 1.0))
+            own[name] = normal(name, spread, units, count)
 
-        theta = {"centre": anchor + sites.get("shift", 0), "log_width": common + sites["stretch"]}
-        if "shear" in sites:
-            theta["shear"] = sites["shear"]
-        scale = self.prior_scale or draw(sites, "scale_out", dist.LogNormal(0.5, 1.0))
-        draw(theta, "weight_out", dist.Normal(0.0, scale), units, outputs)
-        draw(theta, "bias_out", dist.Normal(0.0, 1.0), outputs)
-        draw_noise(theta, sizes)
-        return theta
+        theta = {"centre": anchor + own.get("shift", 0), "log_width": common + own["stretch"]}
+        if "shear" in own:
+            theta["shear"] = own["shear"]
+        scale = self.prior_scale or draw("scale_out", dist.LogNormal(0.5, 1.0))
+        theta["weight_out"] = normal("weight_out", scale, units, likelihood.outputs(sizes))
+        theta["bias_out"] = normal("bias_out", 1.0, likelihood.outputs(sizes))
+        return theta | likelihood.prior(sizes, 0)
 
     def potentials(self, x: Tensor, theta: Theta) -> Tensor:
         # Subtract first: expanding the square would cost a narrow unit its digits.
@@ -87,9 +85,7 @@ class RBF(Gibbs):
         }
         if self.prior_scale is None:
             scales["scale_out"] = ("weight_out",)
-        if sizes.classes is None:
-            scales["noise_scale"] = ("c",)
-        return scales
+        return scales | self.likelihood_for(sizes).scales(sizes)
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """The medians of the hidden layer's priors: far from them, a unit may see no data."""
@@ -97,12 +93,11 @@ class RBF(Gibbs):
         spread = x.new_tensor(math.exp(USUAL_LOG_DEPARTURE))
         common = x.new_full((self._width_count(inputs),), self._usual_log_width(inputs))
         start = {f"scale_{name}": spread for name in self._departures(inputs)}
-        if sizes.classes is None:
-            # All noise at first. From less, the units fit single rows and stay on them.
-            start["noise_scale"] = x.new_ones(())
+        # All noise at first. From less, the units fit single rows and stay on them.
+        start |= dict.fromkeys(self.likelihood_for(sizes).scales(sizes), x.new_ones(()))
         return start | {"log_common_width": common}
 
-    def _fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
+    def fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         self._check_settings()
         return {"anchor": _k_means(x, self.units, seed)}
 
@@ -122,15 +117,12 @@ class RBF(Gibbs):
         """Neighbours overlap: rows lie about √inputs apart, and each axis holds ᵈ√units centres."""
         return math.log(3 * math.sqrt(inputs) / (1 + self.units ** (1 / inputs)))
 
-    def _potential_range(self, theta: Theta) -> tuple[float, float]:
-        return 0.0, 1.0
+    def potentials_at(self, theta: Theta) -> Potentials:
+        return self._bounded(theta, theta["centre"].shape[-1], 0.0, 1.0)
 
-    def _hidden_sites(self, theta: Theta) -> list[str]:
+    def hidden_sites(self, theta: Theta) -> list[str]:
         shapes = ["log_width", "shear"]
         return ["centre"] * (self.centres == "trained") + [name for name in shapes if name in theta]
-
-    def _inputs(self, theta: Theta) -> int:
-        return theta["centre"].shape[-1]
 
     def _check_settings(self) -> None:
         check_count("units", self.units, 1)

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ppmodels.estimators.base import Estimator
 from ppmodels.process.contract import Process
+from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.processes.network import Network
 from ppmodels.saving import container
 from ppmodels.saving.families import (
@@ -41,8 +42,8 @@ def save(
     document = {
         "written_by": _release(),
         **write_state(estimator),
-        "process": describe(process, sizes),
-        "process_argument": describe(given) if isinstance(given, Process) else None,
+        "process": describe(process),
+        "process_argument": None if given is None else describe(as_process(given)),
         "probe": probe(process, sizes, estimator.posterior_.samples),
         "notes": dict(notes or {}),
     }
@@ -50,29 +51,28 @@ def save(
     container.write(Path(path), to_json(document, arrays), arrays)
 
 
-def load(path: str | os.PathLike[str], process: Process | None = None) -> Any:
+def load(path: str | os.PathLike[str], process: ProcessOrModel | None = None) -> Any:
     """The fitted Classifier or Regressor that `save` wrote. No code from the file is run.
 
     Args:
         path: The file.
-        process: Needed if the fit's process was one of your own, or had a distribution or a
-            function among its settings. It is checked against the one that was saved.
+        process: Needed if the fit's process was one of your own or a Pyro model, or had an
+            object among its settings. It is checked against the one that was saved.
     """
-    if process is not None and not isinstance(process, Process):
-        raise TypeError(f"process must be a Process, such as Network(), not {process!r}.")
+    given = None if process is None else as_process(process)
     with _reading(path) as document:
         estimator = read_state(document)
         record, argument = document["process"], document["process_argument"]
-        if process is None:
+        if given is None:
             fitted = rebuild(record)
         else:
-            fitted = matched(process, record, argument or describe(Network()))
-            _check_name(process, document)
+            fitted = matched(given, record, argument or describe(Network()))
+            _check_name(given, document)
         check_process(fitted, estimator.sizes_, estimator.posterior_.samples, document["probe"])
         estimator.process_ = fitted
         if argument is not None:
-            is_known = is_complete(argument)
-            estimator.process = rebuild(argument) if is_known else process or clone(fitted)
+            own = clone(fitted) if process is None else process
+            estimator.process = rebuild(argument) if is_complete(argument) else own
     return estimator
 
 

@@ -1,13 +1,12 @@
 """A process as its family's name and its settings, and the way back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.base import clone
 
 from ppmodels.process.contract import Process
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.plain import PlainModel
 from ppmodels.processes.exact_gibbs import ExactGibbs
 from ppmodels.processes.hmm import HMM
 from ppmodels.processes.linear import Linear
@@ -30,26 +29,14 @@ FAMILIES: dict[str, type[Process]] = {
     "RBF": RBF,
 }
 
-# Settings whose None leaves the choice to the library. A later release may choose otherwise, so
-# the file holds what was chosen.
-CHOICES: dict[tuple[type[Process], str], Callable[[Any, Sizes], Any]] = {
-    (ExactGibbs, "family"): lambda process, sizes: process._family,
-    (Mixture, "components"): Mixture._count,
-    (Network, "hidden"): lambda process, sizes: tuple(process._layers(sizes).values())[:-1],
-}
-
 
 class WrongProcess(ValueError):
     """The process that was passed in is not the one that was saved, or none was."""
 
 
-def describe(process: Process, sizes: Sizes | None = None) -> Record:
-    """Given the sizes, each None that the library replaces is recorded as what it became."""
+def describe(process: Process) -> Record:
     settings = process.get_params(deep=False)
-    for (family, name), choice in CHOICES.items():
-        if sizes and isinstance(process, family) and settings.get(name, ...) is None:
-            settings[name] = choice(process, sizes)
-    parts = {k: describe(v, sizes) for k, v in settings.items() if isinstance(v, Process)}
+    parts = {k: describe(v) for k, v in settings.items() if isinstance(v, Process)}
     plain = {name: value for name, value in settings.items() if is_savable(value)}
     return {
         "family": type(process).__name__,
@@ -70,7 +57,9 @@ def rebuild(record: Record) -> Process:
     name = record["family"]
     if not record["built_in"] or record["withheld"]:
         cause = "a process of your own, whose code"
-        if record["built_in"]:
+        if name == PlainModel.__name__:
+            name, cause = "a Pyro model", "whose code"
+        elif record["built_in"]:
             cause = f"whose {' and '.join(record['withheld'])}"
         raise WrongProcess(
             f"it was fitted with {name}, {cause} a file cannot hold. Pass the same process again: "

@@ -6,9 +6,9 @@ import torch
 from sklearn.base import clone
 
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Process
+from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.sizes import Sizes
-from ppmodels.processes.perceptron import Perceptron
+from ppmodels.processes.perceptron import Perceptron, is_a_cone
 from ppmodels.version_spaces.committees import Family
 from ppmodels.version_spaces.labels import encode_labels
 from ppmodels.version_spaces.spaces import Effort, NetworkSpace, PerceptronSpace
@@ -49,7 +49,7 @@ def version_space(
     elif noise or fit_intercept:
         raise ValueError("noise and fit_intercept describe the default process: drop them or it.")
     process = clone(process)
-    process._check_task("classify")
+    check_task(process, "classify")
     x = process.prepare(X)
     if x.ndim != 2:
         raise ValueError(
@@ -58,10 +58,11 @@ def version_space(
     x = x.double()
     labels, c = encode_labels(y, len(x), classes)
     sizes = Sizes(x.shape[1], len(labels))
-    process._check_inputs(x, sizes)
+    process.check_inputs(x, sizes)
     family = Family(process, sizes, labels, list(X.columns) if hasattr(X, "columns") else None)
     effort = Effort(num_samples, num_particles, seed, progress)
-    if isinstance(process, Perceptron) and process._is_a_cone():
-        process._check(sizes)
+    if is_a_cone(process):
+        with in_float64():
+            process.prior(sizes)  # checks the settings
         return PerceptronSpace(family, x, torch.tensor(c), effort)
     return NetworkSpace(family, x, torch.tensor(c), effort)

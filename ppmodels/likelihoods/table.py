@@ -1,0 +1,40 @@
+"""The likelihoods by name, and the one that a process has."""
+
+from ppmodels.inference.options import check_choice
+from ppmodels.likelihoods.categorical import Categorical
+from ppmodels.likelihoods.multivariate_normal import MultivariateNormal
+from ppmodels.likelihoods.normal import Normal
+from ppmodels.likelihoods.own_head import OwnHead
+from ppmodels.process.contract import Process
+from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.sizes import Sizes, Theta
+
+LIKELIHOODS: dict[str, type[Likelihood]] = {
+    "categorical": Categorical,
+    "normal": Normal,
+    "multivariate_normal": MultivariateNormal,
+}
+DEFAULTS = {"classify": "categorical", "regress": "normal"}
+_UNDECLARED = {"classify": Categorical(), "regress": OwnHead()}
+
+
+def as_likelihood(given: str | Likelihood) -> Likelihood:
+    if isinstance(given, Likelihood):
+        return given
+    check_choice("likelihood", given, LIKELIHOODS)
+    return LIKELIHOODS[given]()
+
+
+def likelihood_of(process: Process, sizes: Sizes) -> Likelihood:
+    """The one that the process declares, unless a subclass has since replaced the head."""
+    author = next(k for k in type(process).__mro__ if vars(k).keys() & {"head", "likelihood_for"})
+    declared = process.likelihood_for(sizes) if "likelihood_for" in vars(author) else None
+    return declared or _UNDECLARED[sizes.task]
+
+
+def task_of(theta: Theta) -> str:
+    """The task that a family with no stated likelihood drew θ for: only a continuous c has noise.
+
+    `head`, `cause` and `effect` are given θ and no sizes, so this is all that they have to go on.
+    """
+    return "regress" if theta.keys() & {"noise", "noise_scale"} else "classify"
