@@ -13,11 +13,11 @@ from scipy import stats
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
-from ppmodels.comparison.inputs import encode_fold
 from ppmodels.comparison.predictions import INTERVAL, Predictions, class_predictions
 from ppmodels.comparison.sequences import summarise_sequences
 from ppmodels.comparison.splits import Split
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.tables.inputs import encode_fold
 
 BASELINES = {
     "classify": ("frequencies", "linear", "forest"),

@@ -9,9 +9,7 @@ from typing import Any
 import pandas as pd
 from scipy.special import softmax
 
-from ppmodels.comparison.inputs import check_targets
 from ppmodels.comparison.names import named_processes
-from ppmodels.comparison.targets import choose_task
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.inference.options import check_choice, check_count
@@ -19,6 +17,7 @@ from ppmodels.inference.parallel.progress import progress_bar
 from ppmodels.inference.parallel.tasks import run_tasks
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel
+from ppmodels.tables.targets import choose_task, target_frame
 
 _ESTIMATORS: dict[str, type[Classifier | Regressor]] = {
     "classify": Classifier,
@@ -92,7 +91,7 @@ def rank_by_evidence(
     check_count("seed", seed, 0)
     assumption = ""
     if task is None:
-        targets = check_targets(y, len(y), "training", vectors=True)
+        targets = target_frame(y, len(y), "training", vectors=True)
         task, assumption = choose_task(targets, named.values())
     check_choice("task", task, _ESTIMATORS)
     kind = _ESTIMATORS[task]

@@ -26,7 +26,6 @@ from ppmodels.estimators.relevance import shares_by_column, squared_slopes
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.settings import Settings
 from ppmodels.estimators.size import check_size
-from ppmodels.estimators.targets import checked_target
 from ppmodels.inference.networks.laplace import Evidence, Gaussian
 from ppmodels.inference.parallel.threads import single_threaded
 from ppmodels.process.contract import Process, Theta, check_task, in_float64
@@ -34,6 +33,7 @@ from ppmodels.process.fitted import Fitted
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.network import Network
+from ppmodels.tables.targets import checked_target
 
 
 class Estimator(BaseEstimator):
@@ -228,7 +228,8 @@ class Estimator(BaseEstimator):
 
     def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
         takes_vectors = self._task == "regress" and self.process_.vector_targets
-        return checked_target(self, y, rows, takes_vectors)
+        taker = f"{type(self).__name__} with {type(self.process_).__name__}"
+        return checked_target(y, rows, taker, vectors=takes_vectors)
 
     def _inputs(self, X: Any) -> Tensor:
         check_is_fitted(self)

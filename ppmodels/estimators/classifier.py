@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -16,7 +17,8 @@ from torch import Tensor
 from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.draws import log_mean_exp
 from ppmodels.estimators.members import member_class_priors
-from ppmodels.estimators.targets import warn_of_similar_labels
+from ppmodels.inference.errors import warn
+from ppmodels.tables.targets import class_numbers, note_similar_classes
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -88,16 +90,9 @@ class Classifier(ClassifierMixin, Estimator):
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
         """(rows,): the log probability given to each row's own label."""
         x = self._inputs(X)
-        labels = self._checked_target(y, len(x)).tolist()
-        index = {label: c for c, label in enumerate(self.classes_.tolist())}
-        for label in labels:
-            if label not in index:
-                raise ValueError(
-                    f"y has the label {label!r}, which was not seen in training. "
-                    f"The classes are {list(index)}."
-                )
+        c = class_numbers(self._checked_target(y, len(x)), self.classes_)
         log_q = self._summarise_predictive(x, self._log_mean).numpy()
-        return log_q[np.arange(len(x)), [index[label] for label in labels]]
+        return log_q[np.arange(len(x)), c]
 
     def with_class_prior(self, prior: Any) -> Self:
         """A copy that predicts for other class frequencies, without training again.
@@ -127,7 +122,8 @@ class Classifier(ClassifierMixin, Estimator):
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         check_classification_targets(y)
         self.classes_, c = np.unique(y, return_inverse=True)
-        warn_of_similar_labels(self.classes_)
+        for note in note_similar_classes(self.classes_):
+            warn(note, DataConversionWarning)
         if len(self.classes_) == 1:
             raise ValueError(
                 f"y has only one class, {self.classes_.tolist()[0]!r}; at least two are needed."

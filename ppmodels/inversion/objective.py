@@ -17,6 +17,7 @@ from torch.distributions import Categorical, Distribution, kl_divergence
 
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
+from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process, in_float64
 from ppmodels.process.sizes import Sizes
@@ -104,7 +105,7 @@ def _log_q(q: Any, X: Any, y: Any) -> Tensor:
     if not isinstance(q, Distribution):
         return torch.from_numpy(_estimator(q).log_predictive(X, y))
     _check_batch(q, _rows(X), "q")
-    c = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
+    c = y if isinstance(y, Tensor) else torch.tensor(np.asarray(as_pandas(y)))
     if c.shape != (shape := (*q.batch_shape, *q.event_shape)):
         raise ValueError(f"y has shape {tuple(c.shape)}, but q needs {shape}.")
     if isinstance(q, Categorical) and not q.support.check(c).all():
@@ -127,6 +128,7 @@ def _class_divergences(p: Tensor, q: Any, X: Any) -> Tensor:
 
 
 def _probabilities(truth: Any, q: Any, rows: int) -> Tensor:
+    truth = as_pandas(truth)
     if isinstance(truth, pd.DataFrame) and hasattr(q, "classes_"):
         if set(truth.columns) != set(labels := q.classes_.tolist()):
             raise ValueError(f"The truth has the columns {list(truth)}, but q has {labels}.")

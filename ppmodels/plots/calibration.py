@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppmodels.plots import style
-from ppmodels.plots.checks import check_kind, class_numbers, target_values
+from ppmodels.plots.checks import check_kind, row_classes, target_values
 from ppmodels.plots.slices import Floats
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def reliability(
         target_values(first, X, y)
         curves = [(name, predictive_cdf(fit, X, y)) for name, fit in named]
         return draw_coverage(style.axes(ax), curves, looks)
-    c = class_numbers(first, X, y)
+    c = row_classes(first, X, y)
     curves = [(name, fit.predict_proba(X)) for name, fit in named]
     return draw_frequencies(style.axes(ax), curves, looks, c, first.classes_)
 

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ppmodels.frames import as_pandas
+from ppmodels.tables.targets import checked_target, class_numbers
+
 
 def check_kind(estimator: Any, *kinds: str) -> str:
     """Which of `kinds`, "classifier" or "regressor", this fitted estimator of ours is."""
@@ -33,15 +36,9 @@ def check_takes_tables(estimator: Any) -> None:
         raise ValueError("Sequences have no features to draw against; only a table does.")
 
 
-def class_numbers(classifier: Any, X: Any, y: Any) -> NDArray[np.intp]:
+def row_classes(classifier: Any, X: Any, y: Any) -> NDArray[np.intp]:
     """Each row's place in `classes_`."""
-    labels = np.asarray(y, dtype=object).ravel()
-    _check_rows(X, labels)
-    numbers = {label: c for c, label in enumerate(classifier.classes_)}
-    for label in labels:
-        if label not in numbers:
-            raise ValueError(f"y has the label {label!r}, which was not seen in training.")
-    return np.array([numbers[label] for label in labels], dtype=np.intp)
+    return class_numbers(_checked(X, y).ravel(), classifier.classes_)
 
 
 def check_target(estimator: Any, target: int) -> None:
@@ -52,16 +49,12 @@ def check_target(estimator: Any, target: int) -> None:
 
 def target_values(regressor: Any, X: Any, y: Any) -> NDArray[np.float64]:
     """y as (rows, targets)."""
-    values = np.asarray(y, dtype=float)
-    _check_rows(X, values)
+    values = _checked(X, y).astype(float)
     values = values.reshape(len(values), -1)
     if values.shape[1] != (targets := regressor.sizes_.targets or 1):
         raise ValueError(f"y has {values.shape[1]} columns, but in training it had {targets}.")
-    if not np.isfinite(values).all():
-        raise ValueError("y holds a missing or infinite value.")
     return values
 
 
-def _check_rows(X: Any, y: NDArray[Any]) -> None:
-    if y.ndim == 0 or len(y) != len(X):
-        raise ValueError(f"X has {len(X)} rows, but y has {len(y) if y.ndim else 0}.")
+def _checked(X: Any, y: Any) -> NDArray[Any]:
+    return checked_target(y, len(as_pandas(X)), "A plot", vectors=True)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
 from ppmodels.plots import style
-from ppmodels.plots.checks import check_kind, check_takes_tables, class_numbers
+from ppmodels.plots.checks import check_kind, check_takes_tables, row_classes
 from ppmodels.plots.slices import Floats, Slice, along, best_plane, spread_rows
 
 if TYPE_CHECKING:
@@ -100,7 +101,8 @@ def _plane_and_classes(
     check_kind(classifier, "classifier")
     check_takes_tables(classifier)
     check_count("members", members, 0)
-    c = class_numbers(classifier, X, y)
+    X = as_pandas(X)
+    c = row_classes(classifier, X, y)
     if features is None:
         return best_plane(X, classifier.predict_proba), c
     if isinstance(features, str) or np.shape(features) != (2,):

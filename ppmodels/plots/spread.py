@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
 from ppmodels.plots import style
 from ppmodels.plots.checks import (
@@ -53,6 +54,7 @@ def bands(
     check_count("members", members, 0)
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.9 does, not {level!r}.")
+    X, y = as_pandas(X), as_pandas(y)
     observed = target_values(regressor, X, y)[:, target]
 
     def chosen(values: Floats) -> Floats:
@@ -115,6 +117,7 @@ def uncertainty(
 
     classifies = check_kind(estimator, "classifier", "regressor") == "classifier"
     check_target(estimator, target)
+    X = as_pandas(X)
     line = _line(estimator, X, feature)
     if line is None:
         rows = take(X, spread_rows(len(X), _MOST_POINTS))

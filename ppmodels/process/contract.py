@@ -17,6 +17,7 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.model.promotion import Promotion
 from ppmodels.inference.options import check_count
@@ -82,7 +83,7 @@ class Process(BaseEstimator):
 
     def prepare(self, X: Any) -> Tensor:
         """The user's inputs as x, with rows on the first axis and inputs on the last."""
-        table = check_array(X, dtype=[np.float64, np.float32], order="C", input_name="X")
+        table = check_array(as_pandas(X), dtype=[np.float64, np.float32], order="C", input_name="X")
         return torch.tensor(table)
 
     def likelihood_for(self, sizes: Sizes) -> Likelihood | None:

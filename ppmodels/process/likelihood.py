@@ -19,7 +19,7 @@ class Likelihood(BaseEstimator):
     A subclass must write `head`, and may leave the rest as it is.
 
     Example:
-        >>> class Counts(pp.Likelihood):
+        >>> class Counts(Likelihood):
         ...     def head(self, outputs, theta, hidden):
         ...         return dist.Poisson(outputs.squeeze(-1).exp())
         >>> pp.Regressor(pp.Network(likelihood=Counts()))

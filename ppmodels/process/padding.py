@@ -10,6 +10,7 @@ from pandas.api.types import infer_dtype
 from torch import Tensor
 
 from ppmodels import limits
+from ppmodels.frames import as_pandas
 from ppmodels.process.sizes import Sizes
 
 Alphabet = tuple[Any, ...]
@@ -92,6 +93,7 @@ def channel_names(X: Any) -> list[str] | None:
 
 
 def _items(X: Any) -> list[Any]:
+    X = as_pandas(X)
     if isinstance(X, pd.DataFrame) or not isinstance(
         X, list | tuple | np.ndarray | pd.Series | Tensor
     ):
@@ -101,7 +103,7 @@ def _items(X: Any) -> list[Any]:
         )
     if getattr(X, "ndim", 1) == 0 or len(X) == 0:
         raise ValueError("X holds no sequences.")
-    return list(X)
+    return [as_pandas(item) for item in X]
 
 
 def _as_array(item: Any, row: int) -> NDArray[Any]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ppmodels.distributions.hidden_chain import HiddenChain
 from ppmodels.distributions.hidden_paths import Chain, best_path, state_posteriors
 from ppmodels.distributions.hmm_probabilities import to_probabilities
+from ppmodels.frames import as_pandas
 from ppmodels.process.contract import Theta
 from ppmodels.process.fitted import Fitted
 
@@ -71,6 +72,7 @@ class FittedHMM:
         return theta
 
     def _numbered(self, y: Any, rows: int) -> Tensor:
+        y = as_pandas(y)
         if np.shape(y) != (rows,):
             raise ValueError(f"y must hold one label for each of the {rows} sequences.")
         labels = np.asarray(y).tolist()

@@ -38,7 +38,7 @@ class _Fields:
 
 _SIZES = _Fields(Sizes, "inputs classes targets steps symbols")
 _SCALING = _Fields(Scaling, "mean scale constant")
-_COLUMN = _Fields(Column, "name kind has_gaps median categories pools frequencies")
+_COLUMN = _Fields(Column, "name kind has_gaps median categories pools frequencies unit extremes")
 _GAUSSIAN = _Fields(Gaussian, "sites mode prior_root directions curvatures")
 _EVIDENCE = _Fields(
     Evidence,
@@ -112,7 +112,7 @@ def _read_inputs(estimator: Any, record: Record) -> None:
     if record["kind"] == "sequences":
         encoding: Any = SequenceEncoding(sizes, scaling, record["alphabet"], record["channels"])
     else:
-        columns = record["columns"] and tuple(map(_COLUMN.read, record["columns"]))
+        columns = record["columns"] and tuple(Column(**column) for column in record["columns"])
         encoding = TableEncoding(sizes, scaling, columns, record["named"])
     estimator._encoding = encoding
     if record["feature_count"] is not None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import special
 from torch import Tensor
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.version_space.networks import Networks
 from ppmodels.process.contract import Process, Theta
 from ppmodels.process.sizes import Sizes
@@ -28,6 +29,7 @@ class Family:
     columns: list[Any] | None
 
     def inputs(self, X: Any) -> Tensor:
+        X = as_pandas(X)
         if self.columns is not None and list(getattr(X, "columns", self.columns)) != self.columns:
             raise ValueError(f"X has the columns {list(X.columns)}, not {self.columns}.")
         x = self.process.prepare(X).double()

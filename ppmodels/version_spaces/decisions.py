@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.errors import ConvergenceWarning, warn
 from ppmodels.inference.options import check_choice, check_count
 from ppmodels.version_spaces.decisions_hard import Cells
@@ -101,7 +102,7 @@ def _check_m(m: int, queries: int) -> None:
 
 def _committee(votes: Any, weights: Any, X: Any) -> tuple[Cells | Beliefs, NDArray[Any]]:
     """The members that have mass, and the label that each class index stands for."""
-    classes = None
+    classes, votes = None, as_pandas(votes)
     if hasattr(votes, "votes") and not isinstance(votes, pd.DataFrame):
         if X is None:
             raise ValueError("A fitted committee needs its queries: pass them as X=.")

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from sklearn.base import clone
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.perceptron import Perceptron, is_a_cone
+from ppmodels.tables.targets import encode_labels
 from ppmodels.version_spaces.committees import Family
-from ppmodels.version_spaces.labels import encode_labels
 from ppmodels.version_spaces.spaces import Effort, NetworkSpace, PerceptronSpace
 
 
@@ -50,6 +51,7 @@ def version_space(
         raise ValueError("noise and fit_intercept describe the default process: drop them or it.")
     process = clone(process)
     check_task(process, "classify")
+    X = as_pandas(X)
     x = process.prepare(X)
     if x.ndim != 2:
         raise ValueError(

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppmodels.frames import as_pandas
 from ppmodels.inference.version_space.conjunctions import (
     ANY,
     Conjunctions,
@@ -14,7 +15,7 @@ from ppmodels.inference.version_space.conjunctions import (
     Row,
     covers,
 )
-from ppmodels.version_spaces.labels import encode_labels
+from ppmodels.tables.targets import encode_labels
 
 Concept = dict[Any, Any] | None
 _UNSEEN = -2
@@ -95,7 +96,7 @@ class Concepts:
         table, names = _table(X), list(self._domains)
         if table.shape[1] != len(names):
             raise ValueError(f"X has {table.shape[1]} columns, not {len(names)}.")
-        if not hasattr(X, "columns") or names == list(range(len(names))):
+        if not hasattr(as_pandas(X), "columns") or names == list(range(len(names))):
             return table.set_axis(names, axis=1)
         if set(table) != set(names):
             raise ValueError(f"X has the columns {list(table)}, not {names}.")
@@ -109,6 +110,7 @@ class Concepts:
 
 
 def _table(X: Any) -> pd.DataFrame:
+    X = as_pandas(X)
     cells = np.asarray(X, dtype=object)
     if cells.ndim != 2 or not cells.size:
         raise ValueError(f"X must be a table with rows and columns, not of shape {cells.shape}.")

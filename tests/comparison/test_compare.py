@@ -10,10 +10,9 @@ from sklearn import metrics
 
 import ppmodels as pp
 from ppmodels.comparison import fits
-from ppmodels.comparison.inputs import check_targets
 from ppmodels.comparison.sequences import check_sequences
 from ppmodels.comparison.splits import stratified_folds
-from ppmodels.comparison.targets import choose_task, infer_task
+from ppmodels.tables.targets import choose_task, infer_task, target_frame
 
 pytestmark = [
     pytest.mark.usefixtures("small_forests"),
@@ -333,7 +332,7 @@ def test_folds_are_a_stratified_shuffled_seeded_partition(seed):
     ],
 )
 def test_task_is_inferred_and_stated(y, task):
-    inferred, note = infer_task(check_targets(y, len(y), "training").iloc[:, 0])
+    inferred, note = infer_task(target_frame(y, len(y), "training").iloc[:, 0])
     assert inferred == task
     assert {"classify": "Assumed classification", "regress": "Assumed regression"}[task] in note
 

@@ -97,12 +97,13 @@ def test_the_kept_models_cover_every_family_and_method():
     assert {document["fit"]["method"] for document in documents} == methods
 
 
-def test_each_default_of_none_is_recorded_as_chosen_or_has_a_meaning_of_its_own():
+def test_each_default_of_none_is_filled_in_by_a_fit_or_has_a_meaning_of_its_own():
     meanings = {"prior_scale", "noise_covariance", "priors", "cause_prior", "nodes"}
+    meanings |= {"likelihood", "target_moments"}
+    data = torch.eye(3), torch.zeros(3), pp.Sizes(3), torch.ones(1)
     for family in families.FAMILIES.values():
-        for name, default in family().get_params(deep=False).items():
-            if default is None and (family, name) != (pp.Mixture, "family"):
-                assert name in meanings or (family, name) in families.CHOICES
+        for name, value in family().for_data(*data).get_params(deep=False).items():
+            assert value is not None or name in meanings or (family, name) == (pp.Mixture, "family")
 
 
 def test_every_field_of_what_a_fit_learns_has_a_key():
