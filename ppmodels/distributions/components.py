@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ppmodels.inference.compiler.trace import held_fixed
 from ppmodels.inference.options import check_choice
 
 COVARIANCES = ("spherical", "diagonal", "full")
@@ -86,7 +87,7 @@ def _sheared(widths: Tensor, shear: Tensor) -> Tensor:
 
 def near_largest(log_weights: Tensor, dim: int | tuple[int, ...] = -1) -> Tensor:
     """A shift that keeps exponentials in range. Rounded, it has no gradient to compute."""
-    return log_weights.amax(dim, keepdim=True).floor()
+    return held_fixed(log_weights.amax(dim, keepdim=True).floor())
 
 
 def relative_weights(log_weights: Tensor, dim: int | tuple[int, ...] = -1) -> tuple[Tensor, Tensor]:

@@ -40,7 +40,12 @@ class ExactHead(dist.TorchDistribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(
-        self, prior: Distribution, a: Tensor, at_base: Tensor | None, count: int | None, statistic: Callable[[Tensor], Tensor]
+        self,
+        prior: Distribution,
+        a: Tensor,
+        at_base: Tensor | None,
+        count: int | None,
+        statistic: Callable[[Tensor], Tensor],
     ) -> None:
         self.prior, self.a, self.at_base, self.count = prior, a, at_base, count
         self.grid, nodes, log_mass = quadrature(prior, count)

@@ -41,7 +41,9 @@ def check_cause(c: Tensor, sizes: Sizes) -> None:
         raise ValueError(f"c must hold class indices as torch.int64, not {c.dtype}.")
 
 
-def complete_theta(prior: Prior, joint_prior: Prior, given: Mapping[str, Tensor], sizes: Sizes) -> Theta:
+def complete_theta(
+    prior: Prior, joint_prior: Prior, given: Mapping[str, Tensor], sizes: Sizes
+) -> Theta:
     """θ from either what `prior` returns or the values of its latent sites.
 
     A θ may also bring the further sites that the joint objective gives the prior.

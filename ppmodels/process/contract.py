@@ -302,7 +302,8 @@ def check_task(process: Process, task: str) -> None:
 def with_settings(process: Kind, **settings: Any) -> Kind:
     """A copy with these attributes changed, even if a subclass's `__init__` does not take them."""
     changed = copy.copy(process)
-    vars(changed).update(settings)
+    for name, value in settings.items():
+        setattr(changed, name, value)
     return changed
 
 

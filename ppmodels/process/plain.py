@@ -160,7 +160,9 @@ class PlainModel(Process):
             )
         fn = fn.expand(batch).to_event(len(batch) - 1)
         if self.task == "classify" and isinstance(fn, distributions.Bernoulli):
-            return dist.Categorical(logits=torch.stack([torch.zeros_like(fn.logits), fn.logits], dim=-1))
+            return dist.Categorical(
+                logits=torch.stack([torch.zeros_like(fn.logits), fn.logits], dim=-1)
+            )
         return fn
 
     def _check_observed(self, site: Site, c: Tensor, sizes: Sizes) -> None:

@@ -3,7 +3,6 @@
 import math
 from typing import Any, Self
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor

@@ -18,8 +18,8 @@ from ppmodels.distributions.components import (
 from ppmodels.distributions.own_components import OwnComponents
 from ppmodels.distributions.pools import GivenTarget, LinearFilters, Pooled
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Process, Theta, with_settings
 from ppmodels.likelihoods.table import task_of
+from ppmodels.process.contract import Process, Theta, with_settings
 from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.clustering import mixture_start
@@ -58,7 +58,7 @@ class Mixture(Process):
     def prior(self, sizes: Sizes) -> Theta:
         count, own = self._count(sizes), self._own()
         theta = own.prior(count, sizes.inputs) if own else self._gaussians(count, sizes.inputs)
-        if sizes.task == "regress":
+        if not sizes.classes:
             return theta | {
                 "log_weight": normal("log_weight", 1.0, count),
                 "intercept": normal("intercept", 1.0, count),

@@ -10,12 +10,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ppmodels.distributions.simulation import Potentials
 from ppmodels.inference.options import check_choice
 from ppmodels.process.contract import with_settings
 from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.sites import check_prior_scale, draw, normal
 from ppmodels.process.sizes import Sizes, Theta
-from ppmodels.distributions.simulation import Potentials
 from ppmodels.processes.gibbs import Gibbs
 
 ROWS_FOR_TWO_LAYERS = 1000

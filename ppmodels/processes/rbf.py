@@ -8,11 +8,11 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
 
+from ppmodels.distributions.simulation import Potentials
 from ppmodels.inference.options import check_choice, check_count
 from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.sites import check_prior_scale, draw, normal
 from ppmodels.process.sizes import Sizes, Theta
-from ppmodels.distributions.simulation import Potentials
 from ppmodels.processes.gibbs import Gibbs
 
 BASES = {"gaussian": lambda d: torch.exp(-d / 2), "cauchy": lambda d: 1 / (1 + d / 2)}
