@@ -275,7 +275,8 @@ def test_a_renamed_process_is_accepted_but_its_class_is_not():
 
 def test_a_distribution_among_the_settings_is_checked_by_what_it_predicts(path):
     estimator = pp.load(kept("exact-gibbs"))
-    estimator.process = estimator.process_ = pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64)
+    estimator.process = pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64)
+    estimator.process_ = clone(estimator.process).set_params(family=pp.RBF(8))
     twin = reloaded(estimator, path, pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64))
     np.testing.assert_array_equal(twin.predict(X), estimator.predict(X))
     with pytest.raises(ValueError, match="does not predict what the saved process did"):
