@@ -14,7 +14,7 @@ from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._pytree import tree_leaves
 
-from .trace.tape import as_one_call
+from ..model.tape import as_one_call
 
 State = Any  # a named tuple of tensors
 ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]

@@ -17,9 +17,9 @@ from ..compiler.contract import (
     draws_per_chunk,
     without_nan,
 )
-from ..compiler.trace.tape import Replay, record
 from ..errors import FallbackWarning, warn
 from ..model.isolation import isolated
+from ..model.tape import Replay, record
 from ..parallel.threads import all_threads
 
 Function = Callable[[Tensor], Tensor]

@@ -88,7 +88,7 @@ class Program:
         del self.module, self.storage
 
     def over_rows(self, rows: int, work: int, *arrays: Tensor) -> None:
-        """Call `entry(*arrays, scratch, start, stop)` on all the rows, of `work` operations each."""
+        """Call `entry(*arrays, scratch, start, stop)` on rows of `work` operations each."""
 
         def run(share: range) -> None:
             try:

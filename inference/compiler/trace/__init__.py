@@ -1,4 +1,4 @@
-"""Run a torch function once and record it: as a graph, or as a tape of torch's own calls."""
+"""Run a torch function once and record it as a graph."""
 
 from .tracer import Tracer, active_tracer, held_fixed, is_readable, tracing
 

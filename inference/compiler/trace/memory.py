@@ -32,11 +32,8 @@ def _storage_length(tensor: Tensor) -> int:
 
 def _constant(tensor: Tensor) -> Array:
     if tensor.layout != torch.strided or not _is_supported(tensor):
-        return opaque(
-            Unknown(f"a {tensor.layout} {tensor.dtype} tensor", True),
-            tuple(tensor.shape),
-            "float64",
-        )
+        unknown = Unknown(f"a {tensor.layout} {tensor.dtype} tensor", is_continuous=True)
+        return opaque(unknown, tuple(tensor.shape), "float64")
     return data(tensor.numpy(force=True), graph_dtype(tensor.dtype))
 
 
@@ -70,7 +67,8 @@ class Memory:
             return
         shape, dtype = tuple(tensor.shape), graph_dtype(tensor.dtype)
         if not _is_supported(tensor):
-            value = opaque(Unknown(f"a {tensor.dtype} tensor", True), shape, dtype, [value])
+            unknown = Unknown(f"a {tensor.dtype} tensor", is_continuous=True)
+            value = opaque(unknown, shape, dtype, [value])
         value = value.to(dtype).expand(shape)
         if tensor.numel() == _storage_length(tensor):
             contents = value.arrange(sorted(range(len(shape)), key=tensor.stride, reverse=True))
@@ -91,12 +89,9 @@ class Memory:
         if tensor in self:
             contents, dtype = self._contents[StorageWeakRef(tensor.untyped_storage())]
             if dtype != tensor.dtype:
-                contents = opaque(
-                    Unknown("a view as another dtype", dtype.is_complex or tensor.is_complex()),
-                    (length,),
-                    graph_dtype(tensor.dtype),
-                    [contents],
-                )
+                is_pairs = dtype.is_complex or tensor.is_complex()  # and not the bits of a number
+                unknown = Unknown("a view as another dtype", is_continuous=is_pairs)
+                contents = opaque(unknown, (length,), graph_dtype(tensor.dtype), [contents])
         else:
             base = tensor._base
             is_dense = base is not None and base.is_contiguous() and base.numel() == length

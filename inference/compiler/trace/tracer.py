@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...errors import NotLowerable, NotTraceable
+from ...model.tape import DispatchMode
 from ..ir.graph import Array, literal, placeholder, with_slopes
 from ..ir.structure import Unknown, opaque
 from ..operations.indexing import INDEXING_RULES
@@ -25,7 +26,6 @@ from ..operations.matrices import MATRIX_RULES
 from ..operations.pointwise import POINTWISE_RULES, trunc
 from ..operations.reductions import STRUCTURE_RULES
 from ..operations.rewrites import REWRITES
-from .dispatch import DispatchMode
 from .memory import Memory, graph_dtype
 
 MAX_OPERATIONS = 20_000

@@ -1,6 +1,6 @@
 """Record the ATen calls that a function makes, to replay them without its Python, or `vmap`'s.
 
-Whatever does not depend on the arguments is computed once, copies from the host to a GPU included.
+What depends neither on the arguments nor on chance is computed once, copies to a GPU included.
 """
 
 import operator
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...errors import NotTraceable
-from .dispatch import DispatchMode
+from ..errors import NotTraceable
 
 Replay = Callable[..., Sequence[Tensor]]
 
@@ -25,6 +25,7 @@ _SAME_ELEMENTS = {
     aten.alias.default,
     aten.detach.default,
 }
+_EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
 # Called as methods, these cost a fraction of what `torch.ops` does.
 _METHODS = {getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
@@ -32,6 +33,14 @@ _METHODS |= {getattr(aten, name).default for name in ("reshape", "expand", "perm
 _METHODS |= {getattr(aten, name).default for name in ("neg", "exp", "log", "tanh", "mm", "bmm")}
 _METHODS |= {aten.sum.dim_IntList, aten.transpose.int, aten.select.int, aten.pow.Tensor_Scalar}
 _active: ContextVar["_Tape | None"] = ContextVar("active_tape", default=None)
+
+
+class DispatchMode(TorchDispatchMode):
+    """The base of the modes that watch ATen operations."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import torch's compiler, which takes seconds
 
 
 class _Call(NamedTuple):
@@ -93,6 +102,23 @@ class _Tape(DispatchMode):
         return result
 
 
+class _Exports(TorchFunctionMode):
+    """Notes the ways out of torch that the dispatcher never sees."""
+
+    def __init__(self, tape: _Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _EXPORTS:
+            with _disable_current_modes():
+                self.tape.calls.append(_Call(func, ((_Use(args[0]),), {}), None, None))
+        return result
+
+
 def as_one_call(function: Callable[..., Any], *args: Tensor) -> Any:
     """`function(*args)`. A tape that is recording notes the call, and not what is inside it."""
     tape = _active.get()
@@ -122,7 +148,8 @@ class _Writer:
         self.nodes = {id(x): self.graph.placeholder(f"x{k}") for k, x in enumerate(inputs)}
         self.first, self.table = self.nodes[id(inputs[0])], self.graph.placeholder("constants")
         self.written = {_storage(c.written) for c in calls if c.written is not None}
-        self.varying = set(map(_storage, inputs))
+        self.dependent = set(map(_storage, inputs))  # on the arguments, or on chance
+        self.varying = set(self.dependent)  # those, and every buffer that is written
         self.effects: set[fx.Node] = set()
         self.shared: dict[Any, fx.Node] = {}
         self.before_reshape: dict[fx.Node, fx.Node] = {}
@@ -132,6 +159,13 @@ class _Writer:
             return self.nodes[id(use.tensor)]
         return self.constant(use.as_seen)
 
+    def own_copy(self, use: _Use) -> fx.Node:
+        """Under `vmap` a random operation wants each operand to have a row for each chain."""
+        if id(use.tensor) in self.nodes:
+            return self.nodes[id(use.tensor)]
+        constant = self.constant(use.as_seen.contiguous())
+        return self.graph.call_function(_buffer, (constant, self.first))
+
     def constant(self, tensor: Tensor) -> fx.Node:
         self.constants.append(tensor.to(self.device))
         return self.graph.call_function(operator.getitem, (self.table, len(self.constants) - 1))
@@ -139,17 +173,24 @@ class _Writer:
     def add(self, call: _Call) -> None:
         function, outputs = call.function, _tensors(call.result)
         inputs = [x.tensor for x in tree_leaves(call.args) if isinstance(x, _Use)]
+        tags = getattr(function, "tags", ())
+        is_random = torch.Tag.nondeterministic_seeded in tags
+        if is_random or any(_storage(x) in self.dependent for x in inputs):
+            if function in _EXPORTS:
+                raise NotTraceable(f"{function.__name__}, whose result Python reads")
+            self.dependent.update(map(_storage, _tensors([outputs, call.written])))
+        if function in _EXPORTS:
+            return
         if any(id(x) not in self.nodes and _storage(x) in self.varying for x in inputs):
             raise NotTraceable(f"an operand of {function} that was made out of torch's sight")
-        varies = any(id(x) in self.nodes for x in inputs)
+        varies = is_random or any(id(x) in self.nodes for x in inputs)
         is_buffer = any(_storage(x) in self.written for x in outputs)
         if not varies and not is_buffer:
             return
         self.varying.update(map(_storage, outputs))
         if call.written is not None and id(call.written) not in self.nodes:
             raise NotTraceable("a write into a tensor that outlives the call")
-        args, kwargs = tree_map_only(_Use, self.node, call.args)
-        tags = getattr(function, "tags", ())
+        args, kwargs = tree_map_only(_Use, self.own_copy if is_random else self.node, call.args)
         if function in _INDEXING:
             args = (args[0], self._without_masks(call), *args[2:])
         elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
@@ -160,7 +201,7 @@ class _Writer:
         if function in (aten.view.default, aten._unsafe_view.default) and not is_buffer:
             function = aten.reshape.default  # vmap may lay the operand out differently
 
-        if is_buffer or any(_storage(x) in self.written for x in inputs):
+        if is_random or is_buffer or any(_storage(x) in self.written for x in inputs):
             node = self._emit(function, args, kwargs)
         elif function in _SAME_ELEMENTS and call.result.shape == call.args[0][0].as_seen.shape:
             node = args[0]
@@ -171,6 +212,8 @@ class _Writer:
             node = self.shared[key] = self.shared.get(key) or self._emit(function, args, kwargs)
             if function is aten.reshape.default:
                 self.before_reshape[node] = args[0]
+        if is_random:
+            self.effects.add(node)
         if call.written is not None:
             if function is not call.function:
                 node = self.graph.call_function(aten.copy_.default, (args[0], node))
@@ -213,7 +256,7 @@ def record(function: Replay, *examples: Tensor) -> Replay:
     tape = _Tape()
     token = _active.set(tape)
     try:
-        with tape:
+        with _Exports(tape), tape:
             outputs = function(*inputs)
     finally:
         _active.reset(token)
