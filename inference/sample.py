@@ -10,19 +10,27 @@ from .density.backends import check_backend
 from .errors import advise
 from .methods.base import Method, Options
 from .methods.engine import Engine
-from .methods.mcmc import Mcmc, NutsMethod
+from .methods.laplace import Laplace
+from .methods.map import Map
+from .methods.mcmc import MclmcMethod, Mcmc, NutsMethod
+from .methods.pathfinder import Pathfinder
 from .methods.smc import Smc
+from .methods.variational import Variational
 from .model.joint import LogJoint
 from .options import check_count
+from .parallel.threads import single_threaded
 from .results.posterior import Posterior, from_run
 from .results.runs import check_size
 from .samplers.base import Sampler
-from .samplers.mclmc import Mclmc
 
 METHODS: dict[str, Method] = {
     "nuts": NutsMethod(),
-    "mclmc": Mcmc(Mclmc()),
+    "mclmc": MclmcMethod(),
     "smc": Smc(),
+    "map": Map(),
+    "laplace": Laplace(),
+    "variational": Variational(),
+    "pathfinder": Pathfinder(),
 }
 
 
@@ -65,7 +73,7 @@ def sample(
     chosen = Mcmc(method) if isinstance(method, Sampler) else METHODS[method]
     counts = num_chains, num_warmup, num_samples, thin
     options = Options(*counts, init_values, target_accept_prob, max_tree_depth, full_mass, progress)
-    chosen.check(options)
+    options = chosen.checked(options)
     check_count("seed", seed, 0)
     if seed >= 2**63:
         raise ValueError(f"seed must be below 2**63, not {seed}.")
@@ -75,9 +83,11 @@ def sample(
 
     started = time.perf_counter()
     joint = LogJoint(model, args, model_kwargs)
-    check_size(joint, num_chains, num_samples, thin, num_warmup)
+    check_size(joint, num_chains, options.num_samples, thin, num_warmup)
     engine = Engine(joint, like, backend, int(seed), init_values)
-    posterior = from_run(chosen.run(engine, options))
+    with single_threaded():  # a factorisation rounds differently with each count of threads
+        run = chosen.run(engine, options)
+    posterior = from_run(run)
     compiling = engine.compile_seconds
     posterior.seconds = {"compile": compiling, "sample": time.perf_counter() - started - compiling}
     advise(posterior.diagnostics["advice"])

@@ -36,8 +36,8 @@ class Method(ABC):
 
     takes: Collection[str] = ("num_chains", "num_warmup", "num_samples", "init_values")
 
-    def check(self, options: Options) -> None:
-        """Refuse what the method cannot honour, before any work is done."""
+    def checked(self, options: Options) -> Options:
+        """The options to run with. Any that the method cannot honour is refused."""
         for option in fields(options):
             value = getattr(options, option.name)
             is_set = bool(value) if isinstance(value, Mapping) else value != option.default
@@ -46,6 +46,7 @@ class Method(ABC):
                     f"{option.name} is not a setting of this method, which takes "
                     f"{', '.join(self.takes)}."
                 )
+        return options
 
     @abstractmethod
     def run(self, engine: Engine, options: Options) -> Run: ...

@@ -1,14 +1,24 @@
 """Markov chain Monte Carlo: warm a sampler up, then keep its draws."""
 
+import numpy as np
+import torch
+
 from ..compiler.contract import Density
+from ..errors import FallbackWarning, warn
+from ..optimisers.climb import rounds
+from ..optimisers.curvature import evaluate
 from ..parallel.progress import progress_bar
 from ..results.runs import ChainRun, Run
 from ..samplers.base import Sampler
+from ..samplers.driver import Chains
+from ..samplers.mclmc import Mclmc
 from ..samplers.nuts import Nuts
 from .base import Method, Options
 from .engine import Engine
+from .pathfinder import Paths
 
 _DENSE_UP_TO = 25
+_CLIMBING_STEPS = 500
 _NUTS_OPTIONS = ("target_accept_prob", "max_tree_depth", "full_mass")
 
 
@@ -21,15 +31,30 @@ class Mcmc(Method):
     def sampler_for(self, density: Density, options: Options) -> Sampler:
         return self.sampler
 
+    def start(self, engine: Engine, chains: Chains) -> None:
+        """Prepare the chains for their warm-up."""
+
     def run(self, engine: Engine, options: Options) -> Run:
         density, starts = engine.prepare(options.num_chains)
-        chains = engine.chains(density, self.sampler_for(density, options), starts)
+        sampler, found = self.sampler_for(density, options), {}
+        if is_replaced := not sampler.is_exact and density.may_jump:
+            reason = (
+                "The model's density may jump, as it does at a threshold on a latent value. A "
+                "sampler with no accept step cannot see a jump, so NUTS ran instead."
+            )
+            warn(reason, FallbackWarning)
+            sampler = NutsMethod().sampler_for(density, options)
+            found = {"sampler": "nuts", "sampler_reason": reason}
+        chains = engine.chains(density, sampler, starts)
+        if not is_replaced:
+            self.start(engine, chains)
         with progress_bar("warm-up", options.num_warmup, options.progress) as chains.bar:
             chains.sampler.warm_up(chains, options.num_warmup)
         warm = ChainRun(
             engine.joint,
             starts[:, :0],
             chains.density.backend,
+            diagnostics=found,
             chains=chains,
             thin=options.thin,
             progress=options.progress,
@@ -46,3 +71,24 @@ class NutsMethod(Mcmc):
     def sampler_for(self, density: Density, options: Options) -> Sampler:
         given = {k: v for k in _NUTS_OPTIONS if (v := getattr(options, k)) is not None}
         return Nuts(**{"full_mass": 1 < density.size <= _DENSE_UP_TO} | given)
+
+
+class MclmcMethod(Mcmc):
+    """MCLMC moves at a constant speed, and would freeze on its way in from a distant start."""
+
+    def __init__(self) -> None:
+        super().__init__(Mclmc())
+
+    def start(self, engine: Engine, chains: Chains) -> None:
+        """Each chain takes a start and scales from its own Pathfinder, unless the user gave one."""
+        if engine.init_values:
+            return
+        density, old = chains.density, chains.state.position
+        paths, generator = Paths(density, engine.seed), np.random.default_rng([engine.seed, 2])
+        for state, _ in rounds(density, old, _CLIMBING_STEPS):
+            paths.watch(state)
+        bounds, gaussians = zip(*paths.best.values(), strict=True)
+        z = torch.cat([gaussian.draw(1, generator) for gaussian in gaussians])
+        is_good = (evaluate(density, z)[0] + torch.tensor(bounds)).isfinite()[:, None]
+        chains.restart(torch.where(is_good, z, old.cpu()))
+        chains.set(scale=torch.where(is_good, torch.stack([q.scale for q in gaussians]), 1))

@@ -39,9 +39,9 @@ _EVIDENCE_ERROR_BELOW = 0.3
 class Smc(Method):
     takes = ("num_chains", "num_warmup", "num_samples")
 
-    def check(self, options: Options) -> None:
+    def checked(self, options: Options) -> Options:
         check_count("num_chains", options.num_chains, 2)
-        super().check(options)
+        return super().checked(options)
 
     def run(self, engine: Engine, options: Options) -> Run:
         joint, populations = engine.joint, options.num_chains

@@ -1,6 +1,7 @@
 """The result of inference: draws, what is known of their quality, and what follows from them."""
 
 import html
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -46,7 +47,7 @@ class Posterior:
 
     def summary(self) -> "pd.DataFrame":
         """Each number's mean, standard deviation, quantiles, bulk ESS and R-hat."""
-        return export.summary(self.samples)
+        return self._summary(None)
 
     def to_arviz(self) -> Any:
         """ArviZ's InferenceData or, from ArviZ 1 on, its DataTree."""
@@ -119,8 +120,8 @@ class Posterior:
     def _require_run(self, purpose: str) -> Run:
         if self._run is None:
             raise ValueError(
-                f"This Posterior holds no model, so it cannot {purpose}: it was pickled or copied, "
-                "or belongs to an estimator. Its `samples` can go to pyro.infer.Predictive."
+                f"This Posterior holds no model, so it cannot {purpose}: it was pickled, copied or "
+                "loaded from a file. Its `samples` can go to pyro.infer.Predictive."
             )
         return self._run
 
@@ -129,7 +130,12 @@ class Posterior:
 
     def _lines(self) -> list[str]:
         chains, draws = next(iter(self.samples.values())).shape[:2]
-        lines = [f"Posterior: {chains} chains of {draws} draws, {self.backend} back end."]
+        size = "one point" if self._is_one_point() else f"{chains} chains of {draws} draws"
+        lines = [f"Posterior: {size}, {self.backend} back end."]
+        if "pareto_k" in self.diagnostics:
+            lines.append(
+                f"An approximation, with Pareto k {self.diagnostics['pareto_k']:.2f}."
+            )
         if self.log_evidence is not None:
             error = "" if self.log_evidence_error is None else f" ± {self.log_evidence_error:.2f}"
             lines.append(f"Log evidence {self.log_evidence:.2f}{error}.")
@@ -143,8 +149,18 @@ class Posterior:
             lines.append(f"The first {_ROWS_SHOWN} of {numbers} numbers; summary() has all.")
         return lines + self.diagnostics.get("advice", [])
 
+    def _is_one_point(self) -> bool:
+        return next(iter(self.samples.values())).shape[:2].numel() == 1
+
+    def _summary(self, most: int | None) -> "pd.DataFrame":
+        table = export.summary(self.samples, most)
+        return table.assign(ess_bulk=math.nan, r_hat=math.nan) if self._is_one_point() else table
+
     def _table(self) -> "pd.DataFrame":
-        return export.summary(self.samples, _ROWS_SHOWN).round({"ess_bulk": 0, "r_hat": 3})
+        table = self._summary(_ROWS_SHOWN)
+        if self._is_one_point():
+            return table[["mean"]].rename(columns={"mean": "value"})
+        return table.round({"ess_bulk": 0, "r_hat": 3})
 
     def __repr__(self) -> str:
         return "\n".join([*self._lines(), self._table().to_string(float_format="{:.6g}".format)])

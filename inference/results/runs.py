@@ -11,7 +11,6 @@ from ..model.batching import map_rows
 from ..model.joint import LogJoint, is_deterministic
 from ..parallel.progress import progress_bar
 from ..samplers.driver import Chains
-from ..samplers.nuts import Nuts
 from .convergence import judge_mixing, judge_steps
 from .predictive import is_row_by_row, log_likelihoods
 
@@ -113,14 +112,11 @@ class ChainRun(Run):
 
     def judge(self, samples: dict[str, Tensor]) -> Judgement:
         found, advice = self.judge_mixing(samples, _LONGER)
-        sampler = self.chains.sampler
-        steps = self.made * sampler._steps_per_draw
-        more, further = judge_steps(self.z, self.chains.state, steps, isinstance(sampler, Nuts))
-        if isinstance(sampler, Nuts):
-            full = (self.statistics["n_steps"] >= 2**sampler.max_tree_depth - 1).double().mean()
-            if full > 0.25:
-                further.append(
-                    f"{full:.0%} of the trees stopped at max_tree_depth, which is slow but not "
-                    "wrong. Standardise the inputs, or try full_mass=True or a greater depth."
-                )
+        more, further = self.judge_steps()
         return found | more, further + advice
+
+    def judge_steps(self) -> Judgement:
+        """Whether the chains moved, and what their sampler saw on the way."""
+        found, advice = judge_steps(self.z, None, 0, False)
+        more, further = self.chains.sampler.diagnose(self.chains.state, self.made)
+        return found | more, advice + further

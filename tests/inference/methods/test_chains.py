@@ -120,6 +120,10 @@ def test_a_model_with_no_finite_point_is_refused_by_its_site():
         ({"max_tree_depth": 0}, "max_tree_depth"),
         ({"method": "mclmc", "full_mass": True}, "full_mass"),
         ({"method": "smc", "thin": 2}, "thin"),
+        ({"method": "smc", "init_values": {"theta": 0.0}}, "init_values"),
+        ({"method": "map"}, "num_samples is not a setting"),
+        ({"method": "laplace", "thin": 2}, "thin"),
+        ({"method": "variational", "max_tree_depth": 5}, "max_tree_depth"),
         ({"init_values": torch.zeros(2)}, "init_values"),
         ({"init_values": {"thetta": 0.0}}, "thetta"),
         ({"init_values": {"theta": [0.0, 0.0, 0.0]}}, "shape"),
@@ -132,7 +136,7 @@ def test_a_bad_argument_is_named(options, message):
         short(**options)
 
 
-@pytest.mark.parametrize("method", ["nuts", "mclmc", "smc"])
+@pytest.mark.parametrize("method", ["nuts", "mclmc", "smc", "laplace", "variational"])
 def test_draws_depend_on_the_seed_and_not_on_the_threads(method):
     before, runs = torch.get_num_threads(), []
     try:
@@ -196,7 +200,7 @@ def test_memory_grows_with_the_draws_kept_and_not_with_the_steps():
     assert peaks(num_samples=10000)[1] >= 8 * 10000 * 2 * 8 > few[1]
 
 
-@pytest.mark.parametrize("method", ["nuts", "smc"])
+@pytest.mark.parametrize("method", ["nuts", "smc", "variational"])
 def test_global_state_is_left_alone(method):
     def model():
         theta = pyro.sample("theta", dist.Normal(pyro.param("centre", torch.randn(())), 1.0))
