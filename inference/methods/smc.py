@@ -8,7 +8,6 @@ but never a particle, so their spread gives the standard error.
 import math
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Self
 
 import numpy as np
@@ -17,8 +16,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..compiler.contract import Density
-from ..model.batching import draw_from, map_rows
-from ..model.joint import LogJoint, Site
+from ..model.joint import LogJoint
+from ..model.starts import ImproperPrior, prior_draws
 from ..options import check_count
 from ..parallel.progress import progress_bar
 from ..results.runs import Judgement, Run
@@ -45,7 +44,12 @@ class Smc(Method):
 
     def run(self, engine: Engine, options: Options) -> Run:
         joint, populations = engine.joint, options.num_chains
-        z = prior_particles(joint, populations * options.num_samples, engine.seed)
+        try:
+            z = prior_draws(joint, populations * options.num_samples, engine.seed)
+        except ImproperPrior as error:
+            raise ValueError(
+                f"{error} SMC starts from the prior: give the site a proper one, or use NUTS."
+            ) from None
         density = engine.compile(partial(_tempered, joint), appended=0.5)
         tempering = Tempering(density, z, populations, engine.seed)
         with progress_bar("tempering", 1, options.progress) as bar:
@@ -68,25 +72,6 @@ def _tempered(joint: LogJoint, point: Tensor) -> Tensor:
     if joint.enumerates:
         return prior + point[-1] * (joint.total(trace) - prior)
     return prior + point[-1] * joint.total(trace, lambda site: site["is_observed"])
-
-
-def prior_particles(joint: LogJoint, number: int, seed: int) -> Tensor:
-    def draw(site: Site) -> Tensor:
-        is_weighted = isinstance(site["scale"], Tensor) or site["scale"] != 1
-        is_masked = site["mask"] is not None or hasattr(site["fn"], "_mask")
-        try:
-            if not (is_weighted or is_masked):
-                return draw_from(site["fn"])
-        except NotImplementedError:
-            pass
-        raise ValueError(
-            f"SMC starts from the prior, but the site {site['name']!r} is improper, scaled or "
-            "masked, so the evidence is not defined. Give it a proper prior, or use NUTS."
-        )
-
-    seeds = count(int(np.random.default_rng(seed).integers(2**62)))
-    rows = torch.zeros(number, dtype=torch.float64)
-    return map_rows(lambda _: {"z": joint.unconstrain(draw, next(seeds))}, rows)["z"]
 
 
 def _next_rise(log_likelihood: Tensor, most: float) -> float:

@@ -157,6 +157,8 @@ def test_the_native_and_torch_back_ends_agree(method, seed):
         pyro.sample("y", dist.Poisson(rate.sum()), obs=torch.tensor(9.0))
 
     options = {"method": method, "num_chains": 3, "num_warmup": 8, "num_samples": 12, "seed": seed}
+    if method == "mclmc":  # the search for a start magnifies rounding errors
+        options["init_values"] = {"rate": [3.0, 4.0]}
     native, in_torch = (short(model, backend=name, **options) for name in ("native", "torch"))
     assert (native.backend, in_torch.backend) == ("native", "torch")
     torch.testing.assert_close(native.samples, in_torch.samples, rtol=1e-5, atol=1e-5)

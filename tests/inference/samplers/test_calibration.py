@@ -16,9 +16,9 @@ from scipy import stats
 
 import ppmodels as pp
 from ppmodels.inference.density.backends import build_density
-from ppmodels.inference.methods.smc import prior_particles
 from ppmodels.inference.model.batching import map_rows
 from ppmodels.inference.model.joint import LogJoint
+from ppmodels.inference.model.starts import prior_draws
 from ppmodels.inference.samplers.driver import Chains
 from ppmodels.inference.samplers.nuts import Nuts
 
@@ -69,7 +69,7 @@ def least_p_value(model, quantities, heat, seed):
     joint = LogJoint(model, ())
     is_free = torch.ones(joint.size, dtype=torch.float64)
     is_free[joint.latents["c"].span] = 0
-    truth, other = prior_particles(joint, 2 * REPLICATIONS, seed).chunk(2)
+    truth, other = prior_draws(joint, 2 * REPLICATIONS, seed).chunk(2)
     sampler = GivenData(target_accept_prob=0.9, is_free=is_free, heat=heat)
     density, starts = build_density(joint, truth[:3], "native"), truth.where(is_free == 0, other)
     chains = Chains(density, sampler, starts, np.random.SeedSequence(seed))
