@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .inversion.objective import relative_entropy as relative_entropy
     from .inversion.objective import train_guide as train_guide
     from .process.contract import Process as Process
+    from .process.likelihood import Likelihood as Likelihood
     from .process.sequences import SequenceProcess as SequenceProcess
     from .process.sizes import Sizes as Sizes
     from .processes.exact_gibbs import ExactGibbs as ExactGibbs
@@ -53,6 +54,7 @@ _MODULE_OF = {
     "ExactGibbs": ".processes.exact_gibbs",
     "FallbackWarning": ".inference.errors",
     "HMM": ".processes.hmm",
+    "Likelihood": ".process.likelihood",
     "Linear": ".processes.linear",
     "LinearFilter": ".distributions.linear_filter",
     "Mixture": ".processes.mixture",

@@ -18,11 +18,7 @@ _TYPICAL_WITHIN = 3.0  # standard deviations
 
 
 class Map(Method):
-    takes = ("num_chains", "num_warmup", "init_values")
-
     def checked(self, options: Options) -> Options:
-        if options.num_samples == 1:
-            options = replace(options, num_samples=Options.num_samples)
         return replace(super().checked(options), num_samples=1)
 
     def run(self, engine: Engine, options: Options) -> Run:

@@ -32,9 +32,7 @@ class Mode:
     restarts: list[int]  # those that ended here
     is_rising: bool  # the climb was cut short
     degenerate: Tensor  # the coordinates in which the density does not fall both ways
-    is_level: (
-        bool  # a peak or a plateau, unlike a funnel's neck, which rises until it overflows
-    )
+    is_level: bool  # a peak or a plateau, unlike a funnel's neck, which rises until it overflows
     laplace: Gaussian | None  # at a peak whose curvature was measured, and is positive definite
 
     @property

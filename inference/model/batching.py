@@ -1,95 +1,96 @@
 """Run a function of one draw over many draws, in bounded memory."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..errors import FallbackWarning, warn
 from .census import Census
 from .chunks import at_once
-from .draws import draw
+from .isolation import isolated
+from .tape import record
 
-_FILLS_AT_RANDOM = {"normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "bernoulli_"}
+Flat = Callable[..., Any]  # of tensors alone
 
-
-class _FreshNoise(TorchFunctionMode):
-    """Distributions fill an empty tensor with noise; under vmap each row needs its own."""
-
-    def __init__(self, row: Tensor) -> None:
-        super().__init__()
-        self.row = row
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func == Tensor.data.__get__:  # type: ignore[attr-defined]  # enumeration reads it
-            return args[0].detach()
-        if func is torch.binomial:  # its vmap rule needs both parameters to vary by row
-            args = [x + self.row.new_zeros((), dtype=x.dtype) for x in args]
-        if getattr(func, "__name__", "") in _FILLS_AT_RANDOM and not args[0].requires_grad:
-            own = func(
-                self.row.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:], **(kwargs or {})
-            )
-            args[0].fill_(torch.nan)  # so that code which ignores the result cannot go unnoticed
-            return own
-        return func(*args, **(kwargs or {}))
+_warn_of_slow_rules = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
-draw_from = draw  # TEMP
-
-
-def vectorised(function: Callable[..., Any], *batched: Any) -> Any:
-    """Map over the first axis of tensors, or of dicts and tuples of them, and stack the results."""
-    try:
-        return torch.vmap(function)(*batched)
-    except RuntimeError as error:  # vmap refuses control flow; any other error recurs in the loop
-        reason = str(error).split(". ")[0]
-    leaves, layout = tree_flatten(batched)
-    results = [function(*tree_unflatten(each, layout)) for each in zip(*leaves, strict=True)]
-    warn(f"The model cannot be vectorised ({reason}), so a slow loop runs it.", FallbackWarning)
-    return tree_map(lambda *parts: torch.stack(parts), *results)
-
-
-def map_rows(function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor) -> dict[str, Tensor]:
-    """Stack `function(row)` over the rows: by `vmap`, in chunks, or one at a time if that fails."""
-
-    def with_fresh_noise(row: Tensor) -> dict[str, Tensor]:
-        with _FreshNoise(row):
-            return function(row)
-
-    with torch.no_grad():
+def map_rows(
+    function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor, seed: int = 0
+) -> dict[str, Tensor]:
+    """Stack `function(row)` over the rows. Each row gets random numbers of its own."""
+    with isolated(seed=seed), torch.no_grad():
         with Census() as census:
-            first = function(rows[0])
-        results = {name: x.new_empty((len(rows), *x.shape)) for name, x in first.items()}
-        chunk = at_once(census.largest)
-        batched = torch.vmap(with_fresh_noise, randomness="different")
-        # vmap refuses control flow and some operations. A real fault is raised again below.
-        with suppress(Exception), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            for start in range(0, len(rows), chunk):
-                part = slice(start, start + chunk)
-                for name, x in batched(rows[part]).items():
-                    results[name][part] = x
-            if not any(x.isnan().any() for x in results.values()):
-                return results
-        irregular: set[str] = set()
-        for k, row in enumerate(rows):
-            found = function(row)
-            irregular |= found.keys() ^ results.keys()
-            for name in found.keys() - irregular:
-                if found[name].shape == first[name].shape:
-                    results[name][k] = found[name]
-                else:
-                    irregular.add(name)
+            function(rows[0])
+        return vectorised(function, rows, together=at_once(census.largest))
+
+
+def vectorised(function: Callable[..., Any], *batched: Any, together: int | None = None) -> Any:
+    """Map over the first axis of tensors, or of dicts and tuples of them, and stack the results.
+
+    `vmap` refuses old-style autograd functions and writes into plain tensors, but takes a tape of
+    them. What branches on values is left to a loop.
+    """
+    leaves, layout = tree_flatten(batched)
+
+    def flat(*one: Tensor) -> Any:
+        return function(*tree_unflatten(one, layout))
+
+    for prepare in (lambda: flat, lambda: _taped(flat, [x[0] for x in leaves])):
+        try:
+            return _by_vmap(prepare(), leaves, together or len(leaves[0]))
+        except Exception as error:  # a fault of the function's own recurs in the loop
+            reason = str(error)
+    results = [flat(*one) for one in zip(*leaves, strict=True)]
+    if len(results) > 1:
+        warn(f"The model cannot be vectorised, so a slow loop runs it: {reason}.", FallbackWarning)
+    return tree_map(lambda *parts: torch.stack(parts), *_regular(results))
+
+
+def _by_vmap(function: Flat, leaves: Sequence[Tensor], together: int) -> Any:
+    batched, count = torch.vmap(function, randomness="different"), len(leaves[0])
+    _warn_of_slow_rules(False)  # the warning asks users to write to torch's authors
+    try:
+        first = batched(*(x[:together] for x in leaves))
+        if together >= count:
+            return tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), first)
+        results, layout = tree_flatten(first)
+        results = [x.new_empty((count, *x.shape[1:])) for x in results]
+        for start in range(0, count, together):
+            part = slice(start, start + together)
+            found = batched(*(x[part] for x in leaves)) if start else first
+            for whole, x in zip(results, tree_flatten(found)[0], strict=True):
+                whole[part] = x
+    finally:
+        _warn_of_slow_rules(True)
+    return tree_unflatten(results, layout)
+
+
+def _taped(function: Flat, example: Sequence[Tensor]) -> Flat:
+    layouts = []
+
+    def outputs(*one: Tensor) -> list[Tensor]:
+        leaves, layout = tree_flatten(function(*one))
+        layouts.append(layout)
+        return leaves
+
+    replay = record(outputs, *example)
+    return lambda *one: tree_unflatten(replay(*one), layouts[0])
+
+
+def _regular(results: list[Any]) -> list[Any]:
+    """Without the sites that a Python branch gives to some draws only."""
+    if not isinstance(results[0], dict):
+        return results
+    shapes = [{(name, x.shape) for name, x in result.items()} for result in results]
+    irregular = {name for name, _ in set.union(*shapes) - set.intersection(*shapes)}
     if irregular:
         warn(
             f"The sites {sorted(irregular)} are left out, since they appear in only some draws, "
-            "or change shape.",
+            "or change shape."
         )
-    return {name: x for name, x in results.items() if name not in irregular}
+    names = [name for name in results[0] if name not in irregular]
+    return [{name: result[name] for name in names} for result in results]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import pyro
 import torch
@@ -10,6 +11,7 @@ from pyro.poutine import runtime
 from torch.distributions import Distribution
 
 _LOCK = threading.RLock()
+_is_inside = ContextVar("is_inside", default=False)
 
 # A distribution that was built outside the model, or with validate_args=True, holds its own flag.
 # A property on the class hides that flag, and a plain attribute would not.
@@ -20,10 +22,13 @@ _NEVER = property(lambda fn: False, lambda fn, flag: vars(fn).update(_validate_a
 def isolated(*, validate: bool = False, seed: int | None = None) -> Iterator[None]:
     """Hide the caller's handlers, and restore them, validation and the random state afterwards.
 
-    All of these are shared between threads, so only one thread is inside at a time.
+    All of these are shared between threads, so only one thread is inside at a time. Without
+    a seed of its own, an inner block carries on the random numbers of the outer one.
     """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with _LOCK, torch.inference_mode(False), torch.random.fork_rng(devices=gpus):
+    forks = seed is not None or not _is_inside.get()
+    with _LOCK, torch.inference_mode(False), torch.random.fork_rng(gpus, enabled=forks):
+        token = _is_inside.set(True)
         handlers, flag = runtime._PYRO_STACK[:], vars(Distribution)["_validate_args"]
         runtime._PYRO_STACK.clear()
         try:
@@ -36,3 +41,4 @@ def isolated(*, validate: bool = False, seed: int | None = None) -> Iterator[Non
                 yield
         finally:
             runtime._PYRO_STACK[:], Distribution._validate_args = handlers, flag
+            _is_inside.reset(token)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,7 +124,7 @@ class LogJoint:
         self.latents: dict[str, Latent] = {}
         self.size = 0
         self.batch_dims: int | None = None  # if it enumerates: how many lie right of the states
-        self._on_discrete: set[str] = set()
+        self.summed_out: set[str] = set()  # with the deterministic sites that depend on them
 
         def discover(site: Site) -> Tensor:
             transform = self.bijection(site)
@@ -143,7 +143,8 @@ class LogJoint:
             _check_plated(summed)
             self.batch_dims = max(map(_batch_dims, self.sites.values()))
             names = {site["name"] for site in summed}
-            self._on_discrete = {name for name, of in self.parents().items() if of & names}
+            dependants = (name for name, parents in self.parents().items() if parents & names)
+            self.summed_out = names | {k for k in dependants if is_deterministic(self.sites[k])}
 
     @property
     def enumerates(self) -> bool:
@@ -176,7 +177,12 @@ class LogJoint:
 
     @contextmanager
     def context(
-        self, like: Tensor | None = None, *, validate: bool = False, seed: int | None = None
+        self,
+        like: Tensor | None = None,
+        *,
+        validate: bool = False,
+        seed: int | None = None,
+        promote: bool = True,
     ) -> Iterator[None]:
         """Where the model runs: promoted to the kind of `like`, with its own parameter store."""
         dtype, device = (
@@ -185,7 +191,7 @@ class LogJoint:
         with (
             isolated(validate=validate, seed=seed),
             pyro.get_param_store().scope(self._parameters) as self._parameters,
-            Promotion(dtype, device),
+            Promotion(dtype, device) if promote else nullcontext(),
         ):
             yield
 
@@ -271,7 +277,7 @@ class LogJoint:
         return {
             name: site["value"]
             for name, site in sites.items()
-            if name in self.latents or (is_deterministic(site) and name not in self._on_discrete)
+            if name in self.latents or (is_deterministic(site) and name not in self.summed_out)
         }
 
     def latent_values(self, z: Tensor) -> dict[str, Tensor]:

@@ -124,9 +124,8 @@ def prior_draws(joint: LogJoint, number: int, seed: int) -> Tensor:
             "sampler."
         )
 
-    seeds = count(int(np.random.default_rng(seed).integers(2**62)))
     rows = torch.zeros(number, dtype=torch.float64)
-    z = map_rows(lambda _: {"z": joint.assemble(choose, next(seeds))}, rows)["z"]
+    z = map_rows(lambda _: {"z": joint.assemble(choose)}, rows, seed)["z"]
     for name, latent in joint.latents.items():
         if not z[:, latent.span].isfinite().all():
             raise ImproperPrior(f"The prior of the site {name!r} has draws that overflow.")

@@ -12,7 +12,7 @@ from ..errors import ConvergenceWarning, warn
 from ..model.joint import LogJoint
 from ..model.starts import finite_points, prior_points, starting_points
 from ..parallel.progress import progress_bar
-from ..results.convergence import judge_steps
+from ..results.convergence import judge_movement
 from ..results.diagnostics import mixing
 from ..results.posterior import Posterior
 from ..samplers.base import Sampler
@@ -91,8 +91,8 @@ def draw_committee(
             more = chains.run(0, kept, thin)["position"]
             z, draws, thin = torch.cat([z, more], 1)[:, 1::2], 2 * draws, 2 * thin
 
-    steps = draws * usual.sampler._steps_per_draw
-    found, advice = judge_steps(z, chains.state, steps, is_exact=False)
+    (found, advice), (seen, doubts) = judge_movement(z), usual.sampler.diagnose(chains.state, draws)
+    found, advice = found | seen, advice + doubts
     advice = further + advice
     for message in advice:
         warn(message, ConvergenceWarning)

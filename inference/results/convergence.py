@@ -1,18 +1,24 @@
 """Judge a run, and say what to do about whatever is doubtful."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..model.batching import map_rows
+from ..model.joint import LogJoint
 from .diagnostics import mixing
-from .predictive import spaced
+from .pointwise import Pointwise
 
 R_HAT_BELOW, ESS_ABOVE = 1.05, 100
-_COLUMNS_JUDGED = 48
-_COLLAPSED_BELOW = 1e-3  # in units of the adapted metric, where a healthy step is near 1
+_COLUMNS_JUDGED, _ROWS_JUDGED = 48, 24
+
+
+def spaced(columns: Tensor, most: int) -> Tensor:
+    """At most so many of the last axis, evenly spaced."""
+    return columns[..., :: -(-columns.shape[-1] // most) or 1]
 
 
 def _suspects(columns: Tensor) -> Tensor:
@@ -25,8 +31,8 @@ def _suspects(columns: Tensor) -> Tensor:
     return torch.cat([columns[..., worst], spaced(columns, _COLUMNS_JUDGED // 2)], -1)
 
 
-def _worst(values: Mapping[str, Tensor]) -> tuple[float, float]:
-    columns = torch.cat([x[..., None].flatten(2).double() for x in values.values()], -1)
+def _worst(values: Iterable[Tensor]) -> tuple[float, float]:
+    columns = torch.cat([x[..., None].flatten(2).double() for x in values], -1)
     r_hat, ess = mixing(_suspects(columns).numpy())
     return float(r_hat.max()), float(ess.min())
 
@@ -36,25 +42,28 @@ def _is_mixed(r_hat: float, ess: float) -> bool:
 
 
 def judge_mixing(
-    latents: Mapping[str, Tensor], likelihoods: Callable[[], Mapping[str, Tensor]], remedy: str
+    joint: LogJoint, z: Tensor, latents: Mapping[str, Tensor], remedy: str
 ) -> tuple[dict[str, Any], list[str]]:
     """Diagnostics and advice. Chains that differ only by a symmetry are not blamed.
 
     Hidden units and mixture components can swap, or flip their signs. That changes neither the
-    likelihood of a row, nor a site's sum of squares, nor a site that holds a single number.
+    prior, nor the likelihood of a row, nor a site's sum of squares, nor a site of a single number.
     """
-    r_hat, ess = _worst(latents)
+    r_hat, ess = _worst(latents.values())
     found = {"r_hat": r_hat, "ess": ess, "judged_on": "parameters"}
     if _is_mixed(r_hat, ess):
         return found, []
-    invariants = {
-        name: x.flatten(2).square().sum(-1) if x[0, 0].numel() > 1 else x
-        for name, x in latents.items()
-    }
+    invariants = [
+        x.flatten(2).double().square().sum(-1) if x[0, 0].numel() > 1 else x
+        for x in latents.values()
+    ]
     symmetric, aside = _worst(invariants), ""
-    if _is_mixed(*symmetric) and (rows := likelihoods()):
-        symmetric = _worst({**invariants, **rows})
-        if _is_mixed(*symmetric):
+    if _is_mixed(*symmetric) and any(site["is_observed"] for site in joint.sites.values()):
+        densities = _densities(joint, z)
+        symmetric = _worst([*invariants, densities["rows"]])
+        if any(map(_differs_between_chains, densities["totals"].unbind(-1))):
+            remedy = f"They are in modes of unequal mass, and their shares may be wrong. {remedy}"
+        elif _is_mixed(*symmetric):
             return {"r_hat": symmetric[0], "ess": symmetric[1], "judged_on": "predictions"}, []
     if symmetric[0] < r_hat - 0.1 and not _is_mixed(*symmetric):
         aside = f", or {symmetric[0]:.2f} and {symmetric[1]:.0f} allowing for swapped units"
@@ -64,45 +73,41 @@ def judge_mixing(
     ]
 
 
-def _frozen_chains(z: Tensor) -> list[int]:
+def _densities(joint: LogJoint, z: Tensor) -> dict[str, Tensor]:
+    """At each draw: the log prior and log joint, and those with some rows' log likelihoods."""
+    pointwise = Pointwise(joint, z[0, 0])
+
+    def at(point: Tensor) -> dict[str, Tensor]:
+        trace = joint.scored(point)
+        prior = joint.total(trace, lambda site: not site["is_observed"])
+        totals = torch.stack([prior, joint.total(trace)])
+        rows = (spaced(x.flatten(), _ROWS_JUDGED) for x in pointwise.at(point).values())
+        return {"totals": totals, "rows": torch.cat([totals[1:], *rows])}
+
+    return {k: x.unflatten(0, z.shape[:2]) for k, x in map_rows(at, z.flatten(0, 1)).items()}
+
+
+def _differs_between_chains(log_density: Tensor) -> bool:
+    """Whether two chains' means differ by more than 0.1 nats and four Monte Carlo errors.
+
+    R-hat is too blunt here: a mode with half another's mass hardly moves it.
+    """
+    means = log_density.mean(1)
+    sizes = torch.from_numpy(mixing(log_density.T[None].numpy())[1])
+    errors = log_density.std(1) / sizes.clamp(min=1).sqrt()
+    return bool((means[:, None] - means > 0.1 + 4 * errors[:, None].hypot(errors)).any())
+
+
+def judge_movement(z: Tensor) -> tuple[dict[str, Any], list[str]]:
+    """Diagnostics and advice on chains that stand still, which R-hat alone can miss."""
     if z.shape[1] < 10:
-        return []
+        return {}, []
     low, high = z.aminmax(dim=1)
     is_still = high - low <= 4 * torch.finfo(z.dtype).eps * high.abs()
-    return np.flatnonzero(is_still.any(1).cpu()).tolist()
-
-
-def judge_steps(
-    z: Tensor, state: Any, steps: int, is_exact: bool
-) -> tuple[dict[str, Any], list[str]]:
-    """Diagnostics and advice from a sampler's last state, after `steps` steps or draws a chain."""
-    found: dict[str, Any] = {}
-    advice = []
-    if frozen := _frozen_chains(z):
-        found["frozen_chains"] = frozen
-        advice.append(
-            f"The chains {frozen} are frozen: some latent moved by no more than rounding. The "
-            "density may be infinitely sharp there, as with noise-free data and a learnt noise "
-            "scale: bound that scale below. Otherwise standardise the data, or pass init_values."
-        )
-    if hasattr(state, "bad_steps"):
-        bad = found["bad_steps"] = int(state.bad_steps.sum())
-        if is_exact and bad:
-            advice.append(
-                f"{bad} of {steps * len(z)} draws diverged, so part of the posterior may be "
-                "missed. Raise target_accept_prob towards 1, non-centre hierarchical priors, and "
-                "put any hard limit into a site's support."
-            )
-        elif float(state.bad_steps.max()) > 0.05 * steps:
-            advice.append(
-                f"{bad} of {steps * len(z)} steps met a NaN or a large energy error and were "
-                "undone. Raise num_warmup, put any hard limit into a site's support, or use NUTS."
-            )
-    has_metric = hasattr(state, "scale") and hasattr(state, "step_size")
-    if has_metric and (least := float(state.step_size.min())) < _COLLAPSED_BELOW:
-        found["collapsed_step_size"] = least
-        advice.append(
-            f"The step size collapsed to {least:.1g}, so the chains hardly move. Standardise the "
-            "data, pass init_values near the posterior, raise num_warmup, or use float64."
-        )
-    return found, advice
+    if not (frozen := np.flatnonzero(is_still.any(1).cpu()).tolist()):
+        return {}, []
+    return {"frozen_chains": frozen}, [
+        f"The chains {frozen} are frozen: some latent moved by no more than rounding. The "
+        "density may be infinitely sharp there, as with noise-free data and a learnt noise "
+        "scale: bound that scale below. Otherwise standardise the data, or pass init_values."
+    ]

@@ -1,11 +1,14 @@
 """R-hat and effective sample sizes, from ArviZ."""
 
 import warnings
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
 import numpy as np
 from arviz_stats.base import array_stats  # ArviZ's own numerics, without its plots
+
+_AXES = ("chain", "draw")
 
 
 @cache
@@ -19,20 +22,36 @@ def arviz() -> Any:
 
 
 def from_groups(
-    groups: dict[str, dict[str, np.ndarray]], dims: dict[str, list[str]] | None = None
+    groups: dict[str, dict[str, np.ndarray]],
+    dims: dict[str, list[str]] | None = None,
+    taken: Collection[str] = (),
 ) -> Any:
-    # The call of ArviZ 1 succeeds on ArviZ 0 too, and builds nonsense.
-    if arviz().__version__.startswith("0."):
+    """ArviZ's structure. `taken` holds the names of the sites, if the groups have only some."""
+    names = exported_names([*taken, *(name for group in groups.values() for name in group)])
+    groups = {kind: {names[k]: x for k, x in group.items()} for kind, group in groups.items()}
+    reserved = {*_AXES, *names.values()}
+    dims = {
+        names[name]: [_free(axis, reserved, "_plate") for axis in axes]
+        for name, axes in (dims or {}).items()
+        if name in names
+    }
+    if arviz().__version__.startswith("0."):  # the call of ArviZ 1 would build nonsense there
         return arviz().from_dict(**groups, dims=dims)
-    return arviz().from_dict(
-        {kind: {_unslashed(k): x for k, x in group.items()} for kind, group in groups.items()},
-        dims={_unslashed(k): list(map(_unslashed, names)) for k, names in (dims or {}).items()},
-    )
+    return arviz().from_dict(groups, dims=dims)
 
 
-def _unslashed(name: str) -> str:
-    """Pyro's scopes put a slash in a name, which a DataTree would read as a path."""
-    return name.replace("/", "|")
+def exported_names(sites: Collection[str]) -> dict[str, str]:
+    """Each site's name in ArviZ, which reads a slash as a path, and keeps two names for axes."""
+    names = {site: site for site in sites if "/" not in site and site not in _AXES}
+    for site in sites:
+        if site not in names:
+            names[site] = _free(site, {*_AXES, *names.values()}, "_")
+    return names
+
+
+def _free(name: str, reserved: Collection[str], suffix: str) -> str:
+    name = name.replace("/", "|")
+    return _free(name + suffix, reserved, suffix) if name in reserved else name
 
 
 def mixing(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

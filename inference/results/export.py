@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from ..model.joint import is_data
-from .diagnostics import from_groups, mixing
-from .predictive import log_likelihoods, plates
+from ..errors import warn
+from ..model.sites import Site, is_data, is_deterministic, is_masked, plates
+from .diagnostics import exported_names, from_groups, mixing
+from .pointwise import Pointwise
 from .runs import Run
 
 if TYPE_CHECKING:
@@ -22,25 +23,21 @@ def _arrays(values: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: x.numpy(force=True) for name, x in values.items()}
 
 
-def _dimensions(run: Run) -> dict[str, list[str]]:
-    """Names for each site's axes: a plate's where it has one, unless a site has taken that name."""
-    dimensions = {}
-    for name, site in run.joint.sites.items():
-        shape, event = site["value"].shape, len(site["fn"].event_shape)
-        names = [f"{name}_dim_{k}" for k in range(len(shape))]
-        # `deterministic` calls its whole value an event, so its plates are found from the right.
-        batch = (
-            len(shape)
-            if site["infer"].get("_deterministic") and event == len(shape)
-            else len(shape) - event
-        )
-        sizes = {frame.name: frame.size for frame in site["cond_indep_stack"]}
-        for dim, plate in plates(site).items():
-            if batch + dim >= 0 and shape[batch + dim] == sizes[plate]:
-                is_taken = plate in ("chain", "draw") or plate in run.joint.sites
-                names[batch + dim] = f"{plate}_plate" if is_taken else plate
-        dimensions[name] = names
-    return dimensions
+def _dimensions(site: Site, shape: tuple[int, ...], event_dims: int) -> list[str]:
+    """Names for the axes of an array that belongs to the site: a plate's where it has one."""
+    names, batch = [f"{site['name']}_dim_{k}" for k in range(len(shape))], len(shape) - event_dims
+    sizes = {frame.name: frame.size for frame in site["cond_indep_stack"]}
+    for dim, plate in plates(site).items():
+        if batch + dim >= 0 and shape[batch + dim] == sizes[plate]:
+            names[batch + dim] = plate
+    return names
+
+
+def _value_dimensions(site: Site) -> list[str]:
+    shape, event_dims = site["value"].shape, len(site["fn"].event_shape)
+    # `deterministic` calls its whole value an event, so its plates are found from the right.
+    is_whole = is_deterministic(site) and event_dims == len(shape)
+    return _dimensions(site, shape, 0 if is_whole else event_dims)
 
 
 def to_arviz(
@@ -53,25 +50,39 @@ def to_arviz(
             for name, x in _arrays(statistics).items()
         },
     }
-    if run is None:
-        return from_groups({name: group for name, group in groups.items() if group})
-    sites, dimensions = run.joint.sites, _dimensions(run)
+    sites = run.joint.sites if run else {}
     groups["observed_data"] = _arrays({k: s["value"] for k, s in sites.items() if is_data(s)})
-    pointwise = run.over_draws(log_likelihoods(run.joint, run.z.flatten(0, 1)))
-    groups = {name: group for name, group in groups.items() if group}
-    result = from_groups(groups, dims={name: names for name, names in dimensions.items() if names})
-    if pointwise:
-        # An observation with an event shape has fewer axes here, so this group is named apart.
-        dims = {
-            name: dimensions[name][: x.ndim - 2]
-            for name, x in pointwise.items()
-            if x.ndim > 2 and x.shape[2:] == sites[name]["value"].shape[: x.ndim - 2]
-        }
-        part = from_groups({"log_likelihood": _arrays(pointwise)}, dims=dims)
+    dims = {name: axes for name, site in sites.items() if (axes := _value_dimensions(site))}
+    result = from_groups({kind: group for kind, group in groups.items() if group}, dims, sites)
+    if run and (part := _log_likelihood(run)) is not None:
         if hasattr(result, "extend"):  # ArviZ 0
             result.extend(part)
         else:
             result["log_likelihood"] = part["log_likelihood"]
+    return result
+
+
+def _log_likelihood(run: Run) -> Any:
+    """Apart from the other groups, since an observation has no event axes here."""
+    z, sites = run.z.flatten(0, 1), run.joint.sites
+    pointwise = Pointwise(run.joint, z[0])
+    for caveat in pointwise.caveats:
+        warn(caveat)
+    arrays, dims, kept = _arrays(run.over_draws(pointwise(z))), {}, {}
+    for name, values in list(arrays.items()):
+        dims[name] = _dimensions(sites[name], values.shape[2:], 0)
+        is_masked_out = is_masked(sites[name]) & (np.abs(values) < 1e-12).all((0, 1))
+        if is_masked_out.all():
+            del arrays[name]
+        elif is_masked_out.any():  # one axis, labelled with the flat position of each observation
+            arrays[name], dims[name] = values[:, :, ~is_masked_out], [f"{name}_observation"]
+            kept[name] = np.flatnonzero(~is_masked_out)
+    if not arrays:
+        return None
+    result = from_groups({"log_likelihood": arrays}, dims, sites)
+    for name, positions in kept.items():
+        group = result["log_likelihood"]
+        group.coords[group[exported_names(sites)[name]].dims[-1]] = positions
     return result
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
-from ..errors import advise, warn
-from ..model.joint import LogJoint, is_data, is_enumerated
+from ..errors import advise
+from ..model.sites import is_deterministic
 from ..options import check_count
 from . import export
-from .predictive import is_row_by_row, simulate
+from .predictive import discrete_latents, posterior_predictive, prior_predictive
 from .runs import Run, check_size, every
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Posterior:
         self.log_evidence: float | None = None
         self.log_evidence_error: float | None = None
         self._run: Run | None = None
+        self._derived: list[str] = []  # the deterministic sites
 
     def summary(self) -> "pd.DataFrame":
         """Each number's mean, standard deviation, quantiles, bulk ESS and R-hat."""
@@ -82,20 +83,39 @@ class Posterior:
     ) -> dict[str, Tensor]:
         """New data and deterministic sites, (chain, draw, ...): `model(*args)` at each draw.
 
-        With no arguments, the inputs are those that were fitted. Observed sites are always drawn
-        afresh. `model` may be another one with the same latent sites.
+        With no arguments, the inputs are those that were fitted. Observed sites are drawn afresh,
+        but a parameter that `condition` pins stays pinned. `model` may be another one with the
+        same latent sites.
+
+        Example:
+            new_y = posterior.predictive(new_x)["y"]
         """
         check_count("seed", seed, 0)
         run = self._require_run("predict")
-        if not is_row_by_row(run.joint):
-            warn(
-                "The summed-out discrete latents are drawn afresh from their priors, although "
-                "they are shared between observations. pyro.infer.infer_discrete conditions them.",
-            )
-        draws = {name: self.samples[name].flatten(0, 1).double() for name in run.joint.latents}
-        number = run.z.shape[:2].numel()
-        joint, drawn = _rerun(run.joint, model, args, model_kwargs)
-        return run.over_draws(simulate(joint, draws, number, seed, drawn))
+        z = run.z.flatten(0, 1)
+        return run.over_draws(posterior_predictive(run.joint, z, seed, model, args, model_kwargs))
+
+    def discrete(self, *, seed: int = 0) -> dict[str, Tensor]:
+        """The summed-out latents given the data, at each draw: (chain, draw, ...).
+
+        The deterministic sites that depend on them are included.
+
+        Example:
+            shares = posterior.discrete()["cluster"].double().mean((0, 1))
+        """
+        check_count("seed", seed, 0)
+        run = self._require_run("draw its discrete latents")
+        return run.over_draws(discrete_latents(run.joint, run.z.flatten(0, 1), seed))
+
+    def to_pyro(self) -> dict[str, Tensor]:
+        """The latent sites alone, with all draws on one axis, as `pyro.infer.Predictive` needs.
+
+        A deterministic site among them would keep its fitted value at new inputs.
+
+        Example:
+            pyro.infer.Predictive(model, posterior.to_pyro())(new_x)
+        """
+        return {k: x.flatten(0, 1) for k, x in self.samples.items() if k not in self._derived}
 
     def prior_predictive(
         self,
@@ -107,9 +127,9 @@ class Posterior:
         """Every site, latents too, drawn from the prior: (1, num_samples, ...)."""
         check_count("num_samples", num_samples, 1)
         check_count("seed", seed, 0)
-        joint, drawn = _rerun(self._require_run("simulate").joint, None, args, model_kwargs)
+        joint = self._require_run("simulate").joint
         check_size(joint, 1, num_samples)
-        values = simulate(joint, {}, num_samples, seed, [*drawn, *joint.latents])
+        values = prior_predictive(joint, num_samples, seed, args, model_kwargs)
         return {name: x[None] for name, x in values.items()}
 
     def _changed(self, **attributes: Any) -> Self:
@@ -121,7 +141,7 @@ class Posterior:
         if self._run is None:
             raise ValueError(
                 f"This Posterior holds no model, so it cannot {purpose}: it was pickled, copied or "
-                "loaded from a file. Its `samples` can go to pyro.infer.Predictive."
+                "loaded from a file. Give its `to_pyro()` to pyro.infer.Predictive."
             )
         return self._run
 
@@ -133,9 +153,7 @@ class Posterior:
         size = "one point" if self._is_one_point() else f"{chains} chains of {draws} draws"
         lines = [f"Posterior: {size}, {self.backend} back end."]
         if "pareto_k" in self.diagnostics:
-            lines.append(
-                f"An approximation, with Pareto k {self.diagnostics['pareto_k']:.2f}."
-            )
+            lines.append(f"An approximation, with Pareto k {self.diagnostics['pareto_k']:.2f}.")
         if self.log_evidence is not None:
             error = "" if self.log_evidence_error is None else f" ± {self.log_evidence_error:.2f}"
             lines.append(f"Log evidence {self.log_evidence:.2f}{error}.")
@@ -180,19 +198,6 @@ def from_run(run: Run, kind: type[Posterior] = Posterior) -> Posterior:
     posterior = kind(samples, run.backend, diagnostics)
     posterior.statistics, posterior._run = run.statistics, run
     posterior.log_evidence, posterior.log_evidence_error = run.log_evidence, run.log_evidence_error
+    sites = run.joint.sites
+    posterior._derived = [k for k in samples if k in sites and is_deterministic(sites[k])]
     return posterior
-
-
-def _rerun(
-    joint: LogJoint,
-    model: Callable[..., Any] | None,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None,
-) -> tuple[LogJoint, list[str]]:
-    """The model on other inputs, and the sites that it may draw without a posterior draw."""
-    is_new = bool(args) or kwargs is not None
-    twin = joint.with_arguments(*((args, kwargs or {}) if is_new else (joint.args, joint.kwargs)))
-    twin.model = model or joint.model
-    return twin, [
-        name for name, site in joint.sites.items() if is_data(site) or is_enumerated(site)
-    ]

@@ -1,107 +1,244 @@
-"""Run a model forwards from draws of its latents: simulated data, and pointwise likelihoods."""
+"""Run a model forwards, from draws of its latents or from its prior."""
 
-from collections.abc import Collection, Mapping
-from itertools import count
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
+from pyro import poutine
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..errors import warn
-from ..model.batching import draw_from, map_rows
-from ..model.joint import LogJoint, Site, is_data, is_deterministic, is_enumerated, sample_sites
+from ..model.batching import map_rows
+from ..model.dependencies import finding_parents
+from ..model.draws import draw
+from ..model.enumeration import Elimination
+from ..model.joint import LogJoint
+from ..model.sites import (
+    Site,
+    broadcast,
+    is_conditioned,
+    is_data,
+    is_deterministic,
+    is_enumerated,
+    is_factor,
+    plates,
+    sample_sites,
+)
+
+Values = dict[str, Tensor]
 
 
-def plates(site: Site) -> dict[int, str]:
-    """The name of each batch dimension, counted from the right, that a plate declares."""
-    return {frame.dim: frame.name for frame in site["cond_indep_stack"] if frame.vectorized}
+def discrete_latents(joint: LogJoint, z: Tensor, seed: int) -> Values:
+    """For each row of z, the summed-out latents given the data, and what follows from them."""
+    if not joint.enumerates:
+        return {}
+
+    def run(point: Tensor) -> Values:
+        values = _latents(joint, point)
+        with joint.context(), _Given(values):
+            sites = sample_sites(joint.run(lambda site: values[site["name"]]))
+        return {name: sites[name]["value"] for name in sites if name in joint.summed_out}
+
+    return map_rows(run, z.double(), _stream(seed))
 
 
-class _Unobserve(Messenger):
-    def _pyro_sample(self, msg: Site) -> None:
-        if is_data(msg):
-            fn, shape = msg["fn"], msg["value"].shape
-            batch = torch.broadcast_shapes(
-                fn.batch_shape, shape[: len(shape) - len(fn.event_shape)]
-            )
-            msg["fn"] = fn if batch == fn.batch_shape else fn.expand(batch)
-            msg["value"] = draw_from(msg["fn"])
+def posterior_predictive(
+    joint: LogJoint,
+    z: Tensor,
+    seed: int,
+    model: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+) -> Values:
+    """New data and deterministic sites for each row of z.
 
-
-def simulate(
-    joint: LogJoint, draws: Mapping[str, Tensor], number: int, seed: int, drawn: Collection[str]
-) -> dict[str, Tensor]:
-    """Every other site of the model, for each of `number` draws. No data are observed.
-
-    Only the sites named in `drawn` may lack a draw: a misspelt one must not come from its prior.
+    A summed-out latent is drawn given the data. At other inputs, that of a row is drawn afresh
+    for each new row, and is then not returned: it says nothing of the rows that were fitted.
     """
-    seeds = count(int(np.random.default_rng(seed).integers(2**62)))
+    twin = _with_inputs(joint, model, args, kwargs)
+    rows = [plates(site) for site in joint.sites.values() if is_data(site) and plates(site)]
+    summed = {name: site for name, site in joint.sites.items() if is_enumerated(site)}
+    fresh = {
+        name for name in summed if plates(summed[name]) in rows and not _same_inputs(joint, twin)
+    }
 
-    def run(index: Tensor) -> dict[str, Tensor]:
-        def choose(site: Site) -> Tensor:
-            name, shape = site["name"], site["fn"].shape()
-            if name in draws and draws[name].shape[1:] != shape:
-                raise ValueError(
-                    f"The site {name!r} has shape {tuple(shape)} at these inputs, but its draws "
-                    f"have {tuple(draws[name].shape[1:])}: they belong to the old rows."
-                )
-            if name in draws:
-                return draws[name].index_select(0, index.long()[None])[0]
-            if name not in drawn:
-                raise ValueError(f"There are no draws of the site {name!r}, only of {list(draws)}.")
-            try:
-                return draw_from(site["fn"])
-            except NotImplementedError:
-                raise ValueError(f"The site {name!r} is improper, and cannot be drawn.") from None
+    def latents(point: Tensor) -> Values:
+        values = _latents(joint, point, discrete=len(fresh) < len(summed))
+        return {name: value for name, value in values.items() if name not in fresh}
 
-        with joint.context(seed=next(seeds)), _Unobserve():
-            sites = sample_sites(joint.run(choose))
-        if unused := [name for name in draws if name not in sites]:
-            raise ValueError(f"The model has no site {unused[0]!r}, only {list(sites)}.")
+    forward = _Forward(twin, _data_names(joint), latents(z[0].double()))
+
+    def run(point: Tensor) -> Values:
+        given = latents(point)
         return {
             name: site["value"]
-            for name, site in sites.items()
-            if name not in draws
-            and (is_data(site) or is_deterministic(site) or not site["is_observed"])
+            for name, site in forward(given).items()
+            if name not in joint.latents and (name in given or not is_enumerated(site))
         }
 
-    return map_rows(run, torch.arange(number, dtype=torch.float64))
+    return map_rows(run, z.double(), _stream(seed))
 
 
-def is_row_by_row(joint: LogJoint) -> bool:
-    """Whether each summed-out latent belongs to one row of the only observed site."""
-    hidden = [site for site in joint.sites.values() if is_enumerated(site)]
-    data = [site for site in joint.sites.values() if is_data(site)]
-    return not hidden or (
-        len(data) == 1 and all(plates(site) == plates(data[0]) != {} for site in hidden)
+def prior_predictive(
+    joint: LogJoint, number: int, seed: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> Values:
+    """Every site, `number` times over, with no data observed."""
+    twin = _with_inputs(joint, None, args, kwargs)
+    forward = _Forward(twin, [*_data_names(joint), *joint.latents], {})
+    return map_rows(
+        lambda _: {name: site["value"] for name, site in forward({}).items()},
+        torch.zeros(number, dtype=torch.float64),
+        _stream(seed),
     )
 
 
-def log_likelihoods(joint: LogJoint, z: Tensor, most: int | None = None) -> dict[str, Tensor]:
-    """Each observation's log likelihood at each row of z, or that of `most` evenly spaced ones."""
-    if not is_row_by_row(joint):
-        warn(
-            "The log likelihood is left out: summing out the discrete latents ties the "
-            "observations together, so they have none of their own.",
+def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
+    """The draws as they are, unless plain Pyro can run the model only in the other precision.
+
+    We promote a model's tensors. Pyro's `Predictive` does not, and `x @ w` needs one dtype.
+    """
+    own = samples[next(iter(joint.latents))].dtype
+    for dtype in (own, torch.float32 if own == torch.float64 else torch.float64):
+        first = {name: samples[name][0, 0].to(dtype) for name in joint.latents}
+        with suppress(RuntimeError), joint.context(seed=0, promote=False):
+            model = poutine.trace(poutine.condition(joint.model, first))
+            for site in sample_sites(model.get_trace(*joint.args, **joint.kwargs)).values():
+                with suppress(NotImplementedError, ValueError):
+                    if is_data(site) and site["name"] not in first:
+                        site["fn"].sample()
+            return {k: x.to(dtype) if x.is_floating_point() else x for k, x in samples.items()}
+    return samples
+
+
+def _stream(seed: int) -> int:
+    """Not the seed itself, with which the user may well have simulated the data."""
+    return int(np.random.default_rng(seed).integers(2**62))
+
+
+def _data_names(joint: LogJoint) -> list[str]:
+    return [name for name, site in joint.sites.items() if is_data(site)]
+
+
+def _with_inputs(
+    joint: LogJoint,
+    model: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+) -> LogJoint:
+    is_new = bool(args) or kwargs is not None
+    twin = joint.with_arguments(args, kwargs or {}) if is_new else copy.copy(joint)
+    twin.model = model or joint.model
+    return twin
+
+
+def _same_inputs(one: LogJoint, other: LogJoint) -> bool:
+    first, second = (
+        {key: id(x) for key, x in (*enumerate(joint.args), *joint.kwargs.items())}
+        for joint in (one, other)
+    )
+    return first == second
+
+
+def _latents(joint: LogJoint, z: Tensor, discrete: bool = True) -> Values:
+    if not (joint.enumerates and discrete):
+        return joint.latent_values(z)
+    trace = joint.scored(z)
+    sites = sample_sites(trace)
+    with joint.context():
+        drawn = Elimination(trace, {name: site["log_prob"] for name, site in sites.items()}).draw()
+    return {name: sites[name]["value"] for name in joint.latents} | drawn
+
+
+class _Given(Messenger):
+    """Gives the summed-out latents their values, or else draws them."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__()
+        self.values = values
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if is_enumerated(msg) and msg["name"] in self.values:
+            msg["value"] = _drawn_value(msg, self.values)
+
+
+def _drawn_value(site: Site, values: Values) -> Tensor:
+    value, shape = values[site["name"]], site["fn"].shape()
+    if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValueError(
+            f"The site {site['name']!r} has shape {tuple(shape)} at these inputs, but its draws "
+            f"have {tuple(value.shape)}: they belong to the old rows."
         )
-        return {}
-
-    def at(point: Tensor) -> dict[str, Tensor]:
-        sites = sample_sites(joint.scored(point)).values()
-        hidden = [site["log_prob"] for site in sites if is_enumerated(site)]
-        found = {}
-        for site in filter(is_data, sites):
-            value = site["log_prob"]
-            if hidden:
-                shape = joint.sites[site["name"]]["fn"].batch_shape
-                value = sum(hidden, value).reshape(-1, *shape).logsumexp(0)
-            found[site["name"]] = value if most is None else spaced(value.flatten(), most)
-        return found
-
-    return map_rows(at, z)
+    return value.reshape(shape)
 
 
-def spaced(columns: Tensor, most: int) -> Tensor:
-    """At most so many of the last axis, evenly spaced."""
-    return columns[..., :: -(-columns.shape[-1] // most) or 1]
+class _Unobserve(Messenger):
+    """Makes observed sites latent again, but for the pinned ones."""
+
+    def __init__(self, pinned: Collection[str]) -> None:
+        super().__init__()
+        self.pinned = pinned
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if site_is_subsample(msg) or not is_data(msg) or msg["name"] in self.pinned:
+            return
+        fn, msg["value"] = msg["fn"], torch.as_tensor(msg["value"])
+        own = msg["value"].shape[: max(msg["value"].ndim - len(fn.event_shape), 0)]
+        unplated = tuple(1 if dim in plates(msg) else own[dim] for dim in range(-len(own), 0))
+        if (batch := broadcast(fn.batch_shape, unplated)) != fn.batch_shape:
+            msg["fn"] = fn.expand(batch)
+        msg["value"], msg["is_observed"] = None, False
+        msg["infer"].update(was_observed=True, enumerate=None)
+
+    def _pyro_get_init_messengers(self, msg: Site) -> None:
+        """A reparameteriser then asks us first, before it has worked the data into its sites."""
+        msg["value"] = [*(msg["value"] or []), self]
+
+
+class _Forward:
+    """One run of a model, with its data drawn afresh.
+
+    Only the `drawn` sites may lack a value: a misspelt latent must not come from its prior.
+    """
+
+    def __init__(self, joint: LogJoint, drawn: Collection[str], example: Values) -> None:
+        self.joint, self.drawn = joint, drawn
+        self.pinned = {*example, *self._pinned_parameters(example)}
+
+    def __call__(self, given: Values) -> dict[str, Site]:
+        joint = copy.copy(self.joint)
+        joint.model = _Unobserve(self.pinned)(joint.model)
+        with joint.context(), _Given(given):
+            sites = sample_sites(joint.run(lambda site: self._choose(site, given)))
+        if unused := [name for name in joint.latents if name in given and name not in sites]:
+            raise ValueError(f"The model has no site {unused[0]!r}, only {list(sites)}.")
+        return {name: site for name, site in sites.items() if not is_factor(site)}
+
+    def _choose(self, site: Site, given: Values) -> Tensor:
+        name = site["name"]
+        if name in given:
+            return _drawn_value(site, given)
+        if name not in self.drawn and not site["infer"].get("was_observed"):
+            raise ValueError(f"There are no draws of the site {name!r}, only of {list(given)}.")
+        try:
+            return draw(site["fn"])
+        except NotImplementedError:
+            raise ValueError(
+                f"The site {name!r} cannot be drawn: it is improper, or has no sampler."
+            ) from None
+
+    def _pinned_parameters(self, example: Values) -> set[str]:
+        """`condition` gives both data and parameters. Data depend on a latent, and nothing random
+        depends on them."""
+        with self.joint.context(seed=0), finding_parents() as parents, _Given(example):
+            sites = sample_sites(self.joint.run(lambda site: self._choose(site, example)))
+        random = [k for k, site in sites.items() if not (is_deterministic(site) or is_factor(site))]
+        return {
+            name
+            for name in random
+            if is_conditioned(sites[name])
+            and (not parents[name] or any(name in parents[child] for child in random))
+        }

@@ -11,12 +11,11 @@ from ..model.batching import map_rows
 from ..model.joint import LogJoint, is_deterministic
 from ..parallel.progress import progress_bar
 from ..samplers.driver import Chains
-from .convergence import judge_mixing, judge_steps
-from .predictive import is_row_by_row, log_likelihoods
+from .convergence import judge_mixing, judge_movement
+from .predictive import in_pyros_dtype
 
 Judgement = tuple[dict[str, Any], list[str]]  # diagnostics, and advice for each doubt
 
-_ROWS_JUDGED = 24
 _LONGER = (
     "Raise num_warmup and num_samples. If that does not help, the posterior may have several "
     "modes (try method='smc') or need non-centring."
@@ -57,7 +56,8 @@ class Run:
     log_evidence_error: float | None = None
 
     def samples(self) -> dict[str, Tensor]:
-        return self.over_draws(map_rows(self.joint.constrain, self.z.flatten(0, 1)))
+        values = self.over_draws(map_rows(self.joint.constrain, self.z.flatten(0, 1)))
+        return in_pyros_dtype(self.joint, values)
 
     def judge(self, samples: dict[str, Tensor]) -> Judgement:
         """What the draws show, beyond the `diagnostics` and `advice` that the method gave."""
@@ -74,12 +74,7 @@ class Run:
         return {name: x.unflatten(0, (len(self.z), -1)) for name, x in values.items()}
 
     def judge_mixing(self, samples: dict[str, Tensor], remedy: str) -> Judgement:
-        def likelihoods() -> dict[str, Tensor]:
-            if not is_row_by_row(self.joint):
-                return {k: x for k, x in self.statistics.items() if k == "log_density"}
-            return self.over_draws(log_likelihoods(self.joint, self.z.flatten(0, 1), _ROWS_JUDGED))
-
-        return judge_mixing({k: samples[k] for k in self.joint.latents}, likelihoods, remedy)
+        return judge_mixing(self.joint, self.z, {k: samples[k] for k in self.joint.latents}, remedy)
 
 
 def every(step: int, draws: Any) -> Any:
@@ -117,6 +112,6 @@ class ChainRun(Run):
 
     def judge_steps(self) -> Judgement:
         """Whether the chains moved, and what their sampler saw on the way."""
-        found, advice = judge_steps(self.z, None, 0, False)
+        found, advice = judge_movement(self.z)
         more, further = self.chains.sampler.diagnose(self.chains.state, self.made)
         return found | more, advice + further

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ppmodels.distributions.components import Gaussian, relative_weights
-from ppmodels.inference.model.bounds import bounded_log_prob
+from ppmodels.inference.model.log_prob import bounded_log_prob
 
 
 class Pooled(dist.TorchDistribution):
@@ -27,7 +27,7 @@ class Pooled(dist.TorchDistribution):
 
     def split_log_prob(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """`log_prob` in two terms. All mixtures share the second, which is huge for an outlier."""
-        each = bounded_log_prob(self.components, value.unsqueeze(-2), check_value=True)
+        each = bounded_log_prob(self.components, value.unsqueeze(-2))
         # With the exact maximum, a lone narrow component's huge gradient cancels exactly too.
         shift = each.amax(-1, keepdim=True).clamp(min=torch.finfo(each.dtype).min)
         weights, top = relative_weights(self.log_weights)

@@ -17,7 +17,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from ppmodels.inference.model.joint import Site, is_data, is_factor
+from ppmodels.inference.model.sites import Site, is_data, is_factor
 from ppmodels.process.contract import Process, in_float64, with_settings
 from ppmodels.process.sizes import Sizes, Theta
 

@@ -121,7 +121,7 @@ def test_a_model_with_no_finite_point_is_refused_by_its_site():
         ({"method": "mclmc", "full_mass": True}, "full_mass"),
         ({"method": "smc", "thin": 2}, "thin"),
         ({"method": "smc", "init_values": {"theta": 0.0}}, "init_values"),
-        ({"method": "map"}, "num_samples is not a setting"),
+        ({"method": "map", "thin": 2}, "thin is not a setting"),
         ({"method": "laplace", "thin": 2}, "thin"),
         ({"method": "variational", "max_tree_depth": 5}, "max_tree_depth"),
         ({"init_values": torch.zeros(2)}, "init_values"),
