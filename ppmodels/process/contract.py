@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppmodels.frames import as_pandas
+from ppmodels.inference.model.draws import DrawLatents
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.model.promotion import Promotion
 from ppmodels.inference.options import check_count
@@ -177,7 +178,7 @@ class Process(BaseEstimator):
         """Draw pairs (x, c) in float64, at θ or else at one draw from the prior."""
         check_count("rows", rows, 1)
         check_count("seed", seed, 0)
-        with in_float64(seed, validate=True):
+        with in_float64(seed, validate=True), DrawLatents():
             given = None if theta is None else {k: as_parameter(v) for k, v in theta.items()}
             drawn = theta_for(self, None, None, sizes, given)
             # A stream of its own, so that θ and the rows are independent whichever seed gave θ.

@@ -17,7 +17,14 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from ppmodels.inference.model.sites import Site, is_data, is_factor
+from ppmodels.inference.model.sites import (
+    Site,
+    is_data,
+    is_deterministic,
+    is_factor,
+    is_masked,
+    unwrapped,
+)
 from ppmodels.process.contract import Process, in_float64, with_settings
 from ppmodels.process.sizes import Sizes, Theta
 
@@ -86,8 +93,8 @@ class PlainModel(Process):
             x = _any_rows(sizes)
             theta = {name: v.detach().requires_grad_() for name, v in self._run(x).theta.items()}
             run = self._run_at(theta, x)
-            sites = {name: _each(site["fn"]) for name, site in run.latents.items()}
-            fns = sites | {(head := run.observed["name"]): _each(run.observed["fn"])}
+            sites = {name: unwrapped(site["fn"]) for name, site in run.latents.items()}
+            fns = sites | {(head := run.observed["name"]): unwrapped(run.observed["fn"])}
             scaled: dict[str, list[str]] = {name: [] for name in theta}
             others: set[str] = set()
             for name, fn in fns.items():
@@ -107,7 +114,7 @@ class PlainModel(Process):
     def with_task(self, x: Tensor, y: Tensor) -> Self:
         """With the task that the model's own distribution for y implies."""
         with in_float64(seed=0):
-            fn = _each(self._run(x, y).observed["fn"])
+            fn = unwrapped(self._run(x, y).observed["fn"])
         is_class = isinstance(fn, _CLASS_HEADS) and y.ndim == 1
         return with_settings(self, task="classify" if is_class else "regress")
 
@@ -145,7 +152,7 @@ class PlainModel(Process):
 
     def _head(self, site: Site, rows: int) -> Distribution:
         """The site's distribution with one entry for each row, whatever its plates and events."""
-        fn = _each(site["fn"])
+        fn = unwrapped(site["fn"])
         wanted = torch.Size((rows, *self._target_shape))
         batch = wanted[: len(wanted) - len(fn.event_shape)]
         if fn.batch_shape == (*batch, 1):
@@ -172,8 +179,7 @@ class PlainModel(Process):
                 f"The site {name!r} must observe y itself. To model a function of y, transform y "
                 "before the fit, or use a distribution such as LogNormal."
             )
-        is_masked = site["mask"] is not None or isinstance(site["fn"], dist.MaskedDistribution)
-        if is_masked or (torch.as_tensor(site["scale"]) != 1).any():
+        if is_masked(site) or (torch.as_tensor(site["scale"]) != 1).any():
             raise ValueError(f"The site {name!r} is scaled or masked. For that, use pp.sample.")
         head: Any = self._head(site, len(c))
         if sizes.task == "regress":
@@ -241,7 +247,7 @@ class _Split(Messenger):
             return
         if is_factor(msg):
             self.factors[msg["name"]] = msg
-        elif _is_point_mass(msg["fn"]):  # what `deterministic` and reparameterisers leave
+        elif is_deterministic(msg):
             msg["stop"] = True
         elif is_data(msg):
             self.observed.append(msg)
@@ -276,17 +282,9 @@ class _Hold(Messenger):
             msg["value"] = self.theta[msg["name"]]
 
 
-def _is_point_mass(fn: Any) -> bool:
-    return isinstance(fn, dist.Delta) or (hasattr(fn, "base_dist") and _is_point_mass(fn.base_dist))
-
-
 def _any_rows(sizes: Sizes) -> Tensor:
     """The prior does not depend on x, but the model needs some. Ones are safe to divide by."""
     return torch.ones(2, sizes.inputs)
-
-
-def _each(fn: Any) -> Any:
-    return _each(fn.base_dist) if isinstance(fn, distributions.Independent) else fn
 
 
 def _fits(shape: torch.Size, wanted: torch.Size) -> bool:

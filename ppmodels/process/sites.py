@@ -1,12 +1,13 @@
 """Short ways to write a prior's sites, each a tensor of independent entries."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
 from torch import Tensor
+
+from ppmodels.process import rules
 
 
 def draw(name: str, each: dist.TorchDistribution, *shape: int) -> Tensor:
@@ -24,5 +25,4 @@ def spread(name: str, median: float, *shape: int) -> Tensor:
 
 
 def check_prior_scale(scale: Any) -> None:
-    if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
-        raise ValueError(f"prior_scale must be None or a positive number, not {scale!r}.")
+    rules.scale("prior_scale", scale)

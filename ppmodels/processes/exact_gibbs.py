@@ -10,11 +10,12 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.distributions.exact_head import ExactHead, base_draws
-from ppmodels.distributions.quadrature import check_covered
-from ppmodels.distributions.tilted import TiltedNormal
+from ppmodels.distributions.gibbs.exact_head import ExactHead, base_draws
+from ppmodels.distributions.gibbs.quadrature import check_covered, check_prior
+from ppmodels.distributions.gibbs.tilted import TiltedNormal
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
+from ppmodels.process import rules
 from ppmodels.process.contract import Process, Theta, with_settings
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.gibbs import Gibbs
@@ -24,6 +25,11 @@ from ppmodels.processes.rbf import RBF
 UNUSED = ("bias_out", "noise_scale", "noise_ratio", "weight_noise")
 STANDARD_NORMALS = {1: dist.Normal(0.0, 1.0), 2: dist.Normal(torch.zeros(2), 1.0).to_event(1)}
 ROWS_CHECKED = 2000
+SETTINGS = {
+    "family": rules.optional(rules.must_be("a Network or an RBF", lambda f: isinstance(f, Gibbs))),
+    "draws": rules.count,
+    "nodes": rules.optional(rules.count),
+}
 
 
 class ExactGibbs(Process):
@@ -62,7 +68,8 @@ class ExactGibbs(Process):
         self.target_moments = target_moments
 
     def prior(self, sizes: Sizes) -> Theta:
-        self._check_settings(sizes)
+        rules.check_settings(self, SETTINGS)
+        check_prior(self.cause_prior, sizes.targets)
         placeholders = {name: torch.ones(()) for name in UNUSED}
         with poutine.block(hide=list(UNUSED)), poutine.condition(data=placeholders):
             theta = self._family.prior(sizes)
@@ -93,8 +100,7 @@ class ExactGibbs(Process):
         self, theta: Theta, *, rows: int = 2000, seed: int = 0
     ) -> tuple[float, float]:
         """G of q ∝ Q(c) exp(c · a(x)) at this θ, in nats, with its standard error."""
-        if rows < 2:
-            raise ValueError(f"rows must be at least 2, not {rows!r}.")
+        check_count("rows", rows, 2)
         prior = self.cause(theta)
         with isolated(seed=seed), torch.no_grad():
             x = self.effect(prior.sample(torch.Size([rows])), theta).sample()
@@ -110,7 +116,8 @@ class ExactGibbs(Process):
         return {name: value for name, value in start.items() if name not in UNUSED}
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
-        self._check_settings(sizes)
+        rules.check_settings(self, SETTINGS)
+        check_prior(self.cause_prior, sizes.targets)
         self._family.scales(sizes)  # refuses threshold units
         family = self._family.for_data(x, c, sizes, target_scale)
         if self.cause_prior is None:
@@ -141,21 +148,3 @@ class ExactGibbs(Process):
     @property
     def _family(self) -> Gibbs:
         return RBF(8) if self.family is None else self.family
-
-    def _check_settings(self, sizes: Sizes) -> None:
-        if not isinstance(self._family, Gibbs):
-            raise ValueError(f"family must be a Network or an RBF, not {self.family!r}.")
-        check_count("draws", self.draws, 1)
-        if self.nodes is not None:
-            check_count("nodes", self.nodes, 1)
-        if sizes.targets not in (None, 2):
-            raise ValueError(f"c must be a number or a pair, but it has length {sizes.targets}.")
-        prior, shape = self.cause_prior, (2,) if sizes.targets else ()
-        if prior is not None and not (
-            isinstance(prior, dist.torch_distribution.TorchDistributionMixin)
-            and (prior.batch_shape, prior.event_shape) == ((), shape)
-        ):
-            raise ValueError(
-                f"cause_prior must be a Pyro distribution with no batch shape and event shape "
-                f"{shape}, not {prior!r}."
-            )

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.distributions.simulation import Potentials
-from ppmodels.distributions.tilted import NormalMixture, TiltedNormal, log_tilts
+from ppmodels.distributions.gibbs.simulation import Potentials
+from ppmodels.distributions.gibbs.tilted import NormalMixture, TiltedNormal, log_tilts
 from ppmodels.likelihoods.categorical import for_each_class
 from ppmodels.likelihoods.normal import constant_noise
 from ppmodels.likelihoods.table import DEFAULTS, as_likelihood, task_of

@@ -3,33 +3,39 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.distributions.components import (
-    check_covariance,
+from ppmodels.distributions.gaussian import (
+    COVARIANCES,
     free_entries,
     scale_of,
 )
-from ppmodels.distributions.hidden_chain import HiddenChain
-from ppmodels.distributions.hidden_paths import FORBIDDEN
-from ppmodels.distributions.hmm_probabilities import to_potentials, to_probabilities
-from ppmodels.distributions.sequence_batches import in_batches, sample_of_rows
-from ppmodels.inference.options import check_choice, check_count
+from ppmodels.distributions.hmm.batches import check_lengths, in_batches
+from ppmodels.distributions.hmm.chain import HiddenChain
+from ppmodels.distributions.hmm.class_tables import ClassTable
+from ppmodels.distributions.hmm.fitted import FittedHMM
+from ppmodels.distributions.hmm.paths import FORBIDDEN
+from ppmodels.distributions.hmm.probabilities import to_potentials, to_probabilities
+from ppmodels.distributions.hmm.start import emission_start
+from ppmodels.distributions.log_weights import centred_log
+from ppmodels.process import rules
 from ppmodels.process.contract import Theta
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.sequences import SequenceProcess
 from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes
-from ppmodels.processes.class_tables import ClassTable
-from ppmodels.processes.clustering import centred_log, chain_start
-from ppmodels.processes.fitted_hmm import FittedHMM
 
-TOPOLOGIES = ("full", "left_to_right")
+SETTINGS = {
+    "states": rules.count,
+    "topology": rules.one_of(("full", "left_to_right")),
+    "covariance": rules.one_of(COVARIANCES),
+    "position_dependent": rules.flag,
+    "normalised": rules.flag,
+}
 
 
 class HMM(SequenceProcess):
@@ -68,7 +74,8 @@ class HMM(SequenceProcess):
         self.normalised = normalised
 
     def prior(self, sizes: Sizes) -> Theta:
-        classes, steps = self._checked(sizes)
+        rules.check_settings(self, SETTINGS)
+        classes, steps = _classes_and_steps(sizes)
         relevance = spread("position_spread", 1.0, steps, 1, 1) if self.position_dependent else 1.0
         table = {name: each.draw(name) for name, each in self._chain_tables(classes).items()}
         table |= {name: each.draw(name, relevance) for name, each in self._emissions(sizes).items()}
@@ -101,30 +108,26 @@ class HMM(SequenceProcess):
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         chain, emissions = (
             tuple(site for name, each in tables.items() for site in each.offsets(name))
-            for tables in (self._chain_tables(self._checked(sizes)[0]), self._emissions(sizes))
+            for tables in (self._chain_tables(_classes_and_steps(sizes)[0]), self._emissions(sizes))
         )
         scales: dict[str, tuple[str, ...]] = {f"{s}_spread": (s,) for s in chain + emissions}
         return scales | {"position_spread": emissions} if self.position_dependent else scales
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Gaussians start from k-means. Everything else starts with the classes alike."""
-        classes, _ = self._checked(sizes)
+        classes, _ = _classes_and_steps(sizes)
         sites = {site: torch.zeros(()) for site, *_ in self.scales(sizes).values()}
         sites["class_logit"] = centred_log(c.bincount(minlength=classes))
         sites["initial_shared"] = torch.zeros(())
         sites["transition_shared"] = torch.eye(self.states)
-        if not sizes.symbols:
-            in_order = self.topology == "left_to_right"
-            some = sample_of_rows(x, seed)
-            fits = chain_start(
-                x[some], c[some], sizes, self.states, self.covariance, in_order, seed
-            )
-            sites["log_width_level"] = fits["log_width"].mean()
-            fits["log_width"] = fits["log_width"] - sites["log_width_level"]
-            for name, value in fits.items():
-                value = value[:, None] if self.position_dependent else value
-                sites |= ClassTable.split(name, value)
-        return sites
+        if sizes.symbols:
+            return sites
+        in_order = self.topology == "left_to_right"
+        return sites | emission_start(x, c, self._emissions(sizes), self.covariance, in_order, seed)
+
+    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
+        if self.position_dependent:
+            check_lengths(x, _classes_and_steps(sizes)[1])
 
     def theta_from_probabilities(
         self,
@@ -164,7 +167,7 @@ class HMM(SequenceProcess):
         }
 
     def _emissions(self, sizes: Sizes) -> dict[str, ClassTable]:
-        (classes, steps), states = self._checked(sizes), self.states
+        (classes, steps), states = _classes_and_steps(sizes), self.states
         each = (classes, steps, states) if self.position_dependent else (classes, states)
         if sizes.symbols:
             return {"emission": ClassTable((*each, sizes.symbols), 1.0, offset=0.3, shift=0.3)}
@@ -186,22 +189,8 @@ class HMM(SequenceProcess):
             transition = torch.where((rise == 0) | (rise == 1), transition, FORBIDDEN)
         return {"initial": initial, "transition": transition}
 
-    def _checked(self, sizes: Sizes) -> tuple[int, int]:
-        """The numbers of classes and of steps."""
-        check_count("states", self.states, 1)
-        check_covariance(self.covariance)
-        for name in ("position_dependent", "normalised"):
-            if not isinstance(value := getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, not {value!r}.")
-        check_choice("topology", self.topology, TOPOLOGIES)
-        if sizes.classes is None or sizes.steps is None:
-            raise ValueError(f"HMM needs Sizes(inputs, classes, steps=...), not {sizes}.")
-        return sizes.classes, sizes.steps
 
-    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
-        if self.position_dependent and x.shape[1] > (steps := self._checked(sizes)[1]):
-            lengths = x[..., -1].sum(1)
-            raise ValueError(
-                f"Sequence {int(lengths.argmax())} has {int(lengths.max())} steps, but the "
-                f"position-dependent emissions were trained on at most {steps}."
-            )
+def _classes_and_steps(sizes: Sizes) -> tuple[int, int]:
+    if sizes.classes is None or sizes.steps is None:
+        raise ValueError(f"HMM needs Sizes(inputs, classes, steps=...), not {sizes}.")
+    return sizes.classes, sizes.steps

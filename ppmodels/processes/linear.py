@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.distributions.arrays import covariance, finite, known_root, paired_rows
-from ppmodels.distributions.linear_filter import LinearFilter, checked_model
-from ppmodels.distributions.linear_posterior import LinearPosterior, linear_posterior
-from ppmodels.inference.options import check_choice
+from ppmodels.distributions.linear.arrays import covariance, known_root, paired_rows
+from ppmodels.distributions.linear.filter import LinearFilter, mean_filter, theta_from_model
+from ppmodels.distributions.linear.posterior import LinearPosterior, linear_posterior
 from ppmodels.likelihoods.categorical import Categorical, for_each_class
 from ppmodels.likelihoods.multivariate_normal import MultivariateNormal, draw_root, normal_with_root
 from ppmodels.likelihoods.table import task_of
+from ppmodels.process import rules
 from ppmodels.process.contract import Process, with_settings
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.likelihood import Likelihood
-from ppmodels.process.sites import check_prior_scale, normal, spread
+from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes, Theta
 
 LIKELIHOODS = {"classify": Categorical(), "regress": MultivariateNormal()}
 BIAS_SCALE = 5.0
+SETTINGS = {"prior_scale": rules.scale, "x_distribution": rules.one_of(("standard", "learnt"))}
 
 
 class Linear(Process):
@@ -57,7 +58,7 @@ class Linear(Process):
         self.x_distribution = x_distribution
 
     def prior(self, sizes: Sizes) -> Theta:
-        self._check_settings(sizes)
+        rules.check_settings(self, SETTINGS)
         likelihood = self.likelihood_for(sizes)
         inputs, outputs = sizes.inputs, likelihood.outputs(sizes)
         scale = self.prior_scale or spread("weight_scale", 1.0)
@@ -97,6 +98,8 @@ class Linear(Process):
     def likelihood_for(self, sizes: Sizes) -> Likelihood:
         if self.noise_covariance is None:
             return LIKELIHOODS[sizes.task]
+        if sizes.task == "classify":
+            raise ValueError("noise_covariance is for a continuous c; classes have no noise term.")
         root = known_root("noise_covariance", self.noise_covariance, sizes.targets or 1)
         return MultivariateNormal(root)
 
@@ -116,22 +119,13 @@ class Linear(Process):
     @staticmethod
     def theta_from_model(S: Any, N: Any, A: Any) -> Theta:
         """The θ at which c ~ N(0, A) and x ~ N(S c, N). An S of shape (inputs,) has a scalar c."""
-        optimal, is_vector = LinearFilter.from_model(S, N, A), finite("S", S).ndim == 2
-        S, N, A = checked_model(S, N, A)
-        noise = torch.linalg.cholesky(optimal.covariance)
-        return {
-            "weight": optimal.gain.T,
-            "bias": optimal.offset,
-            "noise": noise if is_vector else noise[0, 0],
-            "x_mean": S.new_zeros(len(S)),
-            "x_root": torch.linalg.cholesky(S @ A @ S.T + N),
-        }
+        return theta_from_model(S, N, A)
 
     def exact_posterior(self, x: Any, c: Any) -> LinearPosterior:
         """The posterior and the evidence of `conditional`, for a fixed prior and a known C."""
         if self.prior_scale is None or self.noise_covariance is None:
             raise ValueError("The closed form needs both prior_scale and noise_covariance.")
-        check_prior_scale(self.prior_scale)
+        rules.check_settings(self, SETTINGS)
         x, c = paired_rows(x, c)
         C = covariance("noise_covariance", self.noise_covariance, c.shape[1])
         return linear_posterior(x, c, C, self.prior_scale / math.sqrt(x.shape[1]), BIAS_SCALE)
@@ -140,27 +134,14 @@ class Linear(Process):
         return with_settings(self, x_distribution="learnt") if objective == "joint" else self
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
-        if self.noise_covariance is None:
+        if self.noise_covariance is None or sizes.task == "classify":
             return self
-        self._check_settings(sizes)
         C = covariance("noise_covariance", self.noise_covariance, len(target_scale))
         return with_settings(self, noise_covariance=(C / target_scale.outer(target_scale)).numpy())
 
     def describe_fit(self, fitted: Fitted) -> LinearFilter | None:
         """The members' mean filter, in the user's units."""
-        if fitted.sizes.task == "classify":
-            return None
-        thetas, scale = fitted.thetas, fitted.target_scale.reshape(-1)
-        gain = (thetas["weight"].mean(0) / fitted.input_scale[:, None] * scale).T
-        offset = fitted.target_mean + scale * thetas["bias"].mean(0) - gain @ fitted.input_mean
-        C = torch.vmap(_square)(thetas["noise"]).mean(0)
-        return LinearFilter(gain, offset, C * scale.outer(scale))
-
-    def _check_settings(self, sizes: Sizes) -> None:
-        check_prior_scale(self.prior_scale)
-        check_choice("x_distribution", self.x_distribution, ("standard", "learnt"))
-        if sizes.task == "classify" and self.noise_covariance is not None:
-            raise ValueError("noise_covariance is for a continuous c; classes have no noise term.")
+        return mean_filter(fitted) if fitted.sizes.task == "regress" else None
 
 
 def _x_moments(theta: Theta) -> tuple[Tensor, Tensor]:

@@ -8,21 +8,23 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.distributions.components import (
+from ppmodels.distributions.gaussian import (
+    COVARIANCES,
     Gaussian,
-    check_covariance,
     free_entries,
     scale_of,
     width,
 )
-from ppmodels.distributions.own_components import OwnComponents
-from ppmodels.distributions.pools import GivenTarget, LinearFilters, Pooled
-from ppmodels.inference.options import check_count
+from ppmodels.distributions.mixture.em import mixture_start
+from ppmodels.distributions.mixture.own_components import OwnComponents
+from ppmodels.distributions.mixture.pools import GivenTarget, LinearFilters, Pooled
 from ppmodels.likelihoods.table import task_of
+from ppmodels.process import rules
 from ppmodels.process.contract import Process, Theta, with_settings
 from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes
-from ppmodels.processes.clustering import mixture_start
+
+SETTINGS = {"components": rules.optional(rules.count), "covariance": rules.one_of(COVARIANCES)}
 
 
 class Mixture(Process):
@@ -56,39 +58,42 @@ class Mixture(Process):
         self.priors = priors
 
     def prior(self, sizes: Sizes) -> Theta:
+        rules.check_settings(self, SETTINGS)
         count, own = self._count(sizes), self._own()
         theta = own.prior(count, sizes.inputs) if own else self._gaussians(count, sizes.inputs)
-        if not sizes.classes:
+        if classes := sizes.classes:
             return theta | {
-                "log_weight": normal("log_weight", 1.0, count),
-                "intercept": normal("intercept", 1.0, count),
-                "slope": normal("slope", spread("slope_spread", 0.5), count, sizes.inputs),
-                "noise": width(normal("log_noise_shared", 1.5) + normal("log_noise", 1.0, count)),
+                "class_logit": normal("class_logit", 2.0, classes),
+                "log_weight": normal("log_weight", spread("weight_spread", 3.0), classes, count),
             }
         return theta | {
-            "class_logit": normal("class_logit", 2.0, sizes.classes),
-            "log_weight": normal("log_weight", spread("weight_spread", 3.0), sizes.classes, count),
+            "log_weight": normal("log_weight", 1.0, count),
+            "intercept": normal("intercept", 1.0, count),
+            "slope": normal("slope", spread("slope_spread", 0.5), count, sizes.inputs),
+            "noise": width(normal("log_noise_shared", 1.5) + normal("log_noise", 1.0, count)),
         }
 
     def cause(self, theta: Theta) -> Distribution:
+        """Q(c), or for a continuous c, Σᵢ Qᵢ Qᵢ(c)."""
         if self._classifies(theta):
             return dist.Categorical(logits=theta["class_logit"])
         which = dist.Categorical(logits=theta["log_weight"])
         return dist.MixtureSameFamily(which, self._filters(theta).target())
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
+        """Σᵢ Q_ci Qᵢ(x) / Z_c, or for a continuous c, Σᵢ Qᵢ Qᵢ(x) Qᵢ(c|x) / Q(c)."""
         if self._classifies(theta):
             return Pooled(theta["log_weight"].log_softmax(-1)[c], self._pool(theta))
         return GivenTarget(theta["log_weight"], self._filters(theta), c)
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
-        x = x.unsqueeze(-2)
+        """Bayes' rule over the classes, or for a continuous c, over the components."""
         if self._classifies(theta):
             each_class = Pooled(theta["log_weight"].log_softmax(-1), self._pool(theta))
-            log_likelihood, _ = each_class.split_log_prob(x)  # the other term cancels
-            return dist.Categorical(logits=theta["class_logit"] + log_likelihood)
-        which = dist.Categorical(logits=theta["log_weight"] + self._pool(theta).log_prob(x))
-        return dist.MixtureSameFamily(which, self._filters(theta).target_given(x))
+            return dist.Categorical(logits=theta["class_logit"] + each_class.log_ratios(x))
+        filters = self._filters(theta)
+        which = dist.Categorical(logits=theta["log_weight"] + filters.log_density_of(x))
+        return dist.MixtureSameFamily(which, filters.targets_at(x))
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         scales = {"weight_spread": "log_weight"} if sizes.classes else {"slope_spread": "slope"}
@@ -106,6 +111,10 @@ class Mixture(Process):
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
         return with_settings(self, components=self._count(sizes))
+
+    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
+        if own := self._own():
+            own.check(x)
 
     @property
     def tasks(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -141,12 +150,4 @@ class Mixture(Process):
         return OwnComponents(self.family, self.priors)
 
     def _count(self, sizes: Sizes) -> int:
-        check_covariance(self.covariance)
-        if self.components is None:
-            return max(8, 2 * (sizes.classes or 0))
-        check_count("components", self.components, 1)
-        return int(self.components)
-
-    def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
-        if own := self._own():
-            own.check(x)
+        return max(8, 2 * (sizes.classes or 0)) if self.components is None else self.components

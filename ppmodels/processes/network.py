@@ -3,18 +3,17 @@
 import math
 import re
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Self
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ppmodels.distributions.simulation import Potentials
-from ppmodels.inference.options import check_choice
+from ppmodels.distributions.gibbs.simulation import Potentials
+from ppmodels.process import rules
 from ppmodels.process.contract import with_settings
 from ppmodels.process.likelihood import Likelihood
-from ppmodels.process.sites import check_prior_scale, draw, normal
+from ppmodels.process.sites import draw, normal
 from ppmodels.process.sizes import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
 
@@ -24,6 +23,12 @@ ACTIVATIONS = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
     "sigmoid": (torch.sigmoid, (0.0, 1.0)),
     "sign": (lambda a: 2 * (a > 0).to(a.dtype) - 1, (-1.0, 1.0)),
+}
+SETTINGS = {
+    "hidden": rules.widths,
+    "activation": rules.one_of(ACTIVATIONS),
+    "prior_scale": rules.scale,
+    "noise": rules.one_of(("varying", "constant")),
 }
 
 
@@ -63,6 +68,7 @@ class Network(Gibbs):
         self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
+        rules.check_settings(self, SETTINGS)
         theta: Theta = {}
         fan_in, layers = sizes.inputs, self._layers(sizes)
         for index, (layer, width) in enumerate(layers.items()):
@@ -135,12 +141,7 @@ class Network(Gibbs):
 
     def _layers(self, sizes: Sizes) -> dict[str, int]:
         """The width of each layer by its name: "0", "1", …, "out"."""
-        check_choice("activation", self.activation, ACTIVATIONS)
-        check_choice("noise", self.noise, ("varying", "constant"))
-        check_prior_scale(self.prior_scale)
         hidden = DEFAULT_HIDDEN[sizes.task] if self.hidden is None else self.hidden
         widths = hidden if isinstance(hidden, Sequence) else (hidden,)
-        if not all(isinstance(width, Integral) and width > 0 for width in widths):
-            raise ValueError(f"hidden must be positive integers, such as (16,), not {hidden!r}.")
         outputs = self.likelihood_for(sizes).outputs(sizes)
         return {str(layer): int(width) for layer, width in enumerate(widths)} | {"out": outputs}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 
 import pyro
 import pyro.distributions as dist
@@ -10,9 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.process import rules
 from ppmodels.process.arguments import count_rows
 from ppmodels.process.contract import Process, Theta, theta_for
+from ppmodels.process.sites import normal
 from ppmodels.process.sizes import Sizes
+
+SETTINGS = {"noise": rules.not_negative, "fit_intercept": rules.flag}
 
 
 class Perceptron(Process):
@@ -38,11 +41,14 @@ class Perceptron(Process):
         self.fit_intercept = fit_intercept
 
     def prior(self, sizes: Sizes) -> Theta:
-        self._check(sizes)
-        normal = dist.Normal(0.0, 1.0)
-        theta = {"weight": pyro.sample("weight", normal.expand([sizes.inputs]).to_event(1))}
+        rules.check_settings(self, SETTINGS)
+        if sizes.classes != 2:
+            raise ValueError(
+                f"A Perceptron separates two classes, not {sizes.classes}. For more, use a Network."
+            )
+        theta = {"weight": normal("weight", 1.0, sizes.inputs)}
         if self.fit_intercept:
-            theta["bias"] = pyro.sample("bias", normal)
+            theta["bias"] = normal("bias", 1.0)
         return theta
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
@@ -75,16 +81,6 @@ class Perceptron(Process):
     @property
     def standardise_inputs(self) -> bool:  # type: ignore[override]
         return self.fit_intercept
-
-    def _check(self, sizes: Sizes) -> None:
-        if not (isinstance(self.noise, Real) and 0 <= float(self.noise) < math.inf):
-            raise ValueError(f"noise must be a finite number, 0 or more, not {self.noise!r}.")
-        if self.fit_intercept not in (True, False):
-            raise ValueError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
-        if sizes.classes != 2:
-            raise ValueError(
-                f"A Perceptron separates two classes, not {sizes.classes}. For more, use a Network."
-            )
 
 
 def is_a_cone(process: Process) -> bool:

@@ -2,22 +2,28 @@
 
 import math
 
-import numpy as np
 import pyro.distributions as dist
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 
-from ppmodels.distributions.simulation import Potentials
-from ppmodels.inference.options import check_choice, check_count
+from ppmodels.distributions.gaussian import COVARIANCES, free_entries, unit_triangles
+from ppmodels.distributions.gibbs.simulation import Potentials
+from ppmodels.distributions.k_means import k_means
+from ppmodels.process import rules
 from ppmodels.process.likelihood import Likelihood
-from ppmodels.process.sites import check_prior_scale, draw, normal
+from ppmodels.process.sites import draw, normal
 from ppmodels.process.sizes import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
 
 BASES = {"gaussian": lambda d: torch.exp(-d / 2), "cauchy": lambda d: 1 / (1 + d / 2)}
-ROWS_CLUSTERED = 10_000
 USUAL_LOG_DEPARTURE = -1.0
+SETTINGS = {
+    "units": rules.count,
+    "covariance": rules.one_of(COVARIANCES),
+    "centres": rules.one_of(("trained", "fixed")),
+    "basis": rules.one_of(BASES),
+    "prior_scale": rules.scale,
+}
 
 
 class RBF(Gibbs):
@@ -53,11 +59,11 @@ class RBF(Gibbs):
         self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
-        self._check_settings()
+        rules.check_settings(self, SETTINGS)
         units, inputs, likelihood = self.units, sizes.inputs, self.likelihood_for(sizes)
         anchor = normal("anchor", 1.0, units, inputs)
         usual = dist.Normal(self._usual_log_width(inputs), 1.0)
-        common = draw("log_common_width", usual, self._width_count(inputs))
+        common = draw("log_common_width", usual, self._departures(inputs)["stretch"])
         own: Theta = {}
         for name, count in self._departures(inputs).items():
             spread = draw(f"scale_{name}", dist.LogNormal(USUAL_LOG_DEPARTURE, 1.0))
@@ -75,7 +81,7 @@ class RBF(Gibbs):
         # Subtract first: expanding the square would cost a narrow unit its digits.
         r = (x.unsqueeze(-2) - theta["centre"]) * torch.exp(-theta["log_width"])
         if "shear" in theta:
-            shear = _unit_triangles(theta["shear"], x.shape[-1])
+            shear = unit_triangles(theta["shear"], x.shape[-1])
             r = torch.einsum("jki,...ji->...jk", shear, r)
         return BASES[self.basis](r.square().sum(-1))
 
@@ -91,26 +97,20 @@ class RBF(Gibbs):
         """The medians of the hidden layer's priors: far from them, a unit may see no data."""
         inputs = sizes.inputs
         spread = x.new_tensor(math.exp(USUAL_LOG_DEPARTURE))
-        common = x.new_full((self._width_count(inputs),), self._usual_log_width(inputs))
+        common = x.new_full((self._departures(inputs)["stretch"],), self._usual_log_width(inputs))
         start = {f"scale_{name}": spread for name in self._departures(inputs)}
         # All noise at first. From less, the units fit single rows and stay on them.
         start |= dict.fromkeys(self.likelihood_for(sizes).scales(sizes), x.new_ones(()))
         return start | {"log_common_width": common}
 
     def fixed_sites(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
-        self._check_settings()
-        return {"anchor": _k_means(x, self.units, seed)}
-
-    def _width_count(self, inputs: int) -> int:
-        return 1 if self.covariance == "spherical" else inputs
+        rules.check_settings(self, SETTINGS)
+        return {"anchor": k_means(x, self.units, seed)}
 
     def _departures(self, inputs: int) -> dict[str, int]:
         """How many numbers of each kind a unit has."""
-        counts = {
-            "shift": inputs if self.centres == "trained" else 0,
-            "stretch": self._width_count(inputs),
-            "shear": math.comb(inputs, 2) if self.covariance == "full" else 0,
-        }
+        stretch, shear = free_entries(self.covariance, inputs)
+        counts = {"shift": inputs * (self.centres == "trained"), "stretch": stretch, "shear": shear}
         return {name: count for name, count in counts.items() if count}
 
     def _usual_log_width(self, inputs: int) -> float:
@@ -123,31 +123,3 @@ class RBF(Gibbs):
     def hidden_sites(self, theta: Theta) -> list[str]:
         shapes = ["log_width", "shear"]
         return ["centre"] * (self.centres == "trained") + [name for name in shapes if name in theta]
-
-    def _check_settings(self) -> None:
-        check_count("units", self.units, 1)
-        check_choice("covariance", self.covariance, ("spherical", "diagonal", "full"))
-        check_choice("centres", self.centres, ("trained", "fixed"))
-        check_choice("basis", self.basis, BASES)
-        check_prior_scale(self.prior_scale)
-
-
-def _unit_triangles(below: Tensor, size: int) -> Tensor:
-    """(units, size, size) matrices with a unit diagonal, from the entries below it, row by row."""
-    place = np.eye(size, dtype=np.int64)
-    place[np.tril_indices(size, -1)] = 2 + np.arange(below.shape[-1])
-    zero = torch.zeros_like(below[:, :1])
-    return torch.cat([zero, zero + 1, below], -1)[:, torch.from_numpy(place)]
-
-
-def _k_means(x: Tensor, count: int, seed: int) -> Tensor:
-    """With too few distinct rows, each is a centre, and the rest are scattered around them."""
-    generator = np.random.default_rng(seed)
-    rows = x.detach().cpu().numpy()[generator.permutation(len(x))[:ROWS_CLUSTERED]]
-    distinct = np.unique(rows.round(6), axis=0)
-    if len(distinct) > count:
-        centres = KMeans(count, n_init=1, max_iter=30, random_state=seed).fit(rows).cluster_centers_
-    else:
-        spare = generator.normal(generator.choice(distinct, count - len(distinct)), 0.5)
-        centres = np.concatenate([distinct, spare])
-    return x.new_tensor(centres)

@@ -11,12 +11,12 @@ from scipy import special
 from torch import Tensor
 
 from ppmodels.frames import as_pandas
+from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.version_space.networks import Networks
 from ppmodels.process.contract import Process, Theta
 from ppmodels.process.sizes import Sizes
 
 Floats = NDArray[np.float64]
-_PAIRS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Committee:
         return self.classes_[self.shares(X).argmax(1)]
 
     def _blocks(self, X: Any) -> Iterator[Tensor]:
-        yield from self._family.inputs(X).split(max(1, min(_PAIRS_AT_ONCE // len(self), 4096)))
+        yield from self._family.inputs(X).split(at_once(4 * len(self) + 1024))
 
     def _labels(self, x: Tensor) -> NDArray[np.intp]:
         raise NotImplementedError

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.parallel.progress import progress_bar
 from ppmodels.version_spaces.decisions_hard import MOST_LABELLINGS, TIE, Floats, Labels, first_best
 
 _MOST_PRODUCTS = 5e10  # a few seconds of matrix products
-_NUMBERS_AT_ONCE = 2**20
 
 
 class Beliefs:
@@ -108,7 +108,7 @@ class Beliefs:
         half = self.queries // 2
         counts = np.arange(min(misses, half) + 1)
         chance = np.zeros((self.classes**half, self.classes ** (self.queries - half)))
-        step = max(1, _NUMBERS_AT_ONCE // (chance.shape[1] * (misses + 1)))
+        step = at_once(chance.shape[1] * (misses + 1))
         step = min(step, max(1, 2**31 // (chance.size * len(counts))))
         with progress_bar("decide", len(self.q), progress) as bar:
             for start in range(0, len(self.q), step):

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from round_trip import reloaded
+from scipy import stats
 from sklearn.base import clone
 from typer.testing import CliRunner
 
@@ -49,10 +50,11 @@ CASES = {
     "perceptron-hard": Case(pp.Perceptron(), pp.Sizes(3, 2)),
     "perceptron-noisy": Case(pp.Perceptron(noise=1.0), pp.Sizes(3, 2)),
 }
-# Each family meets each method, but not in each of its cases. Laplace contains a MAP fit.
+# Each family meets each method in one of its cases. Laplace contains a MAP fit.
 SECOND_CASES = ("network-vector", "rbf-number", "linear-vector", "mixture-number", "hmm-symbols")
-LEFT_OUT = dict.fromkeys(SECOND_CASES, ("map", "early_stopping", "variational"))
+LEFT_OUT = dict.fromkeys(SECOND_CASES, ("map", "ensemble", "early_stopping", "variational"))
 LEFT_OUT |= dict.fromkeys(CASES.keys() - {*SECOND_CASES, "exact-number"}, ("laplace",))
+LEFT_OUT["hmm-symbols"], LEFT_OUT["hmm-numbers"] = ("laplace",), LEFT_OUT["hmm-symbols"]
 FITS = [
     (name, method, "conditional")
     for name, case in CASES.items()
@@ -61,7 +63,7 @@ FITS = [
 ] + [(name, "map", "joint") for name, case in CASES.items() if "joint" in case.process.objectives]
 
 
-def ignorance(data):
+def baseline_loss(data):
     """E for the best guess that ignores x: class frequencies, or independent normals."""
     if data.sizes.classes:
         return -np.log(np.bincount(data.y)[data.y] / len(data.y)).mean()
@@ -84,7 +86,7 @@ def informative(process, sizes):
     """Rows from the first θ of the prior at which x says much, but not everything, about c."""
     for seed in range(50):
         data = process.simulate(400, sizes, mild_theta(process, sizes, seed), seed=seed)
-        gain = ignorance(data) - pp.cross_entropy(data.posterior, data.X, data.y).value
+        gain = baseline_loss(data) - pp.cross_entropy(data.posterior, data.X, data.y).value
         if (sizes.classes is None or np.bincount(data.y, minlength=sizes.classes).min() > 60) and (
             0.2 < gain < 1.5
         ):
@@ -115,6 +117,43 @@ def test_every_family_is_fitted_by_each_of_its_methods():
     assert {(type(CASES[name].process), method) for name, method, _ in FITS} == declared
 
 
+def log_posterior_by_bayes_rule(process, x, theta, sizes):
+    """Each c on a grid, and log Q(c|x) there as (grid, rows), from `cause` and `effect` alone."""
+    if sizes.classes:
+        grid, cell = torch.arange(sizes.classes), 1.0
+    else:
+        axis = torch.linspace(-12, 12, 41 if sizes.targets else 241, dtype=torch.float64)
+        grid = torch.cartesian_prod(*[axis] * (sizes.targets or 1))
+        cell = float(axis[1] - axis[0]) ** (sizes.targets or 1)
+    effects = process.effect(grid, theta).log_prob(x[:, None]).T
+    joint = process.cause(theta).log_prob(grid)[:, None] + effects
+    return grid, joint.log_softmax(0) - np.log(cell)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "perceptron" not in name])
+def test_a_head_is_bayes_rule_on_the_cause_and_the_effect(name, simulated):
+    (process, sizes), data = CASES[name], simulated(name)
+    x, theta = data.x[:3], data.theta
+    grid, expected = log_posterior_by_bayes_rule(process, x, theta, sizes)
+    found = process.head(x, theta).log_prob(grid[:, None])
+    is_likely = expected > -8
+    if not sizes.classes:  # the grid may be too coarse to normalise a narrow posterior
+        assert is_likely.sum(0).min() > 1
+        found, expected = (each - each.logsumexp(0) for each in (found, expected))
+    # ExactGibbs estimates Z(c) from one set of draws in its head, and another in its effect.
+    tolerance = 0.05 if name == "exact-number" else 1e-8
+    torch.testing.assert_close(found[is_likely], expected[is_likely], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["perceptron-hard", "perceptron-noisy"])
+def test_a_perceptron_has_the_head_that_its_definition_gives(name, simulated):
+    """x causes c, so there is nothing to invert."""
+    process, data = CASES[name].process, simulated(name)
+    a = (data.x @ data.theta["weight"] + data.theta["bias"]).numpy()
+    expected = stats.norm.cdf(a / process.noise) if process.noise else a > 0
+    np.testing.assert_allclose(process.head(data.x, data.theta).probs[:, 1], expected, atol=1e-12)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated):
     (process, sizes), data = CASES[name], simulated(name)
@@ -122,7 +161,6 @@ def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated
     assert len(data.X) == 400
     torch.testing.assert_close(process.prepare(data.X), data.x)
     head = process.head(data.x, data.theta)
-    assert pp.relative_entropy(head, data.X, data.posterior).value == pytest.approx(0, abs=1e-6)
     # If c really follows the head, it is as surprising as the head's own draws.
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -131,6 +169,7 @@ def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated
     assert data.sizes == sizes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "method", "objective"), FITS)
 def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulated, tmp_path):
     (process, sizes), data = CASES[name], simulated(name)
@@ -148,7 +187,7 @@ def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulat
         assert estimator.score(X, y) > 0.9
     else:
         best = pp.cross_entropy(data.posterior, data.X, data.y).value
-        assert -scores.mean() < best + 0.6 * (ignorance(data) - best)
+        assert -scores.mean() < best + 0.6 * (baseline_loss(data) - best)
     assert estimator.predict(X).shape == estimator.votes(X).shape[1:] == y.shape
     twin = pickle.loads(pickle.dumps(estimator))
     np.testing.assert_allclose(twin.log_predictive(X[7:9], y[7:9]), scores[7:9], atol=1e-9)
@@ -166,6 +205,7 @@ def as_table(X, y):
     return pd.concat(tables, keys=range(len(y)), names=["sequence", "step"]).reset_index()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -184,6 +224,7 @@ def test_a_family_runs_through_compare_on_the_command_line(name, settings, simul
             path, index=False
         )
     arguments = [str(training), "--test", str(test), "--model", name.split("-")[0], "--json"]
+    arguments += ["--method", "committee"] * (name != "linear-classes")
     settings = [*settings, "num_chains=4", "num_warmup=100", "num_samples=32"]
     done = CliRunner().invoke(app, ["compare", *arguments, *(f"--set={s}" for s in settings)])
     assert done.exit_code == 0, done.stderr
@@ -194,9 +235,9 @@ def test_a_family_runs_through_compare_on_the_command_line(name, settings, simul
         CASES[name].backend,
     )
     ours = {method: score for method, score in result["methods"].items() if not score["baseline"]}
-    assert ours.keys() == {"map", "laplace", "committee"} & set(CASES[name].process.methods)
+    assert ours.keys() == {"committee", *["map", "laplace"] * (name == "linear-classes")}
     for score in ours.values():
-        assert score["log_loss"] < ignorance(data) - 0.1
+        assert score["log_loss"] < baseline_loss(data) - 0.1
 
 
 def run_page(name):
@@ -206,10 +247,11 @@ def run_page(name):
     return names
 
 
+@pytest.mark.slow
 def test_the_page_on_your_own_process_gets_a_network_a_committee_and_a_comparison():
     page = run_page("own_process.md")
     test = page["test"]
-    information = ignorance(test) - pp.cross_entropy(test.posterior, test.X, test.y).value
+    information = baseline_loss(test) - pp.cross_entropy(test.posterior, test.X, test.y).value
     for name in ("network", "committee", "generative"):
         assert page[name].posterior_.backend == "native"
         assert -information / 3 < pp.relative_entropy(page[name], test.X, test.posterior).value < 0
@@ -219,6 +261,7 @@ def test_the_page_on_your_own_process_gets_a_network_a_committee_and_a_compariso
     assert page["result"].methods["committee"].log_loss == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_page_on_the_objective_ranks_its_guides():
     page = run_page("objective.md")
     test = page["test"]

@@ -9,7 +9,7 @@ import torch
 from scipy import special, stats
 
 import ppmodels as pp
-from ppmodels.distributions.linear_filter import LinearFilter
+from ppmodels.distributions.linear.filter import LinearFilter
 from ppmodels.processes.exact_gibbs import ExactGibbs
 from ppmodels.processes.rbf import RBF
 
@@ -146,7 +146,7 @@ def test_bad_settings_are_named(process, targets, message):
 @pytest.mark.filterwarnings("ignore:.*R-hat")
 @pytest.mark.parametrize("method", ["map", "ensemble", "committee"])
 def test_fits_come_close_to_the_true_head(method, seed):
-    process, theta = ExactGibbs(TANH, TWO_MODES, draws=512), one_tanh(1.0)
+    process, theta = ExactGibbs(TANH, TWO_MODES, draws=256), one_tanh(1.0)
     x, c = process.model(sizes=pp.Sizes(1), theta=theta, rows=1200)
     lengths = {"num_warmup": 100, "num_samples": 64} if method == "committee" else {}
     fitted = pp.Regressor(

@@ -9,8 +9,9 @@ from hmmlearn import hmm as hmmlearn
 from scipy import stats
 
 import ppmodels as pp
-from ppmodels.distributions import hidden_paths, sequence_batches
-from ppmodels.distributions.hidden_chain import HiddenChain
+from ppmodels.distributions.hmm import batches
+from ppmodels.distributions.hmm import paths as hidden_paths
+from ppmodels.distributions.hmm.chain import HiddenChain
 from ppmodels.inference.compiler.native import NativeDensity
 from ppmodels.inference.compiler.trace import active_tracer
 from ppmodels.inference.density.backends import _trace
@@ -188,7 +189,7 @@ def test_pairwise_products_of_long_sequences_agree_with_the_loop(symbols, topolo
     effect = process.effect(CLASSES, simulated.theta)
     looped = effect.log_prob(x[:, None])
     monkeypatch.setattr(hidden_paths, "_LONG", 7)
-    monkeypatch.setattr(hidden_paths, "_TERMS_AT_ONCE", 500)
+    monkeypatch.setattr(hidden_paths, "_TERMS_IN_CACHE", 500)
     monkeypatch.delattr(hidden_paths, "scan")
     torch.testing.assert_close(effect.log_prob(x[:, None]), looped)
 
@@ -283,7 +284,7 @@ def test_grouping_by_length_changes_no_row(kind, seed, monkeypatch):
     sequences = [sequences[k] for k in (0, 3, 1, 0, 2, 0, 1)]
     alone = torch.cat([process.head(packed(process, [each]), theta).logits for each in sequences])
     shapes, given = [], HiddenChain.given
-    monkeypatch.setattr(sequence_batches, "_LEAST_STEPS_SAVED", 2)
+    monkeypatch.setattr(batches, "_LEAST_STEPS_SAVED", 2)
     monkeypatch.setattr(
         HiddenChain, "given", lambda self, x: shapes.append(x.shape[::2]) or given(self, x)
     )
@@ -295,7 +296,7 @@ def test_grouping_by_length_changes_no_row(kind, seed, monkeypatch):
 def test_many_sequences_are_compiled_as_a_loop_over_batches(kind, seed, monkeypatch):
     process, sizes = pp.HMM(), pp.Sizes(1, 2, steps=40, symbols=3 if kind == "symbols" else None)
     data = process.simulate(50, sizes, seed=seed)
-    monkeypatch.setattr(sequence_batches, "_KEPT_AT_ONCE", 2000)
+    monkeypatch.setattr(batches, "_KEPT_AT_ONCE", 2000)
     density = pp.log_density(  # which is verified against eager Pyro on all the rows at once
         process.conditional, data.x, data.c, model_kwargs={"sizes": sizes}, backend="native"
     )

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import ppmodels as pp
-from ppmodels.distributions.hidden_paths import best_path
+from ppmodels.distributions.hmm.paths import best_path
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 

@@ -11,7 +11,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import ppmodels as pp
-from ppmodels.distributions.linear_filter import LinearFilter
+from ppmodels.distributions.linear.filter import LinearFilter
 from ppmodels.processes.linear import BIAS_SCALE, Linear
 
 pytestmark = pytest.mark.filterwarnings("error::ppmodels.inference.errors.FallbackWarning")
@@ -161,7 +161,8 @@ def test_samplers_reproduce_the_closed_form(method, noise, seed):
         c,
         method=method,
         num_chains=chains,
-        num_samples=500,
+        num_warmup=300,
+        num_samples=300,
         seed=seed,
         progress=False,
     )

@@ -10,8 +10,7 @@ from scipy import stats
 from torch.distributions import MultivariateNormal
 
 import ppmodels as pp
-from ppmodels.distributions.components import scale_of
-from ppmodels.processes.clustering import fit_gaussians
+from ppmodels.distributions.gaussian import fit_gaussians, scale_of
 
 COVARIANCES = ["spherical", "diagonal", "full"]
 POISSON = {"family": dist.Poisson, "priors": {"rate": dist.Gamma(2.0, 0.5)}}

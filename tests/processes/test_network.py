@@ -11,7 +11,7 @@ from pyro.infer import Trace_ELBO
 from scipy import special, stats
 
 from ppmodels import Classifier, Regressor
-from ppmodels.distributions import simulation
+from ppmodels.distributions.gibbs import simulation
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.network import Network

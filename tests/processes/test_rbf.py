@@ -11,8 +11,8 @@ from sklearn.datasets import make_circles
 from sklearn.linear_model import LinearRegression
 
 import ppmodels as pp
-from ppmodels.distributions.linear_filter import LinearFilter
-from ppmodels.processes.least_squares import fit_hidden_layer, fit_output_layer, webb_lowe
+from ppmodels.distributions.linear.filter import LinearFilter
+from ppmodels.inversion.least_squares import fit_hidden_layer, fit_output_layer, webb_lowe
 from ppmodels.processes.rbf import RBF
 
 pytestmark = [

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppmodels.distributions.hidden_chain import HiddenChain
-from ppmodels.distributions.hidden_paths import Chain, best_path, state_posteriors
-from ppmodels.distributions.hmm_probabilities import to_probabilities
+from ppmodels.distributions.hmm.chain import HiddenChain
+from ppmodels.distributions.hmm.paths import Chain, best_path, state_posteriors
+from ppmodels.distributions.hmm.probabilities import to_probabilities
 from ppmodels.frames import as_pandas
-from ppmodels.process.contract import Theta
 from ppmodels.process.fitted import Fitted
+from ppmodels.process.sizes import Theta
 
 
 class FittedHMM:

@@ -12,7 +12,7 @@ from scipy import stats
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppmodels.distributions.quadrature import quadrature
+from ppmodels.distributions.gibbs.quadrature import quadrature
 from ppmodels.inference.errors import ConvergenceWarning, warn
 from ppmodels.inference.model.promotion import Promotion
 

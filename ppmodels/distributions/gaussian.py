@@ -1,4 +1,4 @@
-"""What mixtures and hidden Markov models share: Gaussian components, and sums over components.
+"""The Gaussian components of mixtures and hidden Markov models, and their fit to weighted rows.
 
 A Gaussian has a `mean`, (..., inputs), and a `scale`: standard deviations of the same shape, or
 the lower Cholesky factor of its covariance, (..., inputs, inputs).
@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ppmodels.inference.compiler.trace import held_fixed
-from ppmodels.inference.options import check_choice
-
 COVARIANCES = ("spherical", "diagonal", "full")
 LEAST_SCALE = 1e-3  # or a component could gain without limit by closing in on repeated rows
+VAGUE_VARIANCE = 0.1  # with the weight of one row, so that no component starts collapsed
 
 
 class Gaussian(dist.TorchDistribution):
@@ -54,10 +52,6 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.einsum("...ij,...j->...i", matrix, vector)
 
 
-def check_covariance(covariance: str) -> None:
-    check_choice("covariance", covariance, COVARIANCES)
-
-
 def free_entries(covariance: str, inputs: int) -> tuple[int, int]:
     """How many widths one Gaussian has, and how many shears."""
     shears = inputs * (inputs - 1) // 2 if covariance == "full" else 0
@@ -68,7 +62,7 @@ def scale_of(log_width: Tensor, shear: Tensor | None, inputs: int, covariance: s
     """A Gaussian's scale, from its free entries."""
     widths = width(log_width).expand(*log_width.shape[:-1], inputs)
     if shear is not None:
-        return _sheared(widths, shear)
+        return widths[..., None] * unit_triangles(shear, inputs)
     return widths.diag_embed() if covariance == "full" else widths
 
 
@@ -76,25 +70,28 @@ def width(log_width: Tensor) -> Tensor:
     return LEAST_SCALE + log_width.exp()
 
 
-def _sheared(widths: Tensor, shear: Tensor) -> Tensor:
-    """diag(widths) (I + N), where `shear` lists the entries of N below its diagonal."""
-    inputs = widths.shape[-1]
-    order = torch.arange(inputs, device=widths.device)
+def unit_triangles(shear: Tensor, size: int) -> Tensor:
+    """I + N, where `shear` lists the entries of N below its diagonal, row by row."""
+    order = torch.arange(size, device=shear.device)
     row, column = order[:, None], order
     place = torch.where(column < row, row * (row - 1) // 2 + column, 0)
-    return widths[..., None] * torch.where(column < row, shear[..., place], (column == row) * 1.0)
+    return torch.where(column < row, shear[..., place], (column == row) * 1.0)
 
 
-def near_largest(log_weights: Tensor, dim: int | tuple[int, ...] = -1) -> Tensor:
-    """A shift that keeps exponentials in range. Rounded, it has no gradient to compute."""
-    return held_fixed(log_weights.amax(dim, keepdim=True).floor())
-
-
-def relative_weights(log_weights: Tensor, dim: int | tuple[int, ...] = -1) -> tuple[Tensor, Tensor]:
-    """Weights scaled to about 1, and the log of the factor. None can make a sum underflow.
-
-    The floor is 70 nats below the largest in float32, and 567 in float64.
-    """
-    top = near_largest(log_weights, dim)
-    floor = 0.8 * math.log(torch.finfo(log_weights.dtype).tiny)
-    return (log_weights - top).clamp(min=floor).exp(), top.squeeze(dim)
+def fit_gaussians(
+    x: Tensor, shares: Tensor, covariance: str
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The M step: means, log widths and shears from `shares` of shape (rows, components)."""
+    counts = shares.sum(0)[:, None]
+    mean = (shares.T @ x + 1e-3 * x.mean(0)) / (counts + 1e-3)
+    centred = (x - mean[:, None]) * shares.T[..., None].sqrt()
+    if not free_entries(covariance, x.shape[1])[1]:
+        variance = (centred.square().sum(1) + VAGUE_VARIANCE) / (counts + 1)
+        if covariance == "spherical":
+            variance = variance.mean(-1, keepdim=True)
+        return mean, variance.log() / 2, None
+    scatter = centred.mT @ centred + VAGUE_VARIANCE * torch.eye(x.shape[1], dtype=x.dtype)
+    factor = torch.linalg.cholesky(scatter / (counts[..., None] + 1))
+    widths = factor.diagonal(0, -2, -1)
+    rows, columns = torch.tril_indices(x.shape[1], x.shape[1], offset=-1)
+    return mean, widths.log(), (factor / widths[..., None])[:, rows, columns]

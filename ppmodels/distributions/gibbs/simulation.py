@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ppmodels.inference.errors import ConvergenceWarning, warn
+from ppmodels.inference.model.chunks import at_once
 
 BASE_DRAWS = 20_000
 LEAST_ACCEPTANCE = 1 / 5000  # below this, MCMC is the cheaper way
-PROPOSALS_AT_ONCE = 16_384
+PROPOSALS_IN_A_ROUND = 16_384
 PILOT_TILTS = 32
 PILOT_CHAINS = 16
 PILOT_STEPS = (256, 512, 1024, 2048, 4096, 8192)
@@ -57,7 +58,7 @@ def can_reject(potentials: Potentials, tilts: Tensor) -> bool:
     at_base = potentials.at_base_draws()
     return all(
         (at_base @ part.T - potentials.ceiling(part)).exp().mean(0).min() >= LEAST_ACCEPTANCE
-        for part in tilts.split(256)
+        for part in tilts.split(at_once(len(at_base)))
     )
 
 
@@ -67,7 +68,7 @@ def by_rejection(potentials: Potentials, tilts: Tensor) -> Tensor:
     ceiling = potentials.ceiling(tilts)
     waiting = torch.arange(len(tilts), device=tilts.device)
     while len(waiting):
-        proposals = potentials.draw_base(max(PROPOSALS_AT_ONCE // len(waiting), 1), len(waiting))
+        proposals = potentials.draw_base(max(PROPOSALS_IN_A_ROUND // len(waiting), 1), len(waiting))
         log_chance = potentials.exponent(proposals, tilts[waiting]) - ceiling[waiting]
         accepted = torch.rand_like(log_chance).log() < log_chance
         done, first = accepted.max(0)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ppmodels.distributions.simulation import Potentials, by_mcmc, by_rejection, can_reject
+from ppmodels.distributions.gibbs.simulation import Potentials, by_mcmc, by_rejection, can_reject
 from ppmodels.inference.errors import ConvergenceWarning, warn
+from ppmodels.inference.model.chunks import at_once
 
 LEAST_EFFECTIVE_DRAWS = 200  # a standard error of about 7% in Z
-ROWS_AT_ONCE = 256  # each row is set against every base draw
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,10 @@ class TiltedNormal(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         at_base = self.potentials.at_base_draws()
         log_z = torch.cat(
-            [log_tilts(at_base @ part.T).logsumexp(0) for part in self.tilts.split(ROWS_AT_ONCE)]
+            [
+                log_tilts(at_base @ part.T).logsumexp(0)
+                for part in self.tilts.split(at_once(len(at_base)))
+            ]
         )
         log_base = -(value.square() + math.log(2 * math.pi)).sum(-1) / 2
         exponent = (self.tilts[self.which] * self.potentials.function(value)).sum(-1)
@@ -120,6 +123,8 @@ class NormalMixture(dist.TorchDistribution):
         components = dist.Normal(self.means, self.scales)
         parts = [
             (self.log_weights + components.log_prob(part).sum(-1)).logsumexp(-1)
-            for part in value.reshape(-1, 1, self.means.shape[-1]).split(ROWS_AT_ONCE)
+            for part in value.reshape(-1, 1, self.means.shape[-1]).split(
+                at_once(self.means.numel())
+            )
         ]
         return torch.cat(parts).reshape(value.shape[: value.ndim - self.event_dim])

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ppmodels.inference.model.isolation import isolated
-from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Theta
 
 _TAKEN = ("class_logit", "log_weight", "weight_spread", "rows", "x", "c")
 

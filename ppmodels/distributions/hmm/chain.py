@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ppmodels.distributions.components import Gaussian
-from ppmodels.distributions.hidden_paths import Chain, as_markov_chain, log_total, row_of
-from ppmodels.process.contract import Theta
+from ppmodels.distributions.gaussian import Gaussian
+from ppmodels.distributions.hmm.paths import Chain, as_markov_chain, log_total, row_of
+from ppmodels.process.sizes import Theta
 
 
 class HiddenChain(dist.TorchDistribution):

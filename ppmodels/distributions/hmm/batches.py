@@ -14,7 +14,6 @@ from ppmodels.inference.compiler.trace import active_tracer, is_readable
 # A further group of lengths is compiled too, so it must save this many steps, and this share.
 _MOST_GROUPS, _LEAST_STEPS_SAVED, _LEAST_SHARE_SAVED = 4, 400, 0.08
 _KEPT_AT_ONCE = 2**21  # numbers that a gradient keeps for one batch: 64 MB for eight chains
-_VALUES_SAMPLED, _FEWEST_SAMPLED = 2**19, 64
 
 ForEachRow = Callable[[Tensor], Tensor]
 
@@ -60,8 +59,10 @@ def _in_turn(function: ForEachRow, x: Tensor, most_steps: int) -> Tensor:
     return results.flatten(0, 1)[: len(x)]
 
 
-def sample_of_rows(x: Tensor, seed: int) -> Tensor:
-    """The indices of enough sequences for a starting point: all, unless x is large."""
-    count = max(_VALUES_SAMPLED // x[0].numel(), _FEWEST_SAMPLED)
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
-    return order[:count].sort().values
+def check_lengths(x: Tensor, steps: int) -> None:
+    if x.shape[1] > steps:
+        lengths = x[..., -1].sum(1)
+        raise ValueError(
+            f"Sequence {int(lengths.argmax())} has {int(lengths.max())} steps, but the "
+            f"position-dependent emissions were trained on at most {steps}."
+        )

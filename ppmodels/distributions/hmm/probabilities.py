@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppmodels.distributions.hidden_chain import HiddenChain
-from ppmodels.distributions.hidden_paths import FORBIDDEN, as_markov_chain
+from ppmodels.distributions.hmm.chain import HiddenChain
+from ppmodels.distributions.hmm.paths import FORBIDDEN, as_markov_chain
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Theta
+from ppmodels.process.sizes import Theta
 
 
 def to_probabilities(chains: HiddenChain, steps: int | None) -> Theta:

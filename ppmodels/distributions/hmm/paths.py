@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppmodels.distributions.components import near_largest, relative_weights
+from ppmodels.distributions.log_weights import near_largest, relative_weights
 from ppmodels.inference.compiler.scan import scan
 from ppmodels.inference.compiler.trace import active_tracer
 
 FORBIDDEN = -1e30  # −∞ would give NaN gradients
 _LONG = 128  # steps, past which a Python loop is slower than pairwise products
-_TERMS_AT_ONCE = 2**19
+_TERMS_IN_CACHE = 2**19
 _SUMMED_IN_TURN = 256
 
 Step = tuple[Tensor, ...]
@@ -145,7 +145,7 @@ def _pairwise_total(chain: Chain) -> Tensor:
     stay = torch.where(states[:, None] == states, 0.0, FORBIDDEN)
     weights = _carry(chain.initial + chain.emission(*(x[0] for x in chain.steps)), chain)
     total = stay[0, 0]
-    length = max(_TERMS_AT_ONCE // (weights.numel() * len(states)), 1)
+    length = max(_TERMS_IN_CACHE // (weights.numel() * len(states)), 1)
     blocks = (x[1:].split(length) for x in (chain.mask, *chain.steps))
     for is_real, *inputs in zip(*blocks, strict=True):
         steps = chain.transition + chain.emission(*inputs)[..., None, :]

@@ -6,8 +6,10 @@ tails in few steps. The trapezium rule in t then converges exponentially for a s
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to
 
@@ -21,7 +23,7 @@ REACH = 1.75  # times the furthest pilot draw: 7 standard deviations of a normal
 
 
 @dataclass(frozen=True)
-class Grid:
+class Nodes:
     prior: Distribution
     count: int
     to_support: Transform
@@ -53,7 +55,7 @@ class Grid:
 
 
 @lru_cache(maxsize=16)
-def quadrature(prior: Distribution, count: int | None) -> tuple[Grid, Tensor, Tensor]:
+def quadrature(prior: Distribution, count: int | None) -> tuple[Nodes, Tensor, Tensor]:
     """The coarsest grid on which the prior integrates to 1, its nodes, and their log masses."""
     with isolated(seed=0), torch.no_grad(), Promotion(torch.float64, torch.device("cpu")):
         to_support = _bijection(prior)
@@ -63,7 +65,9 @@ def quadrature(prior: Distribution, count: int | None) -> tuple[Grid, Tensor, Te
         spread = upper - lower
         first, last = ((REACH * (end - median) / spread).asinh() for end in (least, most))
         for size in (count,) if count else NODE_COUNTS[u.shape[1]]:
-            grid = Grid(prior, size, to_support, median, spread, first, (last - first) / (size - 1))
+            grid = Nodes(
+                prior, size, to_support, median, spread, first, (last - first) / (size - 1)
+            )
             nodes, log_mass = grid.at(grid.indices())
             total = float(log_mass.exp().sum())
             if abs(total - 1) < MASS_TOLERANCE:
@@ -72,6 +76,20 @@ def quadrature(prior: Distribution, count: int | None) -> tuple[Grid, Tensor, Te
         f"The prior for c integrates to {total:.4f}, not 1, on {size} nodes an axis. Give more "
         "nodes, or a prior without jumps or narrow peaks inside its support."
     )
+
+
+def check_prior(prior: Any, targets: int | None) -> None:
+    if targets not in (None, 2):
+        raise ValueError(f"c must be a number or a pair, but it has length {targets}.")
+    shape = (2,) if targets else ()
+    if prior is not None and not (
+        isinstance(prior, TorchDistributionMixin)
+        and (prior.batch_shape, prior.event_shape) == ((), shape)
+    ):
+        raise ValueError(
+            f"cause_prior must be a Pyro distribution with no batch shape and event shape "
+            f"{shape}, not {prior!r}."
+        )
 
 
 def check_covered(prior: Distribution, count: int | None, c: Tensor) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppmodels.distributions.components import Gaussian, relative_weights
+from ppmodels.distributions.gaussian import Gaussian
+from ppmodels.distributions.log_weights import relative_weights
 from ppmodels.inference.model.log_prob import bounded_log_prob
 
 
@@ -22,10 +23,14 @@ class Pooled(dist.TorchDistribution):
         super().__init__(log_weights.shape[:-1], components.event_shape, validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        relative, shift = self.split_log_prob(value)
+        relative, shift = self._split_log_prob(value)
         return relative + shift
 
-    def split_log_prob(self, value: Tensor) -> tuple[Tensor, Tensor]:
+    def log_ratios(self, x: Tensor) -> Tensor:
+        """(rows, mixtures): each mixture's log density at each row, less a term that all share."""
+        return self._split_log_prob(x.unsqueeze(-2))[0]
+
+    def _split_log_prob(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """`log_prob` in two terms. All mixtures share the second, which is huge for an outlier."""
         each = bounded_log_prob(self.components, value.unsqueeze(-2))
         # With the exact maximum, a lone narrow component's huge gradient cancels exactly too.
@@ -43,6 +48,14 @@ class LinearFilters:
 
     def __init__(self, inputs: Gaussian, intercept: Tensor, slope: Tensor, noise: Tensor) -> None:
         self.inputs, self.intercept, self.slope, self.noise = inputs, intercept, slope, noise
+
+    def log_density_of(self, x: Tensor) -> Tensor:
+        """log Qᵢ(x) at each row, with the components on a last axis."""
+        return self.inputs.log_prob(x.unsqueeze(-2))
+
+    def targets_at(self, x: Tensor) -> dist.Normal:
+        """Qᵢ(c|x) likewise."""
+        return self.target_given(x.unsqueeze(-2))
 
     def target_given(self, x: Tensor) -> dist.Normal:
         """Qᵢ(c|x), for an x of shape (..., 1 or components, inputs)."""
@@ -71,8 +84,7 @@ class GivenTarget(dist.TorchDistribution):
         super().__init__(c.shape, filters.inputs.event_shape, validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        x = value.unsqueeze(-2)
-        joint = self.filters.inputs.log_prob(x) + self.filters.target_given(x).log_prob(self.c)
+        joint = self.filters.log_density_of(value) + self.filters.targets_at(value).log_prob(self.c)
         return (self.log_weights + joint).logsumexp(-1) - self.log_shares.logsumexp(-1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

@@ -1,0 +1,1 @@
+"""The distributions of the Gibbs families, and how to draw from them."""

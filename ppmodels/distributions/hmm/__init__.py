@@ -1,0 +1,1 @@
+"""The distribution of a hidden Markov model, and its recursions."""

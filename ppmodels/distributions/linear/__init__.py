@@ -1,0 +1,1 @@
+"""The linear-Gaussian model in closed form."""

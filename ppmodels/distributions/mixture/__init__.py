@@ -1,0 +1,1 @@
+"""The distributions of a mixture, and its generative fit by EM."""
