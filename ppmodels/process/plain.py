@@ -3,6 +3,7 @@
 The methods take rows in batches, so the model must treat each row on its own. `for_data` checks it.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -32,8 +33,9 @@ ProcessOrModel = Process | Callable[..., Any]
 
 _CLASS_HEADS = (distributions.Categorical, distributions.Bernoulli)
 _ROW_BY_ROW = (
-    "The model must treat each row on its own, since it is given other rows to predict. Take "
-    "no constants from x or y, such as a mean or the number of groups: compute them beforehand."
+    "The model is given other rows to predict, so it must take any number, and treat each on its "
+    "own. Size its plate by len(x), and compute constants such as a mean or the number of groups "
+    "outside it."
 )
 
 
@@ -133,7 +135,7 @@ class PlainModel(Process):
             dtype = torch.int64 if self.task == "classify" else x.dtype
             y = x.new_ones((len(x), *self._target_shape), dtype=dtype)
         with _Split() as split:
-            self.program(x, y)
+            _call(self.program, x, y)
         if len(split.observed) != 1:
             names = [site["name"] for site in split.observed]
             raise ValueError(
@@ -163,7 +165,7 @@ class PlainModel(Process):
         if not (batch and fn.event_shape == wanted[len(batch) :] and _fits(fn.batch_shape, batch)):
             raise ValueError(
                 f"The site {site['name']!r} must have y's shape, {tuple(wanted)}, but it has "
-                f"{tuple(fn.shape())}. Is a .squeeze(-1) missing?"
+                f"{tuple(fn.shape())}. Check its plate, and whether a .squeeze(-1) is missing."
             )
         fn = fn.expand(batch).to_event(len(batch) - 1)
         if self.task == "classify" and isinstance(fn, distributions.Bernoulli):
@@ -199,11 +201,12 @@ class PlainModel(Process):
         """On some of the rows, and without their y, the model must say what it does on all."""
         try:
             with poutine.block():
-                shapes = {name: value.shape for name, value in self._run(x[rows]).theta.items()}
+                alone = self._run(x[rows])
+            self._head(alone.observed, len(x[rows]))
         except (RuntimeError, ValueError, IndexError) as error:
             raise ValueError(f"The model fails on some rows ({error}). {_ROW_BY_ROW}") from error
         for name, value in whole.theta.items():
-            if shapes.get(name) != value.shape:
+            if name not in alone.theta or alone.theta[name].shape != value.shape:
                 raise ValueError(
                     f"The latent site {name!r} changes shape with the rows. A latent for each row "
                     f"cannot predict new rows: sum it out, or use pp.sample. {_ROW_BY_ROW}"
@@ -280,6 +283,15 @@ class _Hold(Messenger):
     def _pyro_sample(self, msg: Site) -> None:
         if msg["value"] is None and not site_is_subsample(msg):
             msg["value"] = self.theta[msg["name"]]
+
+
+def _call(program: Callable[..., Any], x: Tensor, y: Tensor) -> None:
+    """y goes by name if it has that name, since other arguments may stand before it."""
+    named = inspect.signature(getattr(program, "forward", program)).parameters.get("y")
+    if named and named.kind is not named.POSITIONAL_ONLY:
+        program(x, y=y)
+    else:
+        program(x, y)
 
 
 def _any_rows(sizes: Sizes) -> Tensor:

@@ -122,7 +122,7 @@ def log_posterior_by_bayes_rule(process, x, theta, sizes):
     if sizes.classes:
         grid, cell = torch.arange(sizes.classes), 1.0
     else:
-        axis = torch.linspace(-12, 12, 41 if sizes.targets else 241, dtype=torch.float64)
+        axis = torch.linspace(-6, 6, 25 if sizes.targets else 241, dtype=torch.float64)
         grid = torch.cartesian_prod(*[axis] * (sizes.targets or 1))
         cell = float(axis[1] - axis[0]) ** (sizes.targets or 1)
     effects = process.effect(grid, theta).log_prob(x[:, None]).T
@@ -130,6 +130,7 @@ def log_posterior_by_bayes_rule(process, x, theta, sizes):
     return grid, joint.log_softmax(0) - np.log(cell)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in CASES if "perceptron" not in name])
 def test_a_head_is_bayes_rule_on_the_cause_and_the_effect(name, simulated):
     (process, sizes), data = CASES[name], simulated(name)
@@ -154,6 +155,7 @@ def test_a_perceptron_has_the_head_that_its_definition_gives(name, simulated):
     np.testing.assert_allclose(process.head(data.x, data.theta).probs[:, 1], expected, atol=1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated):
     (process, sizes), data = CASES[name], simulated(name)

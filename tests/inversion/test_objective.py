@@ -159,6 +159,7 @@ def test_a_guide_that_can_represent_the_posterior_drives_g_to_zero(data, seed):
         assert 0 < -2 * rows * G.value < stats.chi2(3).isf(1e-5)
 
 
+@pytest.mark.long
 def test_a_simpler_guide_reaches_its_own_best_and_another_family_does_better(data, seed):
     def loss(line):
         logit = line[0] + line[1] * data.X[:, 0]

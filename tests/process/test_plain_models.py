@@ -179,12 +179,12 @@ def test_a_student_t_head_ignores_an_outlier_and_predicts_even_without_a_mean():
     np.testing.assert_allclose(fit.predict(NEW), 50, atol=0.05)
 
 
-def faulty(x, y, fault):
+def faulty(x, fault, y=None):
     slope = pyro.sample("slope", dist.Normal(0.0, y.std() if fault == "prior" else 1.0))
     mean = slope * (x[:, 0] - x[:, 0].mean() if fault == "centred" else x[:, 0])
     if fault == "parameter":
         mean = mean + pyro.param("level", torch.zeros(()))
-    with pyro.plate("data", len(x)):
+    with pyro.plate("data", 40 if fault == "plate" else len(x)):
         if fault == "latent":
             mean = pyro.sample("own", dist.Normal(mean, 1.0))
         if fault == "twice":
@@ -205,6 +205,7 @@ def faulty(x, y, fault):
         "factor": "'extra' depends on other rows",
         "parameter": "'level' has no prior",
         "column": "squeeze",
+        "plate": r"Size its plate by len\(x\)",
         "log": "must observe y itself",
     }.items(),
 )

@@ -101,6 +101,7 @@ def test_the_head_is_calibrated_on_simulated_pairs():
     assert (terms.mean(0).abs() < 4.5 * terms.std(0) / math.sqrt(2000)).all()
 
 
+@pytest.mark.long
 def test_the_cost_of_dropping_z_for_linear_potentials(seed):
     """The exact head is N(C s x, C), with C = 1 / (1 + s²). Without Z it is N(s x, 1)."""
     s, C = 0.5, 0.8
@@ -145,6 +146,7 @@ def test_bad_settings_are_named(process, targets, message):
 
 @pytest.mark.filterwarnings("ignore:.*R-hat")
 @pytest.mark.parametrize("method", ["map", "ensemble", "committee"])
+@pytest.mark.long
 def test_fits_come_close_to_the_true_head(method, seed):
     process, theta = ExactGibbs(TANH, TWO_MODES, draws=256), one_tanh(1.0)
     x, c = process.model(sizes=pp.Sizes(1), theta=theta, rows=1200)

@@ -182,6 +182,7 @@ def test_simulated_numbers_have_the_moments_of_the_chain(kind, position_dependen
 
 @pytest.mark.parametrize("topology", ["full", "left_to_right"])
 @pytest.mark.parametrize("symbols", [None, 3])
+@pytest.mark.long
 def test_pairwise_products_of_long_sequences_agree_with_the_loop(symbols, topology, monkeypatch):
     process = pp.HMM(topology=topology, position_dependent=True, normalised=False)
     simulated = process.simulate(4, pp.Sizes(1, 2, steps=30, symbols=symbols))
@@ -229,6 +230,7 @@ def test_narrow_states_far_from_zero_keep_their_digits_in_float32():
         ("full", {"topology": "left_to_right", "position_dependent": True}),
     ],
 )
+@pytest.mark.long
 def test_the_native_gradient_is_that_of_the_torch_back_end(kind, options, seed):
     process, _, _, x = drawn(kind, seed, **options)
     sizes, c = SYMBOLS if kind == "symbols" else NUMBERS, torch.tensor([0, 1, 1, 0])
@@ -241,6 +243,7 @@ def test_the_native_gradient_is_that_of_the_torch_back_end(kind, options, seed):
     torch.testing.assert_close(native(z), reference(z))
 
 
+@pytest.mark.long
 def test_the_step_is_traced_as_often_for_10_steps_as_for_1000(monkeypatch):
     traced, scan = [], hidden_paths.scan
 
@@ -325,6 +328,7 @@ def test_100_000_steps_add_up_in_float32(topology):
     assert float(gradient) == pytest.approx((steps - 0.3).sum(), rel=1e-3)
 
 
+@pytest.mark.long
 def test_torch_func_can_differentiate_the_head_of_long_sequences(seed):
     process = pp.HMM(2)
     data = process.simulate(3, pp.Sizes(1, 2, steps=500), seed=seed)

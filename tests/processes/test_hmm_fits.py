@@ -59,6 +59,7 @@ def generative():
         (True, "committee", "joint"),
     ],
 )
+@pytest.mark.long
 def test_a_fit_comes_close_to_the_true_posterior(symbols, method, objective, seed):
     train, test = simulated(symbols, 200, 2 * seed), simulated(symbols, 200, 2 * seed + 1)
     classifier = fitted(pp.HMM(2), train.X, train.y, seed, method, objective=objective)
@@ -68,6 +69,7 @@ def test_a_fit_comes_close_to_the_true_posterior(symbols, method, objective, see
     assert excess < 0.4 * stats.entropy(truth, [0.5, 0.5], axis=1).mean()
 
 
+@pytest.mark.long
 def test_position_dependent_emissions_find_a_motif(seed):
     random = np.random.default_rng(seed)
     y, X = random.integers(2, size=300), random.choice(list("ACGT"), (300, 8))
@@ -80,6 +82,7 @@ def test_position_dependent_emissions_find_a_motif(seed):
         classifier.predict(["AAGT", "A" * 9])
 
 
+@pytest.mark.long
 def test_left_to_right_paths_start_at_zero_and_climb_by_one(seed):
     random = np.random.default_rng(seed)
     y = np.tile([0, 1], 15)
@@ -93,6 +96,7 @@ def test_left_to_right_paths_start_at_zero_and_climb_by_one(seed):
     assert not np.tril(transition, -1).any() and not np.triu(transition, 2).any()
 
 
+@pytest.mark.long
 def test_the_generative_fit_recovers_the_parameters_in_the_data_s_units(generative):
     p = generative.model_.probabilities()
     np.testing.assert_allclose(np.sort(p["mean"][..., 0]), [LEVELS] * 2, atol=1)
@@ -138,6 +142,7 @@ def test_a_sequence_scores_the_same_alone_or_in_a_batch(generative):
 @pytest.mark.parametrize(
     "X", [[[5.0, 5.0, 5.0, 5.0, 4.0]] * 2, [[5.0], [4.0]]], ids=["nearly constant", "one step"]
 )
+@pytest.mark.long
 def test_degenerate_sequences_leave_a_proper_model(X, objective, seed):
     classifier = fitted(pp.HMM(3), X, [0, 1], seed, objective=objective)
     p = classifier.model_.probabilities()
@@ -147,6 +152,7 @@ def test_degenerate_sequences_leave_a_proper_model(X, objective, seed):
     assert np.isfinite(classifier.predict_log_proba([[4.5, 100.0, 5.0]])).all()
 
 
+@pytest.mark.long
 def test_the_classes_share_one_alphabet(seed):
     classifier = fitted(pp.HMM(), [[0, 1, 1, 0], [0, 2, 2]], ["A", "B"], seed, objective="joint")
     assert classifier.model_.alphabet == (0, 1, 2)

@@ -150,6 +150,7 @@ def test_the_closed_form_is_gaussian_conditioning(seed):
 
 @pytest.mark.parametrize("method", ["nuts", "mclmc", "smc"])
 @pytest.mark.parametrize("noise", [0.3, OTHER_C], ids=["scalar", "vector"])
+@pytest.mark.long
 def test_samplers_reproduce_the_closed_form(method, noise, seed):
     x, c = map(torch.tensor, pairs(12, seed))
     c = c if np.ndim(noise) else c[:, 0]

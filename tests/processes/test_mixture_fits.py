@@ -37,6 +37,7 @@ def excess_loss(classifier, process, truth):
         ("diagonal", "map", "joint"),
     ],
 )
+@pytest.mark.long
 def test_a_fit_comes_close_to_the_true_posterior(covariance, method, objective, seed):
     theta = {
         "mean": [[-2.0, 0.0], [0.0, 1.0], [2.0, 0.0]],
@@ -69,6 +70,7 @@ def test_a_family_of_the_user_s_is_fitted_to_raw_counts(objective, seed):
             classifier.predict([[1, 2], [bad, 2]])
 
 
+@pytest.mark.long
 def test_training_by_g_beats_the_generative_fit_of_a_misspecified_model(seed):
     random = np.random.default_rng(seed)
     y = random.integers(2, size=6000)
@@ -89,6 +91,7 @@ def test_training_by_g_beats_the_generative_fit_of_a_misspecified_model(seed):
     ("method", "objective"),
     [("committee", "conditional"), ("map", "conditional"), ("map", "joint")],
 )
+@pytest.mark.long
 def test_the_predictive_density_has_a_mode_on_each_branch(method, objective, seed):
     random = np.random.default_rng(seed)
     x = random.normal(size=300)
@@ -123,6 +126,7 @@ def test_three_components_on_two_distinct_rows(covariance, method, objective, se
 
 
 @pytest.mark.parametrize("objective", ["conditional", "joint"])
+@pytest.mark.long
 def test_float32_points_10000_apart(objective, seed):
     y = np.tile([0, 1], 30)
     X = np.float32(np.random.default_rng(seed).normal(size=(60, 2)) + 10_000 * y[:, None])

@@ -154,6 +154,7 @@ def test_causes_and_densities_match_quadrature():
     np.testing.assert_allclose(density, joint / z, rtol=tolerance)
 
 
+@pytest.mark.long
 def test_continuous_pairs_match_quadrature():
     x, c = SMALL.model(sizes=Sizes(1), theta=CONTINUOUS, rows=3000)
     log_x = stats.norm.logpdf(GRID) + (outputs(CONTINUOUS, GRID)[:, 0] / 0.7) ** 2 / 2

@@ -89,6 +89,7 @@ def test_simulated_x_matches_quadrature():
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_rings_are_learnt_natively(process, method, seed):
     X, y = make_circles(400, noise=0.1, factor=0.4, random_state=seed)
     fitted = pp.Classifier(process, method, random_state=seed, **QUICK).fit(X[:80], y[:80])
@@ -109,6 +110,7 @@ def test_more_units_than_distinct_rows(seed):
     assert (fitted.predict(X) == y).all()
 
 
+@pytest.mark.long
 def test_the_map_network_does_not_fit_the_noise(seed):
     generator = np.random.default_rng(seed)
     X = generator.normal(size=(600, 4))
@@ -117,6 +119,7 @@ def test_the_map_network_does_not_fit_the_noise(seed):
     assert -fitted.log_predictive(X[100:], y[100:]).mean() < 1.8  # the noise alone costs 1.2
 
 
+@pytest.mark.long
 def test_each_target_has_its_own_noise(seed):
     generator = np.random.default_rng(seed)
     X = generator.uniform(-2, 2, (300, 1))
