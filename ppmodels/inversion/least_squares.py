@@ -14,8 +14,8 @@ from ppmodels.distributions.linear.filter import LinearFilter
 from ppmodels.inference.errors import ConvergenceWarning, warn
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Theta
-from ppmodels.process.sizes import Sizes
+from ppmodels.likelihoods.table import task_of
+from ppmodels.process.sizes import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
 
 STEPS_PER_ROUND = 25
@@ -107,7 +107,7 @@ def _checked(
     x, c = paired_rows(x, c)
     if theta is None:
         theta = _start(process, x, c[:, 0] if is_scalar else c, seed)
-    if "noise_scale" not in theta:
+    if task_of(theta) == "classify":
         raise ValueError(
             "Least squares fits the Gaussian head, but this θ has no noise_scale. For classes, "
             "give c as one-of-N rows, and θ for Sizes(inputs, targets=N)."

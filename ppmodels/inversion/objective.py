@@ -20,6 +20,7 @@ from ppmodels.estimators.regressor import Regressor
 from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process, in_float64
+from ppmodels.process.plain import ProcessOrModel
 from ppmodels.process.sizes import Sizes
 
 
@@ -78,7 +79,7 @@ def train_guide(
     process: Process,
     theta: Mapping[str, Any],
     sizes: Sizes,
-    guide: Process | None = None,
+    guide: ProcessOrModel | None = None,
     *,
     rows: int = 5000,
     method: str = "map",
@@ -88,7 +89,13 @@ def train_guide(
     """Invert `process` at θ by maximising G: fit the head of `guide` to simulated pairs.
 
     The guide is the process's own family by default, and may be simpler or of another family.
-    The result is a fitted estimator, whose labels are the class numbers.
+
+    Returns:
+        A fitted estimator, which takes x in the process's units. Its labels are the class numbers.
+
+    Example:
+        >>> truth = pp.Linear().simulate(10, pp.Sizes(2, classes=3))
+        >>> pp.train_guide(pp.Linear(), truth.theta, truth.sizes).predict_proba(truth.X)
     """
     check_count("seed", seed, 0)
     # Not the rows of simulate(seed=seed), on which the guide is likely to be scored.
@@ -96,7 +103,7 @@ def train_guide(
     pairs = process.simulate(rows, sizes, theta, seed=own_seed)
     if sizes.classes is not None and (absent := set(range(sizes.classes)) - set(pairs.y.tolist())):
         raise ValueError(f"Class {min(absent)} is in none of the {rows} rows. Simulate more rows.")
-    estimator = Regressor if sizes.classes is None else Classifier
+    estimator = Regressor if sizes.task == "regress" else Classifier
     family = process if guide is None else guide
     return estimator(family, method, progress=progress, random_state=seed).fit(pairs.X, pairs.y)
 

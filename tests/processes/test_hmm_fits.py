@@ -55,7 +55,7 @@ def generative():
     [
         (False, "committee", "conditional"),
         (False, "map", "conditional"),
-        (True, "ensemble", "conditional"),
+        pytest.param(True, "ensemble", "conditional", marks=pytest.mark.slow),
         (True, "committee", "joint"),
     ],
 )

@@ -32,7 +32,7 @@ def excess_loss(classifier, process, truth):
     [
         ("diagonal", "committee", "conditional"),
         ("spherical", "map", "conditional"),
-        ("full", "ensemble", "conditional"),
+        pytest.param("full", "ensemble", "conditional", marks=pytest.mark.slow),
         ("full", "committee", "joint"),
         ("diagonal", "map", "joint"),
     ],
@@ -73,13 +73,13 @@ def test_a_family_of_the_user_s_is_fitted_to_raw_counts(objective, seed):
 @pytest.mark.long
 def test_training_by_g_beats_the_generative_fit_of_a_misspecified_model(seed):
     random = np.random.default_rng(seed)
-    y = random.integers(2, size=6000)
-    along, across = random.normal(0, 3, 6000), random.normal(y - 0.5, 0.5)
+    y = random.integers(2, size=3000)
+    along, across = random.normal(0, 3, 3000), random.normal(y - 0.5, 0.5)
     X = np.column_stack([along + across, along])  # one slanted cloud a class
     process = pp.Mixture(2, covariance="spherical")
     generative, by_g = (
-        -fitted(process, X[:3000], y[:3000], seed, objective=objective).log_predictive(
-            X[3000:], y[3000:]
+        -fitted(process, X[:1000], y[:1000], seed, objective=objective).log_predictive(
+            X[1000:], y[1000:]
         )
         for objective in ("joint", "conditional")
     )

@@ -68,6 +68,7 @@ def draw_weights(data, members):
 
 @examples
 @given(st.data(), st.integers(1, 12), st.integers(1, 5), st.integers(1, 3))
+@pytest.mark.long
 def test_hard_votes_match_brute_force_ties_included(data, members, n, k):
     votes = data.draw(arrays(int, (members, n), elements=st.integers(0, k - 1), fill=st.nothing()))
     weights, m = draw_weights(data, members), data.draw(st.integers(0, n))

@@ -57,6 +57,7 @@ def check_against_enumeration(X, y, sizes):
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.data(), st.lists(st.integers(1, 3), min_size=1, max_size=4))
+@pytest.mark.long
 def test_boundaries_and_votes_match_enumeration(data, sizes):
     rows = st.tuples(*[st.integers(0, size - 1) for size in sizes])
     X = data.draw(st.lists(rows, min_size=1, max_size=6))

@@ -35,6 +35,7 @@ def prior_labels(x, classes, activation, has_scales, seed, draws=400_000, hidden
     [("sign", np.sign, 2.0, [0, 1, 1, 0]), ("tanh", np.tanh, None, [0, 1, 2, 2])],
     ids=["threshold units on xor", "three classes and learnt scales"],
 )
+@pytest.mark.long
 def test_volumes_and_votes_match_rejection_sampling(activation, function, prior_scale, y, seed):
     network = pp.Network((3,), activation=activation, prior_scale=prior_scale)
     space = pp.version_space(XOR, y, 1001, seed=seed, process=network, progress=False)
@@ -58,6 +59,7 @@ def test_volumes_and_votes_match_rejection_sampling(activation, function, prior_
     assert space.to_arviz().posterior["weight_0"].shape == (1, 1001, 2, 3)
 
 
+@pytest.mark.long
 def test_a_network_without_hidden_units_has_the_perceptrons_volume(seed):
     X = np.random.default_rng(seed).normal(size=(80, 4))
     y = X[:, 0] > 0.3
