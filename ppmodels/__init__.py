@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .comparison.compare import compare as compare
     from .comparison.ranking import rank_by_evidence as rank_by_evidence
     from .comparison.report import write_report as write_report
-    from .distributions.linear_filter import LinearFilter as LinearFilter
+    from .distributions.linear.filter import LinearFilter as LinearFilter
     from .estimators.classifier import Classifier as Classifier
     from .estimators.regressor import Regressor as Regressor
     from .inference.compiler.scan import scan as scan
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from .inference.results.posterior import Posterior as Posterior
     from .inference.sample import sample as sample
     from .inference.samplers.base import Sampler as Sampler
+    from .inversion.least_squares import fit_hidden_layer as fit_hidden_layer
+    from .inversion.least_squares import fit_output_layer as fit_output_layer
+    from .inversion.least_squares import webb_lowe as webb_lowe
     from .inversion.objective import cross_entropy as cross_entropy
     from .inversion.objective import relative_entropy as relative_entropy
     from .inversion.objective import train_guide as train_guide
@@ -29,9 +32,6 @@ if TYPE_CHECKING:
     from .process.sizes import Sizes as Sizes
     from .processes.exact_gibbs import ExactGibbs as ExactGibbs
     from .processes.hmm import HMM as HMM
-    from .processes.least_squares import fit_hidden_layer as fit_hidden_layer
-    from .processes.least_squares import fit_output_layer as fit_output_layer
-    from .processes.least_squares import webb_lowe as webb_lowe
     from .processes.linear import Linear as Linear
     from .processes.mixture import Mixture as Mixture
     from .processes.network import Network as Network
@@ -56,7 +56,7 @@ _MODULE_OF = {
     "HMM": ".processes.hmm",
     "Likelihood": ".process.likelihood",
     "Linear": ".processes.linear",
-    "LinearFilter": ".distributions.linear_filter",
+    "LinearFilter": ".distributions.linear.filter",
     "Mixture": ".processes.mixture",
     "Network": ".processes.network",
     "Perceptron": ".processes.perceptron",
@@ -71,8 +71,8 @@ _MODULE_OF = {
     "compare": ".comparison.compare",
     "cross_entropy": ".inversion.objective",
     "decide": ".version_spaces.decisions",
-    "fit_hidden_layer": ".processes.least_squares",
-    "fit_output_layer": ".processes.least_squares",
+    "fit_hidden_layer": ".inversion.least_squares",
+    "fit_output_layer": ".inversion.least_squares",
     "learning_curves": ".version_spaces.curves",
     "load": ".saving",
     "log_density": ".inference.density.log_density",
@@ -82,7 +82,7 @@ _MODULE_OF = {
     "scan": ".inference.compiler.scan",
     "train_guide": ".inversion.objective",
     "version_space": ".version_spaces.entry",
-    "webb_lowe": ".processes.least_squares",
+    "webb_lowe": ".inversion.least_squares",
     "write_report": ".comparison.report",
 }
 _NAMESPACES = {"plots": ".plots", "studies": ".comparison.studies"}

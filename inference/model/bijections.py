@@ -86,6 +86,28 @@ class _CorrelationFactor(CorrCholeskyTransform):
         return log_sech_squared(x).sum(-1) + self._log_left(x).tril(-1).sum((-2, -1)) / 2
 
 
+class _Above(Transform):
+    """Onto an interval whose upper end may be infinite."""
+
+    domain = codomain = constraints.real
+
+    def __init__(self, support: Any) -> None:
+        super().__init__()
+        self.lower = support.lower_bound
+        is_open = support.upper_bound.isinf()
+        width = torch.where(is_open, 1.0, support.upper_bound - self.lower)
+        self.narrowness = torch.where(is_open, 0.0, 1 / width)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.lower + 1 / ((-x).exp() + self.narrowness)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return -(1 / (y - self.lower) - self.narrowness).log()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x - 2 * (self.narrowness * x.exp()).log1p()
+
+
 class _Circle(Transform):
     """Onto [−π, π], so that a chain can cross the seam and its draws still lie on one circle."""
 
@@ -153,6 +175,8 @@ def bijection(fn: Distribution) -> Transform:
         base = _Circle()
     elif isinstance(family, Gamma | InverseGamma | Weibull) and has_usual_support(family):
         base = _Positive()
+    elif isinstance(family, getattr(torch.distributions, "GeneralizedPareto", ())):
+        base = _Above(support_of(fn))
     else:
         base = _onto(support_of(fn))
     missing = len(fn.event_shape) - base.codomain.event_dim  # some supports do not state them

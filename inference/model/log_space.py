@@ -16,7 +16,7 @@ from torch.distributions import Distribution, TransformedDistribution, constrain
 from torch.distributions.transforms import ExpTransform, SigmoidTransform, StickBreakingTransform
 from torch.nn.functional import logsigmoid
 
-from .bijections import Simplex, has_usual_support, log_sech_squared, support_of
+from .bijections import Simplex, elementwise, has_usual_support, log_sech_squared, support_of
 
 
 class Unconstrained(NamedTuple):
@@ -121,5 +121,6 @@ def _is_mapped_like_z(fn: TransformedDistribution) -> bool:
         type(fn).log_prob is TransformedDistribution.log_prob
         and len(fn.transforms) == 1
         and type(fn.transforms[0]) in _SAME_AS_BIJECTION
+        and support_of(fn) is elementwise(fn.transforms[0].codomain)
         and support_of(fn.base_dist) is constraints.real
     )

@@ -21,8 +21,8 @@ RESULTS = {
     "inference.decisions": ["Choice"],
     "inference.density": ["LogDensity"],
     "inference.laplace": ["Evidence"],
-    "processes.fitted_hmm": ["FittedHMM"],
-    "simulated": ["Simulated"],
+    "distributions.hmm.fitted": ["FittedHMM"],
+    "process.simulated": ["Simulated"],
     "version_spaces.mitchell": ["Concepts"],
     "version_spaces.spaces": ["VersionSpace", "PerceptronSpace", "NetworkSpace"],
 }

@@ -1,1 +1,0 @@
-from ppmodels.distributions.linear.filter import LinearFilter as LinearFilter
