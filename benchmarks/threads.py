@@ -34,7 +34,7 @@ def serve(connection, case, work, cores, chains):
         if work == "density":
             return len(density(z)[0])
         running.run(draws)
-        return chains * draws * 2 * sampler._steps_per_draw
+        return chains * draws * 2 * sampler.steps_per_draw
 
     while seconds := connection.recv():
         connection.send(harness.rate(run, seconds))

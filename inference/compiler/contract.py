@@ -2,9 +2,10 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,12 +13,27 @@ import torch
 from torch import Tensor
 from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure, tree_unflatten
 
+from ..model.isolation import isolated
 from ..model.tape import as_one_call
 
-State = Any  # a named tuple of tensors
+State = Any  # a named tuple of tensors, or of more such tuples
 ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def named_tensors(state: State, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors of a state, in order, by paths such as "metric.root"."""
+    found: dict[str, Tensor] = {}
+    for name, x in zip(state._fields, state, strict=True):
+        is_part = isinstance(x, tuple)
+        found |= named_tensors(x, f"{prefix}{name}.") if is_part else {prefix + name: x}
+    return found
+
+
+def with_tensors(state: State, tensors: Iterable[Tensor]) -> State:
+    """A state laid out like this one."""
+    return tree_unflatten(list(tensors), tree_structure(state))
 
 
 class Noise(NamedTuple):
@@ -57,18 +73,18 @@ class Streams:
 
 
 @dataclass(frozen=True)
-class Job:
-    """Finish `kept × thin` draws in each chain, and record the named fields of every `thin`-th."""
+class Request:
+    """Finish `kept × thin` draws in each chain, and record some tensors of every `thin`-th."""
 
     kept: int
     thin: int
-    fields: Sequence[str]
+    paths: Sequence[str]
     streams: Streams
     report: Callable[[float], None]  # told of the mean number of draws finished so far
 
 
 class Runner(Protocol):
-    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+    def __call__(self, state: State, request: Request) -> tuple[State, dict[str, Tensor]]:
         """The last state, and the records, of shape (chains, kept, ...)."""
 
 
@@ -105,10 +121,23 @@ class Density(ABC):
         """`function(density, *args)`, written for one chain, run on all of them."""
 
         def on_all(*args: Any) -> Any:
-            density = partial(self._under_vmap, len(tree_leaves(args)[0]))
-            return torch.vmap(partial(function, density))(*args)
+            chains = len(tree_leaves(args)[0])
+            try:
+                return torch.vmap(partial(function, partial(self._under_vmap, chains)))(*args)
+            except RuntimeError as error:
+                with isolated():  # a fault that is not of vmap's making is raised again here
+                    for k in range(chains):
+                        function(self._for_one_chain, *tree_map(itemgetter(k), args))
+                raise ValueError(
+                    "A sampler must branch by torch.where, not in Python, take its random "
+                    "numbers from `noise`, and not write into tensors."
+                ) from error
 
         return on_all
+
+    def _for_one_chain(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = as_one_call(self, z[None].to(self.dtype))
+        return values[0], gradients[0]
 
     def _under_vmap(self, chains: int, z: Tensor) -> tuple[Tensor, Tensor]:
         """Step outside `vmap`, to take all the chains at once."""
@@ -122,7 +151,7 @@ class Density(ABC):
 
 
 def draws_per_chunk(chains: int, noise_sizes: tuple[int, int]) -> int:
-    """As many draws as keep a buffer of their random numbers near a megabyte."""
+    """As many draws as keep their random numbers in cache: about a megabyte."""
     return max(1, 2**17 // (chains * max(sum(noise_sizes), 1)))
 
 

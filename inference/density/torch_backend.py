@@ -6,15 +6,18 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..compiler.contract import (
     Density,
-    Job,
     Noise,
+    Request,
     Runner,
     State,
     Step,
     draws_per_chunk,
+    named_tensors,
+    with_tensors,
     without_nan,
 )
 from ..errors import FallbackWarning, warn
@@ -119,27 +122,28 @@ class _TorchRunner:
         """From (is_active, *noise, *state) to (is_finished, *state)."""
 
         def masked(is_active: Tensor, normal: Tensor, uniform: Tensor, *old: Tensor) -> State:
-            moved = self._step(type(state)(*old), Noise(normal, uniform))
+            moved = self._step(with_tensors(state, old), Noise(normal, uniform))
             is_finished = is_active & getattr(moved, "finished", True)
-            return is_finished, *map(partial(_where, is_active), moved, old)
+            return is_finished, *map(partial(_where, is_active), tree_leaves(moved), old)
 
         chains = len(state.position)
         if chains not in self._by_count:
             is_active = state.position.new_ones(chains, dtype=torch.bool)
-            self._by_count[chains] = record(masked, is_active, *noise, *state)
+            self._by_count[chains] = record(masked, is_active, *noise, *tree_leaves(state))
         return self._by_count[chains]
 
-    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+    def __call__(self, state: State, request: Request) -> tuple[State, dict[str, Tensor]]:
         chains, device, dtype = len(state.position), state.position.device, state.position.dtype
-        state = type(state)(*(x.contiguous() for x in state))
+        named = {path: x.contiguous() for path, x in named_tensors(state).items()}
         everyone = torch.arange(chains, device=device)
-        # A step that has nothing to record writes to one spare slot.
-        fields = {name: getattr(state, name) for name in job.fields}
-        records = {n: x.new_empty((chains, job.kept + 1, *x.shape[1:])) for n, x in fields.items()}
-        total, chunk = job.kept * job.thin, draws_per_chunk(chains, self._noise_sizes)
+        kept, thin = request.kept, request.thin
+        records = {  # a step that has nothing to record writes to one spare slot
+            k: named[k].new_empty((chains, kept + 1, *named[k].shape[1:])) for k in request.paths
+        }
+        total, chunk = kept * thin, draws_per_chunk(chains, self._noise_sizes)
         for first in range(0, total, chunk):
             count = min(chunk, total - first)
-            drawn = job.streams.draw(range(chains), count, self._noise_sizes)
+            drawn = request.streams.draw(range(chains), count, self._noise_sizes)
             normal = torch.from_numpy(drawn[0]).to(device, dtype)
             uniform = torch.from_numpy(drawn[1]).to(device)
             step = self._recorded(state, Noise(normal[:, 0], uniform[:, 0]))
@@ -147,17 +151,18 @@ class _TorchRunner:
             while least < count:
                 for _ in range(min(count - least, _STEPS_PER_BATCH)):
                     row = everyone, done.clamp(max=count - 1)
-                    is_finished, *moved = step(done < count, normal[row], uniform[row], *state)
-                    state, done = type(state)(*moved), done + is_finished
+                    noise = normal[row], uniform[row]
+                    is_finished, *moved = step(done < count, *noise, *named.values())
+                    named, done = dict(zip(named, moved, strict=True)), done + is_finished
                     if records:
-                        is_kept = is_finished & ((first + done) % job.thin == 0)
-                        slot = torch.where(is_kept, (first + done) // job.thin - 1, job.kept)
-                        for name, kept in records.items():
-                            kept[everyone, slot] = getattr(state, name)
+                        is_kept = is_finished & ((first + done) % thin == 0)
+                        slot = torch.where(is_kept, (first + done) // thin - 1, kept)
+                        for path, values in records.items():
+                            values[everyone, slot] = named[path]
                 finished = done.tolist()
                 least = min(finished)
-                job.report(first + sum(finished) / chains)
-        return state, {name: kept[:, :-1] for name, kept in records.items()}
+                request.report(first + sum(finished) / chains)
+        return with_tensors(state, named.values()), {k: x[:, :-1] for k, x in records.items()}
 
 
 def _where(is_active: Tensor, new: Tensor, old: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from ..parallel.progress import progress_bar
 from ..results.runs import Judgement, Run
 from ..samplers.driver import Chains
 from ..samplers.hmc import Hmc
-from ..samplers.metric import estimate_scale
+from ..samplers.metric import DenseMetric, DiagonalMetric
 from .base import Method, Options
 from .engine import Engine
 
@@ -106,7 +106,8 @@ class Tempering:
         self.populations, self.generator = populations, np.random.default_rng([seed, 1])
         self.dtype = density.dtype
         ones = torch.ones(density.size - 1, dtype=torch.float64, device=density.device)
-        self.scale = ones.diag() if density.size <= _DENSE_UP_TO else ones
+        kind = DenseMetric if density.size <= _DENSE_UP_TO else DiagonalMetric
+        self.metric = kind.identity(ones)
         self.step_size, self.least_acceptance = 0.7 * density.size**-0.25, 1.0
         points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
         self.chains = Chains(density, self._hmc(), points, np.random.SeedSequence(seed))
@@ -161,21 +162,18 @@ class Tempering:
         return torch.where(is_alive, state.gradient[:, -1].double(), -torch.inf).cpu()
 
     def _hmc(self) -> Hmc:
-        scale = torch.nn.functional.pad(self.scale, (0, 1) * self.scale.ndim)  # β does not move
-        return Hmc(scale.to(self.dtype))
+        root = self.metric.root
+        root = torch.nn.functional.pad(root, (0, 1) * root.ndim)  # β does not move
+        return Hmc(self.metric._replace(root=root.to(self.dtype)))
 
     def _fit_metric(self) -> float:
         """Bring the metric's shape up to date, and return the factor that its size is out by."""
         state = self.chains.state
-        z, gradient = state.position[None, :, :-1], state.gradient[None, :, :-1]
-        scale = estimate_scale(z, gradient, self.scale[None])[0]
-        if scale.ndim == 1:
-            ratios = scale / self.scale
-        else:
-            ratios = torch.linalg.svdvals(torch.linalg.solve(self.scale, scale))
+        metric = self.metric.fitted(state.position[:, :-1], state.gradient[:, :-1])
+        ratios = self.metric.stretches_to(metric.root)
         if ratios.max() < _STALE_ABOVE * ratios.min():
             return float(ratios.mean())
-        self.scale = scale
+        self.metric = metric
         self.chains.switch(self._hmc())
         return 1.0
 

@@ -1,13 +1,13 @@
-"""What warm-up learns: a step size by dual averaging, and a metric in growing windows."""
+"""What warm-up learns: a step size inside each step, and a metric in growing windows."""
 
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .base import Running
-from .metric import dense_if_useful, estimate_scale
 
 _COLLAPSED_BELOW = 1e-3  # in units of the adapted metric, where a healthy step is near 1
 _MOST_KEPT = 500  # draws that a window holds at once, however long it is
@@ -27,15 +27,13 @@ def windows(draws: int, last: int) -> Iterator[tuple[int, bool]]:
     yield last, False
 
 
-def adapt_scale(chains: Running, draws: int) -> Tensor:
-    """Run a window, set each chain's `scale` from it, and return its positions."""
+def adapt_metric(chains: Running, draws: int) -> Tensor:
+    """Run a window, set each chain's `metric` from it, and return its positions."""
     thin = math.ceil(draws / _MOST_KEPT)
     chains.run(draws % thin)
     window = chains.run(draws // thin, thin, ("position", "gradient"))
-    z, gradient = window["position"], window["gradient"]
-    scale = estimate_scale(z, gradient, chains.state.scale)
-    chains.set(scale=dense_if_useful(z, gradient, scale) if scale.ndim == 3 else scale)
-    return z
+    chains.set(metric=chains.state.metric.adapted(window["position"], window["gradient"]))
+    return window["position"]
 
 
 def judge_step_size(step_size: Tensor) -> tuple[dict[str, Any], list[str]]:
@@ -48,19 +46,40 @@ def judge_step_size(step_size: Tensor) -> tuple[dict[str, Any], list[str]]:
     ]
 
 
-class Averaging(NamedTuple):
-    """Nesterov's dual averaging of the log step size, as in Hoffman and Gelman (2014)."""
+class DualAveraging(NamedTuple):
+    """A step size that seeks an acceptance rate, as in Hoffman and Gelman (2014)."""
 
+    step_size: Tensor
+    is_on: Tensor
     draws: Tensor
     shortfall: Tensor  # the mean amount by which acceptance missed its target
     centre: Tensor
-    average: Tensor
+    average: Tensor  # of the log step size
 
-    def updated(self, shortfall: Tensor) -> tuple["Averaging", Tensor]:
-        """The state after one more draw, and the step size to try next."""
+    @classmethod
+    def starting_at(cls, step_size: Tensor, *, is_on: bool) -> "DualAveraging":
+        zero, centre = torch.zeros_like(step_size), step_size.log()
+        return cls(step_size, (zero == 0) & is_on, zero, zero, centre + 1, centre)
+
+    def updated(self, shortfall: Tensor) -> "DualAveraging":
         count = self.draws + 1
         mean = self.shortfall + (shortfall - self.shortfall) / (count + 10)
         root = count.sqrt()
         log_step = self.centre - root * mean / 0.05
         average = self.average + (log_step - self.average) / (root * root.sqrt())
-        return Averaging(count, mean, self.centre, average), log_step.exp()
+        return self._replace(step_size=log_step.exp(), draws=count, shortfall=mean, average=average)
+
+
+class EnergyControl(NamedTuple):
+    """A step size that holds the squared energy error at a target, with a gain that dies away."""
+
+    step_size: Tensor
+    is_on: Tensor
+    steps: Tensor
+
+    def updated(self, excess: Tensor) -> "EnergyControl":
+        """`excess` is one step's squared error, in units of the target."""
+        gain = torch.where(self.is_on, 0.3 * (10 + self.steps) ** -0.6, 0)
+        surprise = torch.where(excess.isfinite(), excess.clamp(max=30), 10)
+        factor = (gain * (1 - surprise)).clamp(min=-0.5).exp()
+        return self._replace(step_size=self.step_size * factor, steps=self.steps + 1)

@@ -1,11 +1,20 @@
 """The contract of a sampler."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..compiler.contract import ChainDensity, Noise, State
+
+Part = TypeVar("Part")
+
+
+def select(condition: Tensor, chosen: Part, other: Part) -> Part:
+    """`torch.where` on each tensor of two parts of a state."""
+    return tree_map(lambda a, b: a if a is b else torch.where(condition, a, b), chosen, other)
 
 
 class Running(Protocol):
@@ -15,25 +24,27 @@ class Running(Protocol):
 
     def set(self, **fields: Any) -> None: ...
 
+    def set_in(self, part: str, **fields: Any) -> None: ...
+
     def run(self, draws: int, thin: int = 1, fields: tuple[str, ...] = ()) -> dict[str, Tensor]: ...
 
 
 class Sampler(ABC):
     """An `init` and a `step`, written in torch for one chain. The driver compiles the step.
 
-    The state is a named tuple of tensors with a field `position`. A step that is only part of a
-    draw says so in a boolean field `finished`. A step has no Python branch on a tensor (use
-    `torch.where`) and takes its random numbers from `noise`.
+    The state is a named tuple of tensors, or of more such tuples, with a field `position`. A step
+    that is only part of a draw says so in a boolean field `finished`. A step has no Python branch
+    on a tensor (use `torch.where`) and takes its random numbers from `noise`.
     """
 
     statistics: tuple[str, ...] = ()
-    """The fields of the state to record with each draw."""
+    """The fields to record with each draw: of the state, or of its part `statistics`."""
 
     is_exact: bool = True
     """False if there is no accept step. Such a sampler is not given a density with a jump."""
 
     steps_per_draw: int = 1
-    _steps_per_draw = 1
+    """How many calls of `step` make a draw, where that is fixed."""
 
     def noise(self, size: int) -> tuple[int, int]:
         """How many standard normal, and how many uniform, numbers one draw takes."""

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, where
 
 from ..compiler.contract import ChainDensity, Noise
-from .base import Sampler
-from .metric import times
+from .base import Sampler, select
+from .integrators import Phase, leapfrog
+from .metric import Metric
 
 
 class HmcState(NamedTuple):
     position: Tensor
     log_density: Tensor
     gradient: Tensor
-    tip: Tensor  # rows: position, gradient, momentum
+    tip: Phase
     first_energy: Tensor
     steps: Tensor
     acceptance_rate: Tensor
@@ -28,44 +29,27 @@ class HmcState(NamedTuple):
 class Hmc(Sampler):
     """Set the state's `step_size` and `length` before a run."""
 
-    scale: Tensor
+    metric: Metric
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 2
 
     def init(self, density: ChainDensity, position: Tensor) -> HmcState:
-        value, gradient = density(position)
-        zero = torch.zeros_like(value)
-        tip = position.expand(3, -1)
-        return HmcState(position, value, gradient, tip, zero, zero, zero, zero == 0, zero, zero)
+        tip = Phase(position, *density(position), position)
+        zero = torch.zeros_like(tip.log_density)
+        return HmcState(*tip[:3], tip, zero, zero, zero, zero == 0, zero, zero)
 
     def step(self, density: ChainDensity, state: HmcState, noise: Noise) -> HmcState:
-        def energy(value: Tensor, momentum: Tensor) -> Tensor:
-            return 0.5 * momentum.square().sum(dtype=torch.float64) - value
-
-        fresh = torch.stack([state.position, state.gradient, noise.normal])
-        position, gradient, momentum = where(state.finished, fresh, state.tip)
-        first = where(state.finished, energy(state.log_density, noise.normal), state.first_energy)
-        size = (state.step_size * (0.5 + noise.uniform[0])).to(position.dtype)  # no orbit repeats
-        momentum = momentum + 0.5 * size * times(self.scale, gradient, transposed=True)
-        position = position + size * times(self.scale, momentum)
-        value, gradient = density(position)
-        momentum = momentum + 0.5 * size * times(self.scale, gradient, transposed=True)
+        start = Phase(*state[:3], noise.normal)
+        first_energy = where(state.finished, start.hamiltonian(), state.first_energy)
+        size = state.step_size * (0.5 + noise.uniform[0])  # so that no orbit repeats
+        tip = leapfrog(density, self.metric, select(state.finished, start, state.tip), size)
 
         steps = where(state.finished, 0, state.steps) + 1
-        gain = first - energy(value, momentum)
+        gain = first_energy - tip.hamiltonian()
         acceptance = where(gain.isfinite(), gain.clamp(max=0).exp(), 0)
         finished = (steps >= state.length) | ~gain.isfinite()
-        moves = finished & (noise.uniform[1] < acceptance)
+        draw = select(finished & (noise.uniform[1] < acceptance), tip[:3], state[:3])
         return HmcState(
-            where(moves, position, state.position),
-            where(moves, value, state.log_density),
-            where(moves, gradient, state.gradient),
-            torch.stack([position, gradient, momentum]),
-            first,
-            steps,
-            acceptance,
-            finished,
-            state.step_size,
-            state.length,
+            *draw, tip, first_energy, steps, acceptance, finished, state.step_size, state.length
         )

@@ -157,6 +157,10 @@ def _is_infinite(*arrays: Array) -> bool:
     return any(x.is_constant and not (abs(x.node.detail) < math.inf).any() for x in arrays)
 
 
+def _is_positive(x: Array) -> bool:
+    return x.is_constant and (x.node.detail > 0).all()
+
+
 def _is_zero(x: Array) -> bool:
     return x.is_constant and not x.node.detail.any()
 
@@ -171,11 +175,7 @@ def _consequences(user: Node, position: int) -> Iterator[tuple[_Known, _Known]]:
         yield zero, zero
     if op in ("or", "cast", "sum", "embed"):
         yield positive, positive
-    if (
-        op == "mul"
-        and args[1 - position].is_constant
-        and (args[1 - position].node.detail > 0).all()
-    ):
+    if op == "mul" and _is_positive(args[1 - position]):
         yield positive, positive
     if op == "log":
         yield zero, infinite

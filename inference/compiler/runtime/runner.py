@@ -6,13 +6,14 @@ from concurrent.futures import FIRST_EXCEPTION, wait
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ...errors import NotTraceable
 from ...model.isolation import isolated
 from ...parallel.threads import pool, shares
 from ..codegen.harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance
 from ..codegen.kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, write_kernel
-from ..contract import Job, Noise, State, Step, draws_per_chunk
+from ..contract import Noise, Request, State, Step, draws_per_chunk, named_tensors, with_tensors
 from ..ir import structure
 from ..ir.graph import Array
 from ..trace import tracing
@@ -39,21 +40,22 @@ def _trace_step(
                 z, slope
             )
 
-        fields, randoms = ([tracer.variable(x) for x in group] for group in (state, noise))
+        before = named_tensors(state)
+        fields, randoms = ([tracer.variable(x) for x in xs] for xs in (before.values(), noise))
+        traced = with_tensors(state, (x for x, _ in fields))
         try:
-            moved = step(
-                density, type(state)(*(x for x, _ in fields)), Noise(*(x for x, _ in randoms))
-            )
+            moved = step(density, traced, Noise(*(x for x, _ in randoms)))
         except NotTraceable as error:
             raise ValueError(
                 f"A sampler's step must use torch.where, not Python: {error}."
             ) from None
-        for name, old, new in zip(state._fields, state, moved, strict=True):
+        updates = []
+        for (name, old), new in zip(before.items(), tree_leaves(moved), strict=True):
             if not isinstance(new, Tensor) or new.shape != old.shape:
                 raise ValueError(
                     f"The step must return {name!r} as a tensor of shape {tuple(old.shape)}."
                 )
-        updates = [tracer.read(new.to(old.dtype)) for old, new in zip(state, moved, strict=True)]
+            updates.append(tracer.read(new.to(old.dtype)))
     return [slot for _, slot in fields], [slot for _, slot in randoms], updates
 
 
@@ -67,7 +69,7 @@ class NativeRunner:
         recordable: Sequence[str],
     ) -> None:
         self.density, self.noise_sizes, self.recordable = density, noise_sizes, list(recordable)
-        one = type(state)(*(field[0] for field in state))
+        one = tree_map(lambda x: x[0], state)
         kinds = (state.position.dtype, torch.float64)
         noise = Noise(
             *(torch.full((n,), 0.5, dtype=k) for n, k in zip(noise_sizes, kinds, strict=True))
@@ -92,29 +94,28 @@ class NativeRunner:
         storage.table[CALLEE] = density.engine.get_function_address("kernel")
         storage.table[CALLEE_TABLE] = density.table.data_ptr()
         storage.table[CALLEE_WORK] = storage.workspace
-        names = list(state._fields)
+        names = list(named_tensors(state))
         finished = names.index("finished") if "finished" in names else None
         recorded = [names.index(name) for name in recordable]
         ports = write_advance(program.module, self.port, noise_port, finished, recorded)
         program.link("advance", len(ADVANCE_POINTERS), len(ADVANCE_COUNTS), ports)
 
-    def __call__(self, state: State, job: Job) -> tuple[State, dict[str, Tensor]]:
+    def __call__(self, state: State, request: Request) -> tuple[State, dict[str, Tensor]]:
         chains, spans = len(state.position), self.port.spans
-        rows = torch.cat([state[k].reshape(chains, spans[k].length).double() for k in spans], dim=1)
+        named = named_tensors(state)
+        names, tensors = list(named), list(named.values())
+        rows = torch.cat([tensors[k].reshape(chains, spans[k].length).double() for k in spans], 1)
         records = {}
-        for name in job.fields:
-            stored = getattr(torch, spans[state._fields.index(name)].stored)
-            records[name] = rows.new_empty(
-                (chains, job.kept, *getattr(state, name).shape[1:]), dtype=stored
-            )
+        for path in request.paths:
+            stored = getattr(torch, spans[names.index(path)].stored)
+            shape = (chains, request.kept, *named[path].shape[1:])
+            records[path] = rows.new_empty(shape, dtype=stored)
 
         work = shares(chains, self.program.lanes, per_thread=4)
-        progress, halt = (
-            np.zeros((len(work), 16), np.int64),
-            np.zeros(1, np.int64),
-        )  # a cache line each
+        progress = np.zeros((len(work), 16), np.int64)  # a cache line each
+        halt = np.zeros(1, np.int64)
         pending = {
-            pool().submit(self._advance, rows, records, share, job, done, halt)
+            pool().submit(self._advance, rows, records, share, request, done, halt)
             for share, done in zip(work, progress, strict=True)
         }
         try:
@@ -122,29 +123,25 @@ class NativeRunner:
                 finished, pending = wait(pending, _REPORT_EVERY, FIRST_EXCEPTION)
                 for future in finished:
                     future.result()
-                job.report(progress.sum() / chains)
+                request.report(progress.sum() / chains)
         finally:
             halt[0] = 1  # on Ctrl-C each thread stops after its current step
             wait(pending)
 
-        parts = dict(
-            zip(spans, rows.split([span.length for span in spans.values()], dim=1), strict=True)
-        )
-        moved = type(state)(
-            *(parts[k].reshape(old.shape).to(old.dtype) for k, old in enumerate(state))
-        )
-        return moved, {name: x.to(getattr(state, name).dtype) for name, x in records.items()}
+        parts = dict(zip(spans, rows.split([x.length for x in spans.values()], 1), strict=True))
+        moved = (parts[k].reshape(old.shape).to(old.dtype) for k, old in enumerate(tensors))
+        return with_tensors(state, moved), {k: x.to(named[k].dtype) for k, x in records.items()}
 
     def _advance(
         self,
         rows: Tensor,
         records: dict[str, Tensor],
         chains: range,
-        job: Job,
+        request: Request,
         progress: np.ndarray,
         halt: np.ndarray,
     ) -> None:
-        program, total = self.program, job.kept * job.thin
+        program, total = self.program, request.kept * request.thin
         workspace = program.workspace + self.density.workspace
         scratch = scratch_memory(workspace + program.port_bytes)
         targets = np.array(
@@ -155,10 +152,10 @@ class NativeRunner:
             if halt[0]:
                 return
             draws = min(chunk, total - before)
-            noise = job.streams.draw(chains, draws, self.noise_sizes)
+            noise = request.streams.draw(chains, draws, self.noise_sizes)
             program.entry(
                 rows.data_ptr(),
                 *(x.ctypes.data for x in (*noise, targets, progress, halt)),
                 *(scratch.data_ptr() + workspace, scratch.data_ptr(), program.table.data_ptr()),
-                *(chains.start, chains.stop, draws, before, job.thin, job.kept),
+                *(chains.start, chains.stop, draws, before, request.thin, request.kept),
             )

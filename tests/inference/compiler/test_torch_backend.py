@@ -107,7 +107,7 @@ def test_a_step_takes_nothing_from_the_host(model, monkeypatch):
     step = chains._runner._recorded(chains.state, noise)
     for _ in range(3):  # the first ones record the density
         with Operations() as operations:
-            step(z[:, 0] > 0, *noise, *(x.contiguous() for x in chains.state))
+            step(z[:, 0] > 0, *noise, *(x.contiguous() for x in tree_leaves(chains.state)))
     assert len(operations.seen) > 100
     assert not {func for func, tensors in operations.seen if not all(x.is_meta for x in tensors)}
 

@@ -13,7 +13,7 @@ import torch
 from targets import funnel, gaussian, sample
 
 import ppmodels as pp
-from ppmodels.inference.samplers.metric import dense_if_useful, estimate_scale
+from ppmodels.inference.samplers.metric import DenseMetric
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 
@@ -266,6 +266,6 @@ def test_a_dense_metric_is_kept_for_a_gaussian_and_dropped_on_a_ring(seed):
     outwards = torch.stack([angle.cos(), angle.sin()], -1)
     z = torch.stack([white @ root.T, outwards * (1 + 0.01 * miss)])
     gradient = torch.stack([-white @ root.inverse(), outwards * (1 - 100 * miss)])
-    dense, diagonal = dense_if_useful(z, gradient, estimate_scale(z, gradient, old)).float()
+    dense, diagonal = DenseMetric(old).adapted(z, gradient).root.float()
     torch.testing.assert_close(dense @ dense.T, root @ root.T, atol=0.01, rtol=0)
     assert diagonal[0, 1] == diagonal[1, 0] == 0
