@@ -65,7 +65,7 @@ class NativeMap:
             own = {name: tracer.variable(values[0]) for name, values in members.items()}
             common = [tracer.variable(x, is_shared=True) for x in shared]
             output = function({name: x for name, (x, _) in own.items()}, *(x for x, _ in common))
-            result = tracer.read(output)
+            result = tracer.result(output, math.nan)
         if output.dtype != torch.float64 or not output.numel():
             raise NotLowerable(f"a result of {output.numel()} {output.dtype} values")
         slots = [slot for _, slot in own.values()]

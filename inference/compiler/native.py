@@ -20,10 +20,12 @@ from .runtime.runner import NativeRunner
 class NativeDensity(Density):
     backend = "native"
 
-    def __init__(self, value: Array, variable: Array, example: Tensor) -> None:
+    def __init__(
+        self, value: Array, variable: Array, example: Tensor, *, is_guarded: bool = False
+    ) -> None:
         super().__init__(example)
         program = self.program = Program(variable.dtype)
-        slope = gradient(value, variable)
+        slope = gradient(value, variable, is_guarded=is_guarded)
         self._work = work(ordered([value, slope]))
         value = where(apply("eq", value, value), value, -math.inf).to("float64")
         program.storage.buffers[variable.node] = program.buffer(0, 0, variable)

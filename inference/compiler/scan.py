@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..model.census import is_inside_scan
 from .ir import structure
+from .ir.exactness import settle
+from .ir.graph import literal, placeholder
 from .trace import Tracer, active_tracer
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -73,7 +75,10 @@ def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tupl
         for x, array in zip(sequences, arrays, strict=True)
     ]
     x = tree_unflatten([tensor for tensor, _ in slices], x_layout)
+    requirements = tracer.lowering.requirements
+    earlier = len(requirements)
     while True:  # a carry that starts as an integer may become real
+        del requirements[earlier:]
         carries = [tracer.variable(start) for start in starts]
         update, y = step(tree_unflatten([tensor for tensor, _ in carries], carry_layout), x)
         _check_carry(init, update)
@@ -85,16 +90,23 @@ def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tupl
         starts = widened
     leaves, y_layout = tree_flatten(y)
     ys = [leaf for leaf in leaves if leaf is not None]
+    carried = [
+        (slot, tracer.read(start), tracer.read(new))
+        for (_, slot), (start, new) in zip(carries, pairs, strict=True)
+    ]
+    if inner := requirements[earlier:]:  # a last carry says whether they have held at every step
+        held = placeholder((), "bool")
+        carried.append((held, literal(1, "bool"), held & structure.everywhere(inner)))
     finals, stacked = structure.scan(
         length,
-        [
-            (slot, tracer.read(start), tracer.read(new))
-            for (_, slot), (start, new) in zip(carries, pairs, strict=True)
-        ],
+        carried,
         [(slot, steps) for (_, slot), steps in zip(slices, arrays, strict=True)],
         [tracer.read(leaf) for leaf in ys],
     )
-    final = [tracer.stand_in(*pair) for pair in zip(updates, finals, strict=True)]
+    for result in [*finals, *stacked][:1]:
+        settle(result.node.args[0].node, [])
+    requirements[earlier:] = finals[len(updates) :]
+    final = [tracer.stand_in(*pair) for pair in zip(updates, finals, strict=False)]
     outputs = (
         tracer.stand_in(leaf.expand(length, *leaf.shape), value)
         for leaf, value in zip(ys, stacked, strict=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
     def traced(skips_long: bool) -> tuple[Array, Array]:
         with isolated(), tracing(skips_long=skips_long) as tracer:
             z, variable = tracer.variable(example)
-            return tracer.read(function(z)), variable
+            return tracer.result(function(z), -math.inf), variable
 
     with suppress(RuntimeError, IndexError):  # a later operation may refuse the zeros
         return traced(skips_long=True)
@@ -82,14 +83,28 @@ def _is_large(node: Node) -> bool:
     return min(rows, columns, terms) >= _BLAS_SIDE and rows * columns * terms >= _BLAS_WORK
 
 
+def _has_spoilt_gradient(density: Density, points: Tensor) -> bool:
+    """Whether a NaN that the value does not use, as in a masked row, reaches the gradient."""
+    if density.backend == "eager":
+        return False  # it looks at every call
+    for z in (points, -points):
+        with suppress(RuntimeError, IndexError):
+            values, gradients = density(z)
+            if (values.isfinite() & ~gradients.isfinite().all(1)).any():
+                return True
+    return False
+
+
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
     cost: int | None = None
     looks_for_jump: Callable[[], bool] | None = None
 
-    def verified(build: Callable[[], Density]) -> Density:
-        density = build()
+    def verified(build: Callable[..., Density], *args: Any) -> Density:
+        density = build(*args)
+        if _has_spoilt_gradient(density, points):
+            density = build(*args, is_guarded=True)
         if problem := reference.disagreement(density):
             raise NotLowerable(problem)
         density.work = cost
@@ -106,15 +121,15 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         if backend != "torch" and example.device.type == "cpu":
             if backend == "auto" and _suits_blas(value):
                 with suppress(NotLowerable, NotTraceable, RuntimeError):
-                    return verified(lambda: TorchDensity(function, example))
+                    return verified(TorchDensity, function, example)
             try:
-                return verified(lambda: NativeDensity(value, variable, example))
+                return verified(NativeDensity, value, variable, example)
             except NotLowerable as error:
                 reason = f"cannot run on the native back end, because of {error}"
             if backend == "native":
                 raise ValueError(f"The model {reason}. Use backend='auto' or 'torch'.")
         try:
-            density = verified(lambda: TorchDensity(function, example))
+            density = verified(TorchDensity, function, example)
         except (NotLowerable, NotTraceable, RuntimeError) as error:
             reason = f"cannot be vectorised over chains, because of {error}"
         else:
@@ -124,14 +139,14 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
     if backend != "auto":
         raise ValueError(f"The model {reason}. With backend='auto' it runs eagerly, and slowly.")
     try:
-        density = verified(lambda: EagerDensity(function, example))
+        density = verified(EagerDensity, function, example)
     except (NotLowerable, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "requires grad" not in str(error):
-            raise
+        # The function has run without autograd, so the fault lies with its gradient.
         raise ValueError(
             f"The model {reason}. It cannot run eagerly either, because its gradient is wrong: "
-            "a latent value leaves torch (by .item(), .detach(), NumPy or torch.tensor([a, b])). "
-            "Keep to torch operations, and use torch.stack to join latents."
-        ) from None
+            "a latent value leaves torch (by .item(), .detach(), NumPy or torch.tensor([a, b])), "
+            "or is overwritten in place. Keep to torch operations, and use torch.stack to join "
+            "latents."
+        ) from error
     warn(f"The model {reason}. It runs eagerly, which is slow.", FallbackWarning)
     return density

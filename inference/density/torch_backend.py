@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,22 +24,44 @@ from ..compiler.contract import (
 )
 from ..errors import FallbackWarning, warn
 from ..model.isolation import isolated
-from ..model.tape import Replay, record
+from ..model.tape import DispatchMode, Replay, record
 from ..parallel.threads import all_threads
 
 Function = Callable[[Tensor], Tensor]
 
 _CALLS_BEFORE_RECORDING = 3  # with this many chains; a recording costs as much as dozens of calls
+_MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot")
 _STEPS_PER_BATCH = 16
 
 
-def _value_and_gradient(function: Function, z: Tensor) -> tuple[Tensor, Tensor]:
+class _StrongZeros(DispatchMode):
+    """A backward pass in which a cotangent of zero passes on zero, even through a NaN."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = func.overloadpacket.__name__
+        if name in _MATRIX_PRODUCTS:
+            args = [x.nan_to_num(0, 0, 0) for x in args]
+        result = func(*args, **(kwargs or {}))
+        if name == "linalg_solve_triangular":
+            return result.masked_fill((args[1] == 0).flatten(-2).all(-1)[..., None, None], 0)
+        is_arithmetic = name in ("mul", "div")
+        if is_arithmetic or ("_backward" in name and isinstance(result, Tensor)):
+            for factor in args[: 2 if name == "mul" else 1]:
+                if isinstance(factor, Tensor) and (is_arithmetic or factor.shape == result.shape):
+                    result = result.masked_fill((factor == 0) & result.isnan(), 0)
+        return result
+
+
+def _value_and_gradient(function: Function, is_guarded: bool, z: Tensor) -> tuple[Tensor, Tensor]:
+    gradient = None
     with torch.enable_grad():
         z = z.detach().requires_grad_()
         value = function(z)
-        gradient = (
-            torch.autograd.grad(value, z, allow_unused=True)[0] if value.requires_grad else None
-        )
+        if value.requires_grad:
+            with _StrongZeros() if is_guarded else nullcontext():
+                (gradient,) = torch.autograd.grad(value, z, allow_unused=True)
     return without_nan(value.detach()), torch.zeros_like(z) if gradient is None else gradient
 
 
@@ -56,19 +80,23 @@ class EagerDensity(_InTorch):
         self._function = function
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = zip(
-            *(_value_and_gradient(self._function, row) for row in z), strict=True
-        )
+        values, gradients = zip(*map(self._at, z), strict=True)
         return torch.stack(values), torch.stack(gradients)
+
+    def _at(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = _value_and_gradient(self._function, False, z)
+        if value.isfinite() and not gradient.isfinite().all():
+            return _value_and_gradient(self._function, True, z)
+        return value, gradient
 
 
 class TorchDensity(_InTorch):
     backend = "torch"
 
-    def __init__(self, function: Function, example: Tensor) -> None:
+    def __init__(self, function: Function, example: Tensor, *, is_guarded: bool = False) -> None:
         super().__init__(example)
         with isolated():
-            self._one_chain = record(partial(_value_and_gradient, function), example)
+            self._one_chain = record(partial(_value_and_gradient, function, is_guarded), example)
         self._example = example
         self._by_count: dict[int, Replay] = {}
         self._calls: Counter[int] = Counter()

@@ -12,6 +12,7 @@ from ..results.runs import ChainRun, Run
 from ..samplers.base import Sampler
 from ..samplers.driver import Chains
 from ..samplers.mclmc import Mclmc
+from ..samplers.metric import DiagonalMetric
 from ..samplers.nuts import Nuts
 from .base import Method, Options
 from .engine import Engine
@@ -91,4 +92,5 @@ class MclmcMethod(Mcmc):
         z = torch.cat([gaussian.draw(1, generator) for gaussian in gaussians])
         is_good = (evaluate(density, z)[0] + torch.tensor(bounds)).isfinite()[:, None]
         chains.restart(torch.where(is_good, z, old.cpu()))
-        chains.set(scale=torch.where(is_good, torch.stack([q.scale for q in gaussians]), 1))
+        root = torch.where(is_good, torch.stack([q.scale for q in gaussians]), 1)
+        chains.set(metric=DiagonalMetric(root))

@@ -65,10 +65,24 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
-def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
-    """Under `vmap`, torch's own gives every chain the last chain's value."""
-    is_hit = torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True)
-    return torch.where(is_hit, value.to(x.dtype), x)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
+    rows = x.movedim(dim, -1)
+    is_hit = x.new_zeros(rows.shape[-1:], dtype=torch.bool)
+    is_hit = is_hit.index_put((index.reshape(-1),), is_hit.new_ones(()))
+    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return torch.where(is_hit, value, rows).movedim(-1, dim).contiguous()
+
+
+def _embedding(table: Tensor, index: Tensor, *options: Any) -> Tensor:
+    return table.index_select(0, index.reshape(-1)).view(*index.shape, table.shape[1])
+
+
+# Under `vmap`, torch's own versions can reach into another chain's values.
+_REPLACED: dict[Any, Callable[..., Tensor]] = {
+    aten.index_fill: _index_fill,
+    aten.index_fill_: _index_fill,
+    aten.embedding: _embedding,
+}
 
 
 class _Tape(DispatchMode):
@@ -83,10 +97,10 @@ class _Tape(DispatchMode):
             if func._can_decompose():
                 with self:
                     return func.decompose(*args, **(kwargs or {}))
-            if func in (aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor):
+            if func.overloadpacket in _REPLACED and args[0].ndim:
                 with self:
-                    filled = _index_fill(*args)
-                    return args[0].copy_(filled) if func._schema.is_mutable else filled
+                    result = _REPLACED[func.overloadpacket](*args)
+                    return args[0].copy_(result) if func._schema.is_mutable else result
             if func is aten._efficientzerotensor.default:  # it has no memory, and vmap fails on it
                 func = aten.zeros.default
             is_write = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags

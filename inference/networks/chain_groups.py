@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
 from ..compiler.contract import Density, State, Streams
@@ -96,7 +97,7 @@ class ChainGroups:
     @property
     def state(self) -> State:
         states: list[Any] = [group.state for group in self._groups]
-        return type(states[0])(*map(torch.cat, zip(*states, strict=True)))
+        return tree_map(lambda *parts: torch.cat(parts), *states)
 
     def run(self, warmup: int, kept: int, thin: int) -> dict[str, Tensor]:
         """Warm up, then keep the position and log density of every `thin`-th draw."""

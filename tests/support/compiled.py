@@ -14,7 +14,7 @@ from ppmodels.inference.compiler.trace import tracing
 def native(function, example):
     with tracing() as tracer:
         z, variable = tracer.variable(example)
-        value = tracer.read(function(z))
+        value = tracer.result(function(z), -math.inf)
     return NativeDensity(value, variable, example)
 
 

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from ..ir.graph import Array, Node
+from ..ir.graph import Array, Exactness, Node
 from ..ir.indexing import row_major
 from ..ir.structure import REDUCTIONS
 from ..ir.terms import evaluate
@@ -34,6 +34,17 @@ def _register_depth(node: Node) -> int:
     while node.op != "scatter" and depth - 1 in node.detail:
         depth -= 1
     return depth
+
+
+def _index(code: Code, storage: Storage, node: Node, at: Sequence[Index]) -> Index:
+    """Where a `take` reads or a `scatter` writes. Torch has checked only a constant's range."""
+    indices = node.args[0]
+    index = storage.of(indices).load_index(code, at)
+    if indices.is_constant:
+        return index
+    last = (node.args[1].shape if node.op == "take" else node.shape)[0] - 1
+    args = [("i64", index.terms[0][0]), ("i64", str(last))]
+    return Index.of(code.call("llvm.umin.i64", "i64", args))
 
 
 class Nest:
@@ -90,7 +101,7 @@ class Nest:
     def _add_into_result(self, node: Node, index: list[Index], value: Vec) -> None:
         place = [i for k, i in enumerate(index) if k not in node.detail]
         if node.op == "scatter":
-            place.insert(0, self.storage.of(node.args[0]).load_index(self.code, index))
+            place.insert(0, _index(self.code, self.storage, node, index))
         target = self.storage.buffers[node]
         if self._adds_in_memory(node):
             value = _combine(node)(target.load(self.code, place), value)
@@ -145,13 +156,16 @@ class _Pass:
 
     def value(self, node: Node) -> Vec:
         if node.op == "take":
-            chosen = self.storage.of(node.args[0]).load_index(self.code, self.index)
+            chosen = _index(self.code, self.storage, node, self.index)
             return self.read(node.args[1], [chosen, *self.index])
         if node.op == "dot":
             inner = product(*map(range, node.args[0].shape[len(self.index) :]))
             places = ([*self.index, *map(Index, k)] for k in inner)
             terms = [evaluate(node.term, [self.read(x, at) for x in node.args]) for at in places]
             return reduce(Vec.__add__, terms)
+        if node.exactness == Exactness.VALUE and node.op in ("add", "sub", "mul"):
+            a, b = map(self.read, node.args)
+            return a.binary(f"f{node.op}", b)  # which LLVM may not fuse
         return FUNCTIONS[node.op](*map(self.read, node.args))
 
 

@@ -13,9 +13,8 @@ from operator import add
 import numpy as np
 
 from ...errors import NotLowerable
-from .graph import Array, Node, apply, data, literal, ordered, placeholder, where, whole
+from .graph import Array, Node, apply, data, literal, ordered, placeholder, polynomial, where, whole
 from .indexing import Indexing
-from .special import trigamma
 from .structure import (
     Loop,
     embed,
@@ -32,6 +31,9 @@ from .terms import Term, evaluate
 
 Flow = tuple[Array, Array]  # an operand, and the cotangent that reaches it
 
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_LINEAR = ("add", "sub", "neg", "where", "cast", "sum", "embed", "take", "scatter")
+
 
 def _share(wins: Array, ties: Array, g: Array) -> Array:
     return where(wins, g, where(ties, 0.5 * g, 0))
@@ -44,6 +46,18 @@ def _unless_zero(guard: Array, value: Array) -> Array:
 
 def _bell(x: Array) -> Array:
     return 2 / math.sqrt(math.pi) * apply("exp", -x * x)
+
+
+def _trigamma(x: Array) -> Array:
+    """Ten steps of the recurrence, then the asymptotic series; reflection below 0."""
+    y = where(x < 0, 1 - x, x)
+    inverse = 1 / (y + 10)
+    square = inverse * inverse
+    value = inverse + square * (0.5 + inverse * polynomial(square, _BERNOULLI))
+    for k in range(10):
+        value = value + 1 / ((y + k) * (y + k))
+    sine = apply("sin", math.pi * (x - apply("floor", x + 0.5)))
+    return where(x < 0, math.pi**2 / (sine * sine) - value, value)
 
 
 # From the cotangent g, the result y and the operands, to each operand's cotangent.
@@ -64,7 +78,7 @@ _POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
     "log1p": lambda g, y, x: (_unless_zero(g, g / (1 + x)),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "lgamma": lambda g, y, x: (g * apply("digamma", x),),
-    "digamma": lambda g, y, x: (g * trigamma(x),),
+    "digamma": lambda g, y, x: (g * _trigamma(x),),
     "where": lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
     "cast": lambda g, y, x: (None if x.dtype == "bool" else g.to(x.dtype),),
     "sin": lambda g, y, x: (g * apply("cos", x),),
@@ -76,6 +90,9 @@ _POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
     "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     "erf": lambda g, y, x: (g * _bell(x),),
     "erfc": lambda g, y, x: (-g * _bell(x),),
+    "hypot": lambda g, y, a, b: (g * a / y, g * b / y),
+    "log2": lambda g, y, x: (_unless_zero(g, g / (x * math.log(2))),),
+    "log10": lambda g, y, x: (_unless_zero(g, g / (x * math.log(10))),),
     "fmod": lambda g, y, a, b: (g, g * (y - a) / b),
     "pow": lambda g, y, a, b: (
         _unless_zero(b, g * b * apply("pow", a, b - 1)),
@@ -92,15 +109,35 @@ def _over_operand(node: Node, x: Array, leading: int = 0) -> Array:
     return x.arrange([*range(leading), *axes], (*x.shape[:leading], *shape))
 
 
-def _through_term(term: Term, args: Sequence[Array], g: Array) -> Iterator[Flow]:
+def _through_term(term: Term, args: Sequence[Array], g: Array) -> Iterator[tuple[int, Array]]:
+    """The cotangent that reaches each operand of a term, by its position."""
     if isinstance(term, int):
-        yield args[term], g
+        yield term, g
         return
     op, *parts = term
     flows = _POINTWISE[op](g, None, *(evaluate(part, args) for part in parts))
     for part, flow in zip(parts, flows, strict=True):
         assert flow is not None
         yield from _through_term(part, args, flow)
+
+
+def _finite(x: Array) -> Array:
+    return where(abs(x) < math.inf, x, 0)
+
+
+def _guarded_flows(node: Node, g: Array) -> Iterator[Flow]:
+    """`_flows`, in which a cotangent of zero passes on zero, even through a NaN."""
+    if node.op == "dot":
+        finite = [_finite(x) for x in node.args]
+        flows = _through_term(node.term, finite, _over_operand(node, g))
+        return ((node.args[k], flow) for k, flow in flows)
+    flows_in = _flows(node, g)
+    if node.op in _LINEAR:
+        return flows_in
+    guard = _over_operand(node, g) if node.op == "max" else g
+    if node.op in ("cholesky", "invert_lower"):
+        guard = total(abs(g), [g.ndim - 2, g.ndim - 1])
+    return ((x, _unless_zero(guard, flow)) for x, flow in flows_in)
 
 
 def _flows(node: Node, g: Array) -> Iterator[Flow]:
@@ -114,7 +151,8 @@ def _flows(node: Node, g: Array) -> Iterator[Flow]:
         case "sum":
             yield args[0], _over_operand(node, g)
         case "dot":
-            yield from _through_term(node.term, args, _over_operand(node, g))
+            flows = _through_term(node.term, args, _over_operand(node, g))
+            yield from ((args[k], flow) for k, flow in flows)
         case "max":
             is_top = apply("eq", args[0], _over_operand(node, y)).to(g.dtype)
             share = g / total(is_top, node.detail).squeeze()
@@ -168,8 +206,8 @@ def _collect(node: Node, flows: Iterable[Flow]) -> Array:
 class _Backward:
     """One sweep back through the nodes that depend on the variables."""
 
-    def __init__(self, active: set[Node]) -> None:
-        self.active = active
+    def __init__(self, active: set[Node], is_guarded: bool) -> None:
+        self.active, self.is_guarded = active, is_guarded
         self.waiting: dict[Node, list[Flow]] = defaultdict(list)
 
     def send(self, flows: Iterable[Flow]) -> None:
@@ -187,7 +225,7 @@ class _Backward:
                 if node.op == "result":
                     of_results[node.args[0].node][node.detail] = g
                 else:
-                    self.send(_flows(node, g))
+                    self.send((_guarded_flows if self.is_guarded else _flows)(node, g))
 
     def pop(self, variable: Array) -> Array:
         flows = self.waiting.pop(variable.node, None)
@@ -201,7 +239,7 @@ class _Backward:
         count, outputs = len(loop.carries), loop_results(node)
         arriving = {k: g.view(outputs[k].indexing) for k, g in arriving.items()}
         steps = node.args[count : count + len(loop.slices)]
-        inner = _Backward(_active_inside(node, self.active))
+        inner = _Backward(_active_inside(node, self.active), self.is_guarded)
         sequences = [
             *zip(loop.carries, outputs[len(outputs) - count :], strict=True),
             *zip(loop.slices, steps, strict=True),
@@ -250,10 +288,13 @@ def _active_inside(node: Node, outside: set[Node]) -> set[Node]:
     return _active(ordered([*loop.updates, *loop.emitted]), outside | seeds)
 
 
-def gradient(value: Array, variable: Array) -> Array:
-    """The gradient of a scalar with respect to a placeholder."""
+def gradient(value: Array, variable: Array, *, is_guarded: bool = False) -> Array:
+    """The gradient of a scalar with respect to a placeholder.
+
+    If it `is_guarded`, a NaN that the value does not use, as in a masked row, does not spoil it.
+    """
     nodes = ordered([value])
-    backward = _Backward(_active(nodes, {variable.node}))
+    backward = _Backward(_active(nodes, {variable.node}), is_guarded)
     backward.send([(value, literal(1, value.dtype))])
     backward.sweep(nodes)
     return backward.pop(variable)

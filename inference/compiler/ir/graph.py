@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -21,10 +22,8 @@ DType = Literal["bool", "float32", "float64"]
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 LOGIC = frozenset({"and", "or", "not"})
-LIBM = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc"}) | {
-    "pow",
-    "fmod",
-}
+LIBM = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc"})
+LIBM |= {"pow", "fmod", "hypot", "log2", "log10"}
 POINTWISE = (
     frozenset({"add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum"})
     | {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}
@@ -53,6 +52,14 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
+class Exactness(IntEnum):
+    """How much of a node must come out as it does in torch."""
+
+    NONE = 0
+    SIGN = 1
+    VALUE = 2
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     op: str
@@ -61,6 +68,8 @@ class Node:
     dtype: DType
     detail: Any = None
     term: Any = None  # what a `dot` adds up
+    exactness: Exactness = Exactness.NONE
+    as_written: Callable[[], Array] | None = None  # if it is a faster form that rounds differently
 
 
 @dataclass(frozen=True, repr=False)
@@ -304,7 +313,27 @@ def divide(numerator: Operand, denominator: Operand) -> Array:
     is_shared = any(a.varies_along(k) and not b.varies_along(k) for k in range(a.ndim))
     if b.node.op == "data":  # every chain shares it, and its reciprocal costs nothing
         is_shared |= bool(((abs(b.node.detail) > 1e-30) & (abs(b.node.detail) < 1e30)).all())
-    return a * apply("div", 1, b) if is_shared else apply("div", a, b)
+    if not is_shared or (a.is_constant and b.is_constant):
+        return apply("div", a, b)
+    return faster(a * apply("div", 1, b), apply, "div", a, b)
+
+
+def faster(x: Array, written: Callable[..., Array], *args: Any) -> Array:
+    """x in place of `written(*args)`, unless a comparison turns out to depend on it."""
+    node = x.node
+    axes = [x.indexing.axis_over(k, n) for k, n in enumerate(node.shape)]
+    if node.op not in ("mul", "dot") or None in axes:
+        return x
+    twin = Node(node.op, node.args, node.shape, node.dtype, node.detail, node.term)
+    twin.as_written = lambda: written(*args).arrange(axes)
+    return Array(_NODES.setdefault((node, written, args), twin), x.indexing)
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    result = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        result = (result + coefficient) * x
+    return result + coefficients[0]
 
 
 def where(condition: Array, chosen: Operand, other: Operand) -> Array:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import mul
+from operator import add, mul
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from .graph import (
     apply,
     broadcast,
     data,
+    faster,
     literal,
     make,
     ordered,
@@ -76,6 +77,20 @@ def total(x: Array, axes: Iterable[int]) -> Array:
         return total(piece, range(piece.ndim)).squeeze().expand(shape)
     if reduced and x.node.op == "neg":
         return -total(x.operands()[0], axes)
+    result = _total_of_terms(x, axes)
+    return faster(result, _reduce, "sum", x, axes) if reduced and _is_rewritten(x) else result
+
+
+def _is_rewritten(x: Array, depth: int = 3) -> bool:
+    if x.node.as_written is not None:
+        return True
+    is_product = depth > 0 and x.node.op == "mul"
+    return is_product and any(_is_rewritten(arg, depth - 1) for arg in x.node.args)
+
+
+def _total_of_terms(x: Array, axes: Sequence[int]) -> Array:
+    """Takes common factors out of the sum, and leaves its terms unstored where that pays."""
+    kept, reduced, shape = _split_axes(x, axes)
     written_out = as_term(x) if reduced and kept else None
     if reduced and x.node.op == "mul":
         parts = list(factors(x, x)) if written_out else x.operands()
@@ -94,6 +109,12 @@ def _dot(term: Term, operands: Sequence[Array], kept: list[int], reduced: list[i
     args = [operand.arrange(kept + reduced) for operand in operands]
     along = tuple(range(len(kept), len(kept) + len(reduced)))
     return make("dot", args, args[0].shape[: len(kept)], args[0].dtype, along, term)
+
+
+def everywhere(conditions: Iterable[Array]) -> Array:
+    """Whether every element of every condition holds."""
+    failures = (total(~x, range(x.ndim)).squeeze() for x in conditions)
+    return apply("eq", reduce(add, failures, literal(0, "float64")), 0)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -241,20 +262,28 @@ def scan(
     nodes = ordered([*updates, *emitted])
     sequences = [(slot, steps) for slot, steps in sequences if slot.node in nodes]
     slices = [slot for slot, _ in sequences]
-    body = {slot.node for slot in slots + slices}
-    outer = {x.node: None for x in [*updates, *emitted]}
-    for node in nodes:
-        if any(arg.node in body for arg in node.args):
-            body.add(node)
-            outer.update((arg.node, None) for arg in node.args)
     args = [
         *(start.to(slot.dtype).expand(slot.shape).squeeze() for slot, start, _ in carries),
         *(steps.arrange([0, *_long_axes(steps, 1)]) for _, steps in sequences),
-        *(whole(node) for node in outer if node not in body),
     ]
-    loop = Loop(length, slots, slices, updates, [*emitted, *slots], body)
-    outputs = loop_results(Node("scan", tuple(args), (), "float64", loop))
+    loop = Loop(length, slots, slices, updates, [*emitted, *slots], set())
+    node = Node("scan", tuple(args), (), "float64", loop)
+    enclose(node)
+    outputs = loop_results(node)
     return outputs[: len(slots)], outputs[len(slots) : len(slots) + len(emitted)]
+
+
+def enclose(scan: Node) -> None:
+    """Find a scan's body, and end its args with the values from outside that the body reads."""
+    loop: Loop = scan.detail
+    loop.body = {slot.node for slot in loop.carries + loop.slices}
+    outer = {x.node: None for x in [*loop.updates, *loop.emitted]}
+    for node in ordered([*loop.updates, *loop.emitted]):
+        if any(arg.node in loop.body for arg in node.args):
+            loop.body.add(node)
+            outer.update((arg.node, None) for arg in node.args)
+    given = scan.args[: len(loop.carries) + len(loop.slices)]
+    scan.args = (*given, *(whole(node) for node in outer if node not in loop.body))
 
 
 def emitted_by(node: Node, y: Array) -> Array:

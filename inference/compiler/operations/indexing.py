@@ -1,7 +1,7 @@
 """ATen's reads and writes at tensors of indices, in terms of the graph's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..ir.structure import (
     split_leading,
     take,
 )
+from .declaration import Operation
 
 
 def _aligned(x: Array, dim: int, index: Array) -> Array:
@@ -137,15 +138,48 @@ def _index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
     return _index_put(x, _along(x, dim, index), value)
 
 
-INDEXING_RULES: dict[str, Callable[..., Any]] = {
-    "gather": _gather,
-    "scatter": _scatter,
-    "scatter_add": _scatter_add,
-    "index": _index,
-    "index_put": _index_put,
-    "index_select": lambda x, dim, index: _index(x, _along(x, dim, index)),
-    "index_add": _index_add,
-    "index_fill": _index_fill,
-    "index_copy": lambda x, dim, index, source: _index_put(x, _along(x, dim, index), source),
-    "masked_select": lambda x, mask: _index(broadcast(x, mask)[0], broadcast(x, mask)[1:]),
+def _within(index: Array, least: int, length: int) -> list[Array]:
+    return [] if index.is_constant else [(index >= least) & (index < length)]
+
+
+def _on_axis(x: Array, dim: int, index: Array, *rest: Any, **options: Any) -> list[Array]:
+    return _within(index, 0, x.shape[dim] if x.ndim else 1)
+
+
+def _from_either_end(x: Array, indices: Sequence[Array | None], *rest: Any) -> list[Array]:
+    valid, axis = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype == "bool"
+        if index is not None and not is_mask:
+            valid += _within(index, -x.shape[axis], x.shape[axis])
+        axis += index.ndim if index is not None and is_mask else 1
+    return valid
+
+
+def _index_select(x: Array, dim: int, index: Array) -> Array:
+    return _index(x, _along(x, dim, index))
+
+
+def _index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _index_put(x, _along(x, dim, index), source)
+
+
+def _masked_select(x: Array, mask: Array) -> Array:
+    x, mask = broadcast(x, mask)
+    return _index(x, [mask])
+
+
+INDEXING = {
+    "gather": Operation(_gather, in_range=_on_axis),
+    "scatter": Operation(_scatter, in_range=_on_axis),
+    "scatter_add": Operation(_scatter_add, in_range=_on_axis),
+    "index": Operation(_index, in_range=_from_either_end),
+    "index_put": Operation(_index_put, in_range=_from_either_end),
+    "index_select": Operation(_index_select, in_range=_on_axis),
+    "index_add": Operation(_index_add, in_range=_on_axis),
+    "index_copy": Operation(_index_copy, in_range=_on_axis),
+    "index_fill": Operation(
+        _index_fill, in_range=lambda x, dim, index, _: _from_either_end(x, _along(x, dim, index))
+    ),
+    "masked_select": Operation(_masked_select, in_range=lambda x, mask: []),
 }

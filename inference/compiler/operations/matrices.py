@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from ..ir.structure import (
     scan,
     total,
 )
+from .declaration import on_graph
 from .pointwise import eq, log, sign
 from .reductions import first_position, product, reduction, smallest
 
@@ -113,20 +113,22 @@ def _log_determinant(a: Array) -> tuple[Array | None, ...]:
     return reduction(product)(sign(pivots), 0), reduction(total)(log(abs(pivots)), 0), None, None
 
 
-MATRIX_RULES: dict[str, Callable[..., Any]] = {
-    "mm": matmul,
-    "bmm": matmul,
-    "mv": _mv,
-    "dot": _mv,
-    "addmm": _plus(matmul),
-    "baddbmm": _plus(matmul),
-    "addmv": _plus(_mv),
-    "linalg_cholesky_ex": _cholesky,
-    "linalg_solve_triangular": _solve_triangular,
-    "cholesky_inverse": _cholesky_inverse,
-    "cholesky_solve": _cholesky_solve,
-    "linalg_inv_ex": _inverse,
-    "_linalg_solve_ex": _solve,
-    "_linalg_det": lambda a: (reduction(product)(_pivots(a), 0), None, None),
-    "_linalg_slogdet": _log_determinant,
-}
+MATRICES = on_graph(
+    {
+        "mm": matmul,
+        "bmm": matmul,
+        "mv": _mv,
+        "dot": _mv,
+        "addmm": _plus(matmul),
+        "baddbmm": _plus(matmul),
+        "addmv": _plus(_mv),
+        "linalg_cholesky_ex": _cholesky,
+        "linalg_solve_triangular": _solve_triangular,
+        "cholesky_inverse": _cholesky_inverse,
+        "cholesky_solve": _cholesky_solve,
+        "linalg_inv_ex": _inverse,
+        "_linalg_solve_ex": _solve,
+        "_linalg_det": lambda a: (reduction(product)(_pivots(a), 0), None, None),
+        "_linalg_slogdet": _log_determinant,
+    }
+)

@@ -1,16 +1,16 @@
-"""ATen's pointwise operations, in terms of the graph's.
-
-A rule takes ATen's arguments, under ATen's names. A keyword that it lacks stops the lowering.
-"""
+"""ATen's pointwise operations, in terms of the graph's."""
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 from typing import Any
 
 from ...errors import NotLowerable
-from ..ir import special
-from ..ir.graph import LIBM, Array, Operand, apply, broadcast, literal, where, with_slopes
+from ..ir.graph import LIBM, Array, Operand, apply, broadcast, faster, literal, where, with_slopes
+from .declaration import Operation, on_graph
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 exp, log, log1p, sqrt, floor = (partial(apply, f) for f in ("exp", "log", "log1p", "sqrt", "floor"))
 eq, maximum, minimum = (partial(apply, f) for f in ("eq", "maximum", "minimum"))
@@ -55,10 +55,12 @@ def _pow(base: Operand, exponent: Operand) -> Array:
         return sqrt(base) if exponent > 0 else 1 / sqrt(base)
     if exponent not in range(-4, 9):
         return apply("pow", base, exponent)
-    factor, power = (base if exponent > 0 else 1 / base), literal(1, base.dtype)
-    for _ in range(abs(int(exponent))):
-        power = power * factor
-    return power
+    power = reduce(mul, [base] * abs(int(exponent)), literal(1, base.dtype))
+    if exponent in (-1, -2):
+        return 1 / power
+    if exponent < 0:  # the power alone might overflow
+        power = reduce(mul, [1 / base] * -int(exponent))
+    return power if exponent in range(4) else faster(power, apply, "pow", base, exponent)
 
 
 def _hyperbolic(x: Array) -> tuple[Array, Array]:
@@ -140,10 +142,10 @@ def _on_booleans(op: str) -> Callable[..., Array]:
     return rule
 
 
-_SAME_NAME = {"neg", "abs", "sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "lgamma"}
+_SAME_NAME = {"neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "lgamma"}
 _SAME_NAME |= {"digamma", "maximum", "minimum", "mul", "lt", "le", "eq", "ne"} | LIBM
 
-POINTWISE_RULES: dict[str, Callable[..., Any]] = {
+_WITHOUT_STEPS = {
     **{name: partial(apply, name) for name in _SAME_NAME},
     **{f"logical_{op}": partial(apply, op) for op in ("and", "or", "not")},
     **{f"bitwise_{op}": _on_booleans(op) for op in ("and", "or", "not")},
@@ -153,8 +155,6 @@ POINTWISE_RULES: dict[str, Callable[..., Any]] = {
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "div": _div,
-    "floor_divide": partial(_div, rounding_mode="floor"),
-    "remainder": _remainder,
     "pow": _pow,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
@@ -162,24 +162,12 @@ POINTWISE_RULES: dict[str, Callable[..., Any]] = {
     "ge": lambda a, b: a >= b,
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: eq(abs(x), math.inf),
-    "sign": sign,
-    "sgn": sign,
-    "ceil": lambda x: -floor(-x),
-    "trunc": trunc,
-    "round": _round,
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
+    "log2": lambda x: faster(log(x) * (1 / math.log(2)), apply, "log2", x),
+    "log10": lambda x: faster(log(x) * (1 / math.log(10)), apply, "log10", x),
     "exp2": lambda x: apply("pow", 2, x),
     "cosh": lambda x: _hyperbolic(x)[0],
     "sinh": lambda x: _hyperbolic(x)[1],
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
-    "asinh": special.asinh,
-    "acosh": special.acosh,
-    "hypot": special.hypot,
-    "erfinv": special.erfinv,
-    "special_ndtri": special.ndtri,
-    "special_log_ndtr": special.log_ndtr,
-    "copysign": _copysign,
     "sigmoid": sigmoid,
     "softplus": _torch_softplus,
     "log_sigmoid_forward": lambda x: (-_softplus(-x), None),
@@ -194,4 +182,23 @@ POINTWISE_RULES: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "clone": _copy,
     "_to_copy": _copy,
+    "copy": lambda target, source, non_blocking=False: source,
+    "fill": lambda x, value: value if isinstance(value, Array) else literal(value, x.dtype),
+    "zero": lambda x: literal(0, x.dtype),
 }
+_STEPS = {
+    **{name: partial(apply, name) for name in ("floor", "fmod", "atan2")},
+    "ceil": lambda x: -floor(-x),
+    "trunc": trunc,
+    "round": _round,
+    "sign": sign,
+    "sgn": sign,
+    "copysign": _copysign,
+    "div.Tensor_mode": _div,
+    "div.Scalar_mode": _div,
+    "floor_divide": partial(_div, rounding_mode="floor"),
+    "remainder": _remainder,
+    **dict.fromkeys(("angle", "frexp", "histc", "histogram")),  # these are left to torch
+}
+
+POINTWISE: dict[str, Operation] = on_graph(_WITHOUT_STEPS) | on_graph(_STEPS, has_steps=True)

@@ -20,6 +20,7 @@ from ..ir.structure import (
     split_leading,
     total,
 )
+from .declaration import on_graph
 from .pointwise import eq, exp, log, logaddexp, sqrt
 
 Dims = int | Sequence[int] | None
@@ -164,32 +165,34 @@ def _sort(
     return values, places
 
 
-STRUCTURE_RULES: dict[str, Callable[..., Any]] = {
-    "sum": reduction(total),
-    "mean": reduction(lambda x, axes: total(x, axes) / math.prod(x.shape[k] for k in axes)),
-    "prod": reduction(product),
-    "amax": reduction(largest),
-    "amin": reduction(smallest),
-    "max": _with_position(largest),
-    "min": _with_position(smallest),
-    "argmax": reduction(partial(first_position, largest)),
-    "argmin": reduction(partial(first_position, smallest)),
-    "any": reduction(lambda x, axes: total(x.to("bool"), axes) > 0),
-    "all": reduction(lambda x, axes: eq(total(~x, axes), 0)),
-    "var": _variance,
-    "std": lambda *args, **options: sqrt(_variance(*args, **options)),
-    "logsumexp": reduction(_logsumexp),
-    "_softmax": _softmax,
-    "_log_softmax": _log_softmax,
-    "linalg_vector_norm": _norm,
-    "cumsum": partial(_running, add, 0),
-    "cumprod": partial(_running, mul, 1),
-    "cat": _cat,
-    "stack": lambda parts, dim=0: _cat([part.unsqueeze(dim) for part in parts], dim),
-    "flip": _flip,
-    "constant_pad_nd": _pad,
-    "tril": lambda x, diagonal=0: where(lower_triangle(x.shape, diagonal), x, 0),
-    "triu": lambda x, diagonal=0: where(lower_triangle(x.shape, diagonal - 1), 0, x),
-    "logcumsumexp": partial(_running, logaddexp, -math.inf),
-    "sort": _sort,
-}
+REDUCTIONS = on_graph(
+    {
+        "sum": reduction(total),
+        "mean": reduction(lambda x, axes: total(x, axes) / math.prod(x.shape[k] for k in axes)),
+        "prod": reduction(product),
+        "amax": reduction(largest),
+        "amin": reduction(smallest),
+        "max": _with_position(largest),
+        "min": _with_position(smallest),
+        "argmax": reduction(partial(first_position, largest)),
+        "argmin": reduction(partial(first_position, smallest)),
+        "any": reduction(lambda x, axes: total(x.to("bool"), axes) > 0),
+        "all": reduction(lambda x, axes: eq(total(~x, axes), 0)),
+        "var": _variance,
+        "std": lambda *args, **options: sqrt(_variance(*args, **options)),
+        "logsumexp": reduction(_logsumexp),
+        "_softmax": _softmax,
+        "_log_softmax": _log_softmax,
+        "linalg_vector_norm": _norm,
+        "cumsum": partial(_running, add, 0),
+        "cumprod": partial(_running, mul, 1),
+        "cat": _cat,
+        "stack": lambda parts, dim=0: _cat([part.unsqueeze(dim) for part in parts], dim),
+        "flip": _flip,
+        "constant_pad_nd": _pad,
+        "tril": lambda x, diagonal=0: where(lower_triangle(x.shape, diagonal), x, 0),
+        "triu": lambda x, diagonal=0: where(lower_triangle(x.shape, diagonal - 1), 0, x),
+        "logcumsumexp": partial(_running, logaddexp, -math.inf),
+        "sort": _sort,
+    }
+)

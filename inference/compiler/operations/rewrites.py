@@ -1,7 +1,4 @@
-"""ATen operations that have no rule, written in torch in terms of those that have one.
-
-Each takes ATen's arguments and returns new tensors. Torch's own decompositions come after these.
-"""
+"""ATen operations that are written in torch, in terms of others. Each returns new tensors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...errors import NotLowerable
+from .declaration import Operation
 
 
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
@@ -115,7 +113,7 @@ def _convolution(
     return (y if bias is None else y + bias).movedim(-1, 1).contiguous()
 
 
-REWRITES: dict[str, Callable[..., Any]] = {
+_IN_TORCH: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "elu": _elu,
     "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
@@ -127,10 +125,11 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "repeat": _repeat,
     "diag_embed": _diag_embed,
     "take": lambda x, index: x.reshape(-1)[index.reshape(-1)].view(index.shape),
-    "embedding": lambda table, index: table[index.reshape(-1)].view(*index.shape, -1),
+    "embedding": lambda x, index: x.index_select(0, index.reshape(-1)).view(*index.shape, -1),
     "median": _median,
     "topk": _top,
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,
     "convolution": _convolution,
 }
+REWRITES = {name: Operation(in_torch=function) for name, function in _IN_TORCH.items()}

@@ -55,7 +55,9 @@ def _trace_step(
                 raise ValueError(
                     f"The step must return {name!r} as a tensor of shape {tuple(old.shape)}."
                 )
-            updates.append(tracer.read(new.to(old.dtype)))
+            new = new.to(old.dtype)
+            is_real = old.is_floating_point()
+            updates.append(tracer.result(new, torch.nan) if is_real else tracer.read(new))
     return [slot for _, slot in fields], [slot for _, slot in randoms], updates
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,22 +19,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...errors import NotLowerable, NotTraceable
 from ...model.tape import DispatchMode
-from ..ir.graph import Array, literal, placeholder, with_slopes
-from ..ir.structure import Unknown, opaque
-from ..operations.indexing import INDEXING_RULES
-from ..operations.matrices import MATRIX_RULES
-from ..operations.pointwise import POINTWISE_RULES, trunc
-from ..operations.reductions import STRUCTURE_RULES
-from ..operations.rewrites import REWRITES
+from ..ir.graph import Array, placeholder, where, with_slopes
+from ..ir.structure import Unknown, everywhere, opaque
+from ..operations import OPERATIONS, Operation
+from .lowering import Lowering
 from .memory import Memory, graph_dtype
 
 MAX_OPERATIONS = 20_000
 _LONG_AXIS, _FEW_ROWS = 2**14, 7
 
-_RULES = POINTWISE_RULES | STRUCTURE_RULES | INDEXING_RULES | MATRIX_RULES
-# Real-valued operations that jump. It matters only where they are left to torch.
-_STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floor_divide", "div", "fmod"}
-_STEP_FUNCTIONS |= {"remainder", "copysign", "atan2", "angle", "histc", "histogram", "frexp"}
 _READS_SHAPE_ONLY = {"empty", "zeros", "ones", "full", "empty_strided"}
 _LEAVES_TORCH = {"tolist", "numpy", "item", "__array__", "__dlpack__", "data_ptr", "__deepcopy__"}
 _LEAVES_TORCH |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
@@ -52,6 +45,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 class _Facts(NamedTuple):
     name: str  # without the underscore of an in-place form
+    operation: Operation
     is_composite: bool
     is_view: bool
     is_in_place: bool
@@ -62,9 +56,12 @@ class _Facts(NamedTuple):
 @cache
 def _facts(func: Any) -> _Facts:
     name, is_in_place = func.overloadpacket.__name__, func._schema.is_mutable
+    name = name.removesuffix("_") if is_in_place else name
+    operation = OPERATIONS.get(f"{name}.{func._overloadname}") or OPERATIONS.get(name, Operation())
     return _Facts(
-        name.removesuffix("_") if is_in_place else name,
-        func._can_decompose() and name not in _RULES,
+        name,
+        operation,
+        func._can_decompose() and operation.on_graph is None,
         func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags,
         is_in_place,
         torch.Tag.nondeterministic_seeded in func.tags,
@@ -77,7 +74,7 @@ class Tracer(DispatchMode):
 
     def __init__(self, skips_long: bool) -> None:
         super().__init__()
-        self.memory, self.skips_long = Memory(), skips_long
+        self.memory, self.lowering, self.skips_long = Memory(), Lowering(), skips_long
         self._operations = 0
 
     @contextmanager
@@ -100,6 +97,10 @@ class Tracer(DispatchMode):
         with self.paused():
             return self.memory.read(tensor)
 
+    def result(self, tensor: Tensor, otherwise: float) -> Array:
+        """`read`, but `otherwise` wherever torch would have raised an error on the way."""
+        return where(everywhere(self.lowering.requirements), self.read(tensor), otherwise)
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -107,7 +108,8 @@ class Tracer(DispatchMode):
             return self._record(func, args, kwargs or {})
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, is_composite, is_view, is_in_place, is_random, reads_shape_only = _facts(func)
+        facts = _facts(func)
+        name, operation, is_composite, is_view, is_in_place, is_random, reads_shape_only = facts
         if is_composite:  # seen only inside a rewrite; `reshape` may or may not be a view
             with self:
                 return func.decompose(*args, **kwargs)
@@ -120,11 +122,11 @@ class Tracer(DispatchMode):
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
             raise NotTraceable("Python reads a value that depends on a latent, or branches on it")
-        if torch.Tag.dynamic_output_shape in func.tags and name not in INDEXING_RULES:
+        if torch.Tag.dynamic_output_shape in func.tags and operation.in_range is None:
             raise NotTraceable(f"the shape of {name}'s result depends on a latent value")
 
         reason = f"the random operation {func}" if is_random else f"the operation {func}"
-        if name not in _RULES and name not in _WRITES and not is_random:
+        if operation.on_graph is None and not is_random:
             try:
                 if (result := self._rewritten(func, args, kwargs)) is not NotImplemented:
                     return result
@@ -135,12 +137,9 @@ class Tracer(DispatchMode):
         self._operations += 1
         is_long = any(n >= _LONG_AXIS for x in arrays.values() for n in x.shape)
         may_skip = self.skips_long and self._operations <= MAX_OPERATIONS and not is_in_place
-        if (
-            is_long
-            and may_skip
-            and name in _RULES
-            and (skipped := _without_running(name, func, args, kwargs, arrays))
-        ):
+        lower = partial(self.lowering, name, operation, args, kwargs, arrays)
+        may_skip = may_skip and is_long and operation.on_graph is not None
+        if may_skip and (skipped := _without_running(func, args, kwargs, lower)):
             self.memory.write(*skipped)
             return skipped[0]
         result = func(*args, **kwargs)
@@ -149,23 +148,23 @@ class Tracer(DispatchMode):
         values: Sequence[Array | None] = [None] * len(outputs)
         if self._operations > MAX_OPERATIONS:
             reason = f"a graph of over {MAX_OPERATIONS:,} operations (see `scan` for long loops)"
-        elif outputs and outputs[0].numel() and (name in _RULES or name in _WRITES):
+        elif outputs and outputs[0].numel() and operation.on_graph:
             try:
-                values = _items(_lower(name, args, kwargs, arrays, outputs[0]))
+                values = _items(lower(outputs))
             except (NotLowerable, TypeError) as error:
                 reason += f" with these arguments ({error})"
         for output, value in zip(outputs, values, strict=True):
             shape, dtype = tuple(output.shape), graph_dtype(output.dtype)
             is_real = output.is_floating_point() or output.is_complex()
-            unknown = Unknown(reason, is_real and name not in _STEP_FUNCTIONS)
+            unknown = Unknown(reason, is_real and not operation.has_steps)
             self.memory.write(output, value or opaque(unknown, shape, dtype, arrays.values()))
         return result
 
     def _rewritten(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         facts = _facts(func)
-        if facts.name in REWRITES:
+        if facts.operation.in_torch:
             with self:
-                result = REWRITES[facts.name](*args, **kwargs)
+                result = facts.operation.in_torch(*args, **kwargs)
                 return args[0].copy_(result) if facts.is_in_place else result
         if func in _decompositions():
             with self:
@@ -174,7 +173,7 @@ class Tracer(DispatchMode):
 
 
 def _without_running(
-    name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], arrays: dict[int, Array]
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], lower: Callable[..., Any]
 ) -> tuple[Tensor, Array] | None:
     """An operation's node, and zeros to stand for its result: untouched pages take no memory.
 
@@ -188,7 +187,7 @@ def _without_running(
         like = func(*tree_map_only(Tensor, cut, args), **tree_map_only(Tensor, cut, kwargs))
         if not isinstance(like, Tensor) or not like.numel():
             return None
-        value = _lower(name, args, kwargs, arrays, like)
+        value = lower([like])
     except (RuntimeError, IndexError, NotLowerable, TypeError):
         return None
     if like.shape != tuple(_FEW_ROWS if n >= _LONG_AXIS else n for n in value.shape):
@@ -199,40 +198,6 @@ def _without_running(
 
 def _items(x: Any) -> Sequence[Any]:
     return x if isinstance(x, list | tuple) else (x,)
-
-
-_WRITES: dict[str, Callable[..., Any]] = {
-    "copy": lambda target, source, non_blocking=False: source,
-    "fill": lambda target, value: (
-        value if isinstance(value, Array) else literal(value, target.dtype)
-    ),
-    "zero": lambda target: literal(0, target.dtype),
-}
-
-
-def _lower(
-    name: str, args: Sequence[Any], kwargs: dict[str, Any], arrays: dict[int, Array], output: Tensor
-) -> Any:
-    def convert(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [convert(item) for item in x]
-        if not isinstance(x, Tensor):
-            return x
-        is_number = x.is_floating_point() or (x.dtype != torch.bool and name not in INDEXING_RULES)
-        is_promoted = is_number and output.is_floating_point()
-        return arrays[id(x)].to(graph_dtype(output.dtype)) if is_promoted else arrays[id(x)]
-
-    def cast(x: Array) -> Array:
-        if output.dtype == torch.bool:
-            return x.to("bool")
-        return x if output.is_floating_point() or x.dtype == "bool" else trunc(x)
-
-    operands, options = convert(args), {key: convert(value) for key, value in kwargs.items()}
-    if name in _WRITES:
-        return cast(_WRITES[name](*operands, **options))
-    if options.get("dtype") is not None:
-        operands[0] = cast(operands[0])
-    return _RULES[name](*operands, **options)
 
 
 class _Escapes(TorchFunctionMode):
@@ -259,7 +224,9 @@ class _Escapes(TorchFunctionMode):
         if name == "one_hot" and args[0] in self.memory:  # torch would read it to check its range
             classes = [*args[1:], *(kwargs or {}).values(), -1][0]
             if classes > 0:
-                return (args[0][..., None] == torch.arange(classes)).long()
+                labels = torch.arange(classes)
+                chosen = labels.index_select(0, args[0].reshape(-1)).view(args[0].shape)
+                return (chosen[..., None] == labels).long()
         return func(*args, **(kwargs or {}))
 
     def _has_lone_index(self, index: Any) -> bool:

@@ -12,8 +12,8 @@ from scipy import stats
 from torch import tensor
 
 import ppmodels as pp
+from ppmodels.inference.compiler.codegen.vector_math import FUNCTIONS
 from ppmodels.inference.compiler.ir import gradient
-from ppmodels.inference.compiler.trace import tracer as trace
 
 Z = tensor([[-1.5, 0.3], [0.4, -0.2], [2.0, 1.0]], dtype=torch.float64)
 
@@ -200,7 +200,7 @@ def test_verification_catches_a_broken_rule(monkeypatch, broken, dtype):
 
     density = pp.log_density(with_factor(function)) if dtype == torch.float32 else None
     if broken == "value":
-        monkeypatch.setitem(trace._RULES, "tanh", lambda x, f=trace._RULES["tanh"]: 1.02 * f(x))
+        monkeypatch.setitem(FUNCTIONS, "tanh", lambda x, f=FUNCTIONS["tanh"]: f(x) * 1.02)
     else:
         monkeypatch.setitem(gradient._POINTWISE, "tanh", lambda g, y, x: (g * (1 - y),))
     with pytest.warns(pp.FallbackWarning, match="eager Pyro"):

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from compiled import assert_like_torch, native, normal
 from torch import linalg
 
-from ppmodels.inference.compiler.trace import tracer as trace
+from ppmodels.inference.compiler.operations import OPERATIONS
+from ppmodels.inference.compiler.trace import tracing
+from ppmodels.inference.compiler.trace.lowering import Lowering
 from ppmodels.inference.errors import NotLowerable
 
 INDEX = torch.tensor([2, 0, 2, 1, 0])
@@ -89,7 +91,7 @@ CASES = {
         lambda x: [
             *(x.erf(), x.erfc(), x.lgamma(), torch.special.ndtr(x), (2 + x.abs()).mvlgamma(3)),
             *(torch.special.log_ndtr(20 * x), unit(x).erfinv(), torch.special.ndtri(x.sigmoid())),
-            positive(x).digamma(),
+            *(positive(x).digamma(), torch.special.erfcx(x), torch.special.erfcx(30 * x.abs())),
         ],
         MATRIX,
     ),
@@ -271,12 +273,12 @@ def test_operations_match_torch(name):
 
 
 def test_every_rule_has_a_case(monkeypatch):
-    used, lower_one = set(), trace._lower
-    monkeypatch.setattr(trace, "_lower", lambda name, *a: used.add(name) or lower_one(name, *a))
+    used, lower = set(), Lowering.__call__
+    monkeypatch.setattr(Lowering, "__call__", lambda *a: used.add(a[2]) or lower(*a))
     for function, shapes in CASES.values():
-        with trace.tracing() as tracer:
+        with tracing() as tracer:
             function(*(tracer.variable(normal(*shape))[0] for shape in shapes))
-    assert set(trace._RULES) - used == set()
+    assert [name for name, op in OPERATIONS.items() if op.on_graph and op not in used] == []
 
 
 @pytest.mark.parametrize(

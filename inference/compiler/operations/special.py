@@ -1,29 +1,14 @@
 """Special functions that densities seldom use, built from the graph's own operations."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
-from .graph import Array, apply, where, with_slopes
+from ..ir.graph import Array, apply, polynomial, where, with_slopes
+from .declaration import on_graph
 
 _exp, _log, _log1p, _sqrt = (partial(apply, f) for f in ("exp", "log", "log1p", "sqrt"))
+_TAIL_SERIES = (1, -1, 3, -15, 105, -945, 10395, -135135)
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
-
-
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    result = x * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        result = (result + coefficient) * x
-    return result + coefficients[0]
-
-
-def hypot(a: Array, b: Array) -> Array:
-    large, small = apply("maximum", abs(a), abs(b)), apply("minimum", abs(a), abs(b))
-    ratio = where(large > 0, apply("div", small, large), 0)
-    is_infinite = apply("eq", abs(a), math.inf) | apply("eq", abs(b), math.inf)
-    value = where(is_infinite, math.inf, large * _sqrt(1 + ratio * ratio))
-    return with_slopes(value, (a, a / value), (b, b / value))
 
 
 def asinh(x: Array) -> Array:
@@ -38,23 +23,11 @@ def acosh(x: Array) -> Array:
     return with_slopes(value, (x, 1 / root))
 
 
-def trigamma(x: Array) -> Array:
-    """Ten steps of the recurrence, then the asymptotic series; reflection below 0."""
-    y = where(x < 0, 1 - x, x)
-    inverse = 1 / (y + 10)
-    square = inverse * inverse
-    value = inverse + square * (0.5 + inverse * _polynomial(square, _BERNOULLI))
-    for k in range(10):
-        value = value + 1 / ((y + k) * (y + k))
-    sine = apply("sin", math.pi * (x - apply("floor", x + 0.5)))
-    return where(x < 0, math.pi**2 / (sine * sine) - value, value)
-
-
 def _log_normal_cdf(x: Array) -> tuple[Array, Array]:
     """log Φ(x) and its slope, in float64. Below −30, where erfc underflows, a series."""
     log_bell = -0.5 * x * x - _LOG_ROOT_TWO_PI
     tail = 0.5 * apply("erfc", abs(x) * math.sqrt(0.5))
-    series = _polynomial(1 / (x * x), (1, -1, 3, -15, 105, -945, 10395, -135135))
+    series = polynomial(1 / (x * x), _TAIL_SERIES)
     near = where(x < 0, _log(tail), _log1p(-tail))
     return (
         where(x < -30, log_bell + _log(series / -x), near),
@@ -67,11 +40,22 @@ def log_ndtr(x: Array) -> Array:
     return with_slopes(value.to(x.dtype), (x, slope.to(x.dtype)))
 
 
+def erfcx(x: Array) -> Array:
+    """exp(x²) erfc(x). Beyond 20, where its slope would lose its digits, the asymptotic series."""
+    wide, root_pi = x.to("float64"), math.sqrt(math.pi)
+    small = 0.5 / (wide * wide)
+    excess = small * polynomial(small, (*_TAIL_SERIES[1:], 2027025))
+    near = _exp(wide * wide) * apply("erfc", wide)
+    value = where(wide > 20, (1 + excess) / (root_pi * wide), near)
+    slope = where(wide > 20, 2 / root_pi * excess, 2 * wide * near - 2 / root_pi)
+    return with_slopes(value.to(x.dtype), (x, slope.to(x.dtype)))
+
+
 def _lower_quantile(p: Array) -> Array:
     """Φ⁻¹(p) for p ≤ ½: Abramowitz and Stegun's 26.2.23, then Newton's method."""
     t = _sqrt(-2 * _log(p))
-    x = _polynomial(t, (2.515517, 0.802853, 0.010328))
-    x = x / _polynomial(t, (1, 1.432788, 0.189269, 0.001308)) - t
+    x = polynomial(t, (2.515517, 0.802853, 0.010328))
+    x = x / polynomial(t, (1, 1.432788, 0.189269, 0.001308)) - t
     for _ in range(3):
         value, slope = _log_normal_cdf(x)
         x = x - (value - _log(p)) / slope
@@ -96,3 +80,15 @@ def ndtri(p: Array) -> Array:
     wide = p.to("float64")
     x = (math.sqrt(2) * _inverse_erf(2 * wide - 1, apply("minimum", wide, 1 - wide))).to(p.dtype)
     return with_slopes(x, (p, _exp(0.5 * x * x + _LOG_ROOT_TWO_PI)))
+
+
+SPECIAL = on_graph(
+    {
+        "asinh": asinh,
+        "acosh": acosh,
+        "erfinv": erfinv,
+        "special_erfcx": erfcx,
+        "special_ndtri": ndtri,
+        "special_log_ndtr": log_ndtr,
+    }
+)
