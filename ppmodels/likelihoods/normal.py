@@ -46,7 +46,7 @@ class Normal(Likelihood):
             noise = noise * (hidden @ theta["weight_noise"]).exp()
         if is_vector:
             return dist.Normal(outputs, noise).to_event(1)
-        return dist.Normal(outputs.squeeze(-1), noise.squeeze(-1))
+        return dist.Normal(outputs.squeeze(-1), noise.squeeze(-1) if noise.ndim else noise)
 
     def fisher(self, head: Any) -> list[Tensor]:
         each = head.base_dist if head.event_shape else head
