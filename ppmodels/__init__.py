@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .comparison.report import write_report as write_report
     from .distributions.linear.filter import LinearFilter as LinearFilter
     from .estimators.classifier import Classifier as Classifier
+    from .estimators.loading import load as load
     from .estimators.regressor import Regressor as Regressor
     from .inference.compiler.scan import scan as scan
     from .inference.density.log_density import log_density as log_density
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from .processes.network import Network as Network
     from .processes.perceptron import Perceptron as Perceptron
     from .processes.rbf import RBF as RBF
-    from .saving import load as load
     from .version_spaces.curves import learning_curves as learning_curves
     from .version_spaces.decisions import decide as decide
     from .version_spaces.entry import version_space as version_space
@@ -74,7 +74,7 @@ _MODULE_OF = {
     "fit_hidden_layer": ".inversion.least_squares",
     "fit_output_layer": ".inversion.least_squares",
     "learning_curves": ".version_spaces.curves",
-    "load": ".saving",
+    "load": ".estimators.loading",
     "log_density": ".inference.density.log_density",
     "rank_by_evidence": ".comparison.ranking",
     "relative_entropy": ".inversion.objective",

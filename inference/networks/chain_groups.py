@@ -3,11 +3,10 @@
 Each chain has its own random numbers and adapts alone, so the grouping changes no result.
 """
 
+import copy
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -15,96 +14,81 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
-from ..compiler.contract import Density, State, Streams
-from ..density.backends import build_density
-from ..optimisers.adam import Adam
+from ..compiler.contract import State, Streams
+from ..methods.engine import Engine
 from ..parallel.tasks import run_tasks, worker_count
 from ..samplers.base import Sampler
 from ..samplers.driver import Chains
-from .problem import Problem
+from .row_model import CHAINS_IN_A_VECTOR
 
-TRAINING_STEPS = 300
-_CHAINS_IN_A_VECTOR = 8  # fewer would take as long
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a worker needs to build the density for its own processor, and to sample it."""
-
-    problem: Problem
-    noncentred: Collection[str]
-    checked_at: Tensor  # points at which a build is verified
-    is_trained: Tensor  # the coordinates that Adam moves before the sampler starts
-    sampler: Sampler
-    gradients_per_draw: int
-
-    @property
-    def training_cost(self) -> float:
-        """In draws."""
-        return TRAINING_STEPS / self.gradients_per_draw
-
-
-@dataclass
-class _Group:
-    recipe: Recipe
-    starts: Tensor
-    streams: Streams
-    density: Density | None
-    state: State | None = None
-    chains: Chains | None = field(default=None, repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"density": None, "chains": None}  # machine code stays where it is
-
-    def run(
-        self, warmup: int, kept: int, thin: int, bar: tqdm | None
-    ) -> tuple["_Group", dict[str, Tensor]]:
-        chains = self.chains = self.chains or self._resumed(bar)
-        if warmup:
-            self.recipe.sampler.warm_up(chains, warmup)
-        records = chains.run(kept, thin, ("position", "log_density"))
-        self.state = chains.state
-        return self, records
-
-    def _resumed(self, bar: tqdm | None) -> Chains:
-        recipe, z = self.recipe, self.starts
-        density = self.density or build_density(
-            recipe.problem.joint(recipe.noncentred), recipe.checked_at, recipe.problem.backend
-        )
-        if self.state is None:
-            training = Chains(density, Adam(), z, bar=bar, worth=1 / recipe.gradients_per_draw)
-            training.set(rate=Adam.rate * recipe.is_trained)
-            training.run(TRAINING_STEPS)
-            z = training.state.position
-        chains = Chains(density, recipe.sampler, z, self.streams, bar)
-        chains.state = self.state or chains.state
-        return chains
+Records = dict[str, Tensor]
 
 
 class ChainGroups:
-    def __init__(
-        self, recipe: Recipe, density: Density, starts: Tensor, n_jobs: int | None, bar: tqdm
-    ) -> None:
-        self._n_jobs, self._bar, count = n_jobs, bar, len(starts)
-        vectors = math.ceil(count / _CHAINS_IN_A_VECTOR)
-        size = _CHAINS_IN_A_VECTOR * math.ceil(vectors / worker_count(n_jobs))
-        streams = Streams(np.random.SeedSequence(recipe.problem.seed), count)
-        self._groups = [
-            _Group(recipe, starts[k : k + size].clone(), streams.only(range(k, k + size)), density)
-            for k in range(0, count, size)
-        ]
+    """Stands in for `chains`, and keeps their state up to date wherever they have run."""
+
+    def __init__(self, engine: Engine, chains: Chains, n_jobs: int | None) -> None:
+        self._engine, self._chains, self._n_jobs = engine, chains, n_jobs
+        self.bar: tqdm | None = None
+        count = len(chains.state.position)
+        size = CHAINS_IN_A_VECTOR * math.ceil(count / CHAINS_IN_A_VECTOR / worker_count(n_jobs))
+        self._groups = [slice(first, first + size) for first in range(0, count, size)]
+        streams = Streams(np.random.SeedSequence(engine.seed), count)
+        self._streams = [streams.only(range(count)[group]) for group in self._groups]
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._chains.sampler
 
     @property
     def state(self) -> State:
-        states: list[Any] = [group.state for group in self._groups]
-        return tree_map(lambda *parts: torch.cat(parts), *states)
+        return self._chains.state
 
-    def run(self, warmup: int, kept: int, thin: int) -> dict[str, Tensor]:
-        """Warm up, then keep the position and log density of every `thin`-th draw."""
+    def fork(self) -> "ChainGroups":
+        twin = copy.copy(self)
+        twin._chains = self._chains.fork()
+        return twin
+
+    def run(self, draws: int, thin: int, fields: tuple[str, ...], warmup: int = 0) -> Records:
+        """As `Chains.run`, after so many draws of warm-up."""
+        stretch = warmup, draws, thin, fields
         if len(self._groups) == 1:
-            return self._groups[0].run(warmup, kept, thin, self._bar)[1]
-        share = (self._bar.total - self._bar.n) / len(self._groups)
-        tasks = [partial(group.run, warmup, kept, thin, None) for group in self._groups]
-        results = run_tasks(tasks, self._n_jobs, lambda _: self._bar.update(share))
-        self._groups = [group for group, _ in results]
-        return {name: torch.cat([part[name] for _, part in results]) for name in results[0][1]}
+            self._chains.bar = self.bar
+            return _advance(self._chains, *stretch)
+        states = [tree_map(itemgetter(group), self.state) for group in self._groups]
+        tasks = [
+            partial(_advance_in_a_worker, self._engine, self.sampler, state, streams, stretch)
+            for state, streams in zip(states, self._streams, strict=True)
+        ]
+        share = (warmup + draws * thin) / len(tasks)
+        results = run_tasks(tasks, self._n_jobs, lambda _: self.bar and self.bar.update(share))
+        self._streams = [streams for streams, _ in results]
+        self._chains.state, records = tree_map(_joined, *(found for _, found in results))
+        return records
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)
+
+
+def _advance(
+    chains: Chains, warmup: int, draws: int, thin: int, fields: tuple[str, ...]
+) -> Records:
+    if warmup:
+        chains.sampler.warm_up(chains, warmup)
+    return chains.run(draws, thin, fields)
+
+
+def _advance_in_a_worker(
+    engine: Engine,
+    sampler: Sampler,
+    state: State,
+    streams: Streams,
+    stretch: tuple[int, int, int, tuple[str, ...]],
+) -> tuple[Streams, tuple[State, Records]]:
+    """It compiles for its own processor, and leaves its arguments as they were."""
+    streams = copy.deepcopy(streams)
+    chains = Chains(engine.compile(), sampler, state.position, streams)
+    chains.state = state
+    records = _advance(chains, *stretch)
+    return streams, (chains.state, records)

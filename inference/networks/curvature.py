@@ -2,40 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Independent, MultivariateNormal, Normal
 
-from ..model.joint import LogJoint, is_data
+from ..model.joint import LogJoint
+from ..model.sites import is_data
 from .jacobians import linearise
 
 _LARGEST_DENSE = 1500
 _ROWS_SAMPLED = 10_000
 
+# From a head to functions of the weights whose Jacobian J has JᵀJ = a row's Fisher information,
+# that of the mean first. None if it is not known.
+Fisher = Callable[[Any], list[Tensor] | None]
 
-def fisher_outputs(fn: Any, value: Tensor) -> list[Tensor]:
-    """Functions of the weights whose Jacobian J has JᵀJ = the Fisher information of one row.
 
-    A Gaussian has two: one for its mean, and one for its spread. A head with no closed form has
-    its log density, whose squared gradient is the information on average over the data.
+def fisher_outputs(fisher: Fisher, head: Any, value: Tensor) -> list[Tensor]:
+    """Where the information is not known, the squared gradient of the log density estimates it.
+
+    That is close enough to steer a search or to rank inputs, but not to give an error bar.
     """
-    if isinstance(fn, Categorical):
-        roots = (0.5 * fn.logits.detach()).exp()
-        if fn.param_shape[-1] == 2:
-            return [roots.prod(-1) * fn.logits.diff().flatten()]
-        return [roots * fn.logits]
-    if isinstance(fn, MultivariateNormal):
-        root = fn.scale_tril
-        white = torch.linalg.solve_triangular(root.detach(), root, upper=False)
-        mean = torch.linalg.solve_triangular(root.detach(), fn.mean[..., None], upper=False)
-        row, column = torch.tril_indices(*root.shape[-2:])
-        return [mean, white[..., row, column] * torch.where(row == column, math.sqrt(2), 1.0)]
-    if isinstance(base := fn.base_dist if isinstance(fn, Independent) else fn, Normal):
-        return [base.loc / base.scale.detach(), math.sqrt(2) * base.scale.log()]
-    return [fn.log_prob(value)]
+    return fisher(head) or [head.log_prob(value)]
 
 
 class Information(NamedTuple):
@@ -48,6 +39,7 @@ class Information(NamedTuple):
 
 def information(
     joint: LogJoint,
+    fisher: Fisher,
     z: Tensor,
     whiten: Callable[[Tensor], Tensor],
     largest: int,
@@ -60,7 +52,7 @@ def information(
     """
     chunks = (
         [whiten(part.jacobian) for part in parts if part.jacobian is not None]
-        for parts in linearise(joint, z, fisher_outputs, fixed)
+        for parts in linearise(joint, z, partial(fisher_outputs, fisher), fixed)
     )
     first = next(chunks)
     if not first:
@@ -90,17 +82,17 @@ class Curvature(NamedTuple):
     gamma_of_mean: float  # the share of Σγ that the mean has used up, rather than the spread
 
 
-def gauss_newton(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Curvature:
+def gauss_newton(joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor) -> Curvature:
     """H = I + JᵀJ, for a search over scales: a long table is stood for by a sample of its rows."""
-    parts, is_square, _ = _sampled_information(joint, z, prior_spread)
+    parts, is_square, _ = _sampled_information(joint, fisher, z, prior_spread)
     if is_square:
-        factor = _factor(torch.stack(parts).sum(0))
+        factor = cholesky_with_prior(torch.stack(parts).sum(0))
         covariance = torch.cholesky_inverse(factor)
         gamma = 1 - covariance.diagonal()
         of_spread = sum(float((covariance * part).sum()) for part in parts[1:])
     else:
         J = torch.cat(parts)
-        factor = _factor(J @ J.T)
+        factor = cholesky_with_prior(J @ J.T)
         gamma = torch.linalg.solve_triangular(factor, J, upper=False).square().sum(0)
         last = factor[len(parts[0]) :, len(parts[0]) :]  # a Schur complement's factor
         of_spread = float((1 - torch.cholesky_inverse(last).diagonal()).sum())
@@ -109,21 +101,22 @@ def gauss_newton(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Curvature:
     return Curvature(gamma, log_determinant, float(gamma.sum()) - of_spread)
 
 
-def left_out_variance(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> float:
+def left_out_variance(joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor) -> float:
     """The variance with which a row is predicted from the others, over that of its noise.
 
     It is the mean of 1 / (1 − leverage), for a Gaussian head linearised at z.
     """
-    parts, is_square, is_sketched = _sampled_information(joint, z, prior_spread)
+    parts, is_square, is_sketched = _sampled_information(joint, fisher, z, prior_spread)
     if is_sketched or len(joint.args[0]) > _ROWS_SAMPLED:  # every row gets the mean leverage
         (values,) = (site["value"].numel() for site in joint.sites.values() if is_data(site))
-        return values / max(values - gauss_newton(joint, z, prior_spread).gamma_of_mean, 1)
+        return values / max(values - gauss_newton(joint, fisher, z, prior_spread).gamma_of_mean, 1)
     if not is_square:
         J = torch.cat(parts)
-        remaining = torch.cholesky_inverse(_factor(J @ J.T)).diagonal()[: len(parts[0])]
+        remaining = torch.cholesky_inverse(cholesky_with_prior(J @ J.T)).diagonal()[: len(parts[0])]
         return float(remaining.reciprocal().mean())
-    factor, leverages = _factor(torch.stack(parts).sum(0)), [z[:0]]
-    for mean, *_ in linearise(joint, z, fisher_outputs, _without_spread(joint, prior_spread)):
+    factor, leverages = cholesky_with_prior(torch.stack(parts).sum(0)), [z[:0]]
+    fixed = _without_spread(joint, prior_spread)
+    for mean, *_ in linearise(joint, z, partial(fisher_outputs, fisher), fixed):
         if mean.jacobian is None:
             return 1.0
         rows = (mean.jacobian * prior_spread).flatten(0, 1)
@@ -131,11 +124,13 @@ def left_out_variance(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> float
     return float((1 - torch.cat(leverages)).clamp(min=1e-12).reciprocal().mean())
 
 
-def _sampled_information(joint: LogJoint, z: Tensor, prior_spread: Tensor) -> Information:
+def _sampled_information(
+    joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor
+) -> Information:
     sample = sampled_rows(joint)
     unit = prior_spread * math.sqrt(len(joint.args[0]) / len(sample.args[0]))
     fixed = _without_spread(joint, prior_spread)
-    return information(sample, z, lambda J: J.mul_(unit), _LARGEST_DENSE, fixed)
+    return information(sample, fisher, z, lambda J: J.mul_(unit), _LARGEST_DENSE, fixed)
 
 
 def _without_spread(joint: LogJoint, spread: Tensor) -> tuple[str, ...]:
@@ -156,7 +151,7 @@ def row_chunks(joint: LogJoint) -> Iterator[LogJoint]:
         yield joint.with_arguments(rows, joint.kwargs)
 
 
-def _factor(gram: Tensor) -> Tensor:
+def cholesky_with_prior(gram: Tensor) -> Tensor:
     """The Cholesky factor of I + gram. With almost no noise, rounding would swamp the I."""
     gram.diagonal().mul_(1 + 1e-12).add_(1)
     return torch.linalg.cholesky_ex(gram).L

@@ -11,28 +11,27 @@ the noise use up no residuals, so they are left out of N − Σγ.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Independent, Normal, constraints
+from torch.distributions import Normal, constraints
 
 from ..model.batching import map_rows
-from ..model.joint import LogJoint, Site, is_data, sample_sites
-from .curvature import gauss_newton, left_out_variance, row_chunks, sampled_rows
+from ..model.joint import LogJoint
+from ..model.sites import Site, is_data, sample_sites, unwrapped
+from .curvature import Fisher, gauss_newton, left_out_variance, row_chunks, sampled_rows
 
 _STEP = 1e-3  # of the finite differences in h
 _MOST_FREED = 512  # scales: an update takes memory in proportion to them times the weights
 
 
 def _is_normal(site: Site) -> bool:
-    fn = site["fn"]
-    while isinstance(fn, Independent):
-        fn = fn.base_dist
-    return isinstance(fn, Normal)
+    return isinstance(unwrapped(site["fn"]), Normal)
 
 
-def _is_real(site: Site) -> bool:
+def is_real(site: Site) -> bool:
     support = site["fn"].support
     while isinstance(support, constraints.independent):
         support = support.base_constraint
@@ -55,10 +54,22 @@ def hyperparameters(joint: LogJoint, z: Tensor) -> set[str]:
 
 
 def _spread(site: Site) -> Tensor | None:
-    try:
-        return site["fn"].stddev
-    except NotImplementedError:
-        return None
+    """The prior's standard deviation or, where that is infinite or unknown, its scale parameter."""
+    with suppress(NotImplementedError):
+        if (deviation := site["fn"].stddev).isfinite().all():
+            return deviation
+    return getattr(unwrapped(site["fn"]), "scale", None)
+
+
+def prior_spread(joint: LogJoint, z: Tensor) -> Tensor:
+    """The spread of each coordinate's prior; 1 where that is not known."""
+    spread = torch.ones_like(z)
+    with joint.context(z):
+        sites = sample_sites(joint.on_rows(slice(1)).run_at(z))
+        for name, latent in joint.latents.items():
+            if is_real(sites[name]) and (known := _spread(sites[name])) is not None:
+                spread[latent.span] = known.flatten().nan_to_num(1, 1)
+    return spread
 
 
 class Assessment(NamedTuple):
@@ -72,9 +83,10 @@ class Assessment(NamedTuple):
 class Scales:
     """The scale sites of a model, from a map of each to the Normal sites that it scales."""
 
-    def __init__(self, joint: LogJoint, scales: Mapping[str, Sequence[str]]) -> None:
-        self.joint, self.names = joint, list(scales)
-        self._one_row = joint.on_rows(slice(1))
+    def __init__(
+        self, joint: LogJoint, scales: Mapping[str, Sequence[str]], fisher: Fisher
+    ) -> None:
+        self.joint, self.names, self._fisher = joint, list(scales), fisher
         self.scaled = list(dict.fromkeys(name for names in scales.values() for name in names))
         for name in self.names:
             if name not in joint.latents:
@@ -86,13 +98,10 @@ class Scales:
                 raise ValueError(f"A scale is declared for {name!r}, which is not a Normal site.")
         self.weights = [name for name in self.scaled if name in joint.latents]
         self._noise = {name for name in scales if set(scales[name]) - set(self.weights)}
-        self.single = [  # the weight scales that are one number each
-            name
-            for name in scales
-            if name not in self._noise and joint.latents[name].shape.numel() == 1
-        ]
+        self.of_weights = [name for name in scales if name not in self._noise]
+        self.single = [name for name in self.of_weights if joint.latents[name].shape.numel() == 1]
         self.is_scale = self.mask(self.names)
-        self._sample = sampled_rows(joint) if self._noise else self._one_row
+        self._sample = sampled_rows(joint) if self._noise else joint.on_rows(slice(1))
 
     def mask(self, names: Collection[str]) -> Tensor:
         """Which coordinates of z belong to these sites."""
@@ -121,14 +130,8 @@ class Scales:
         ]
 
     def prior_spread(self, z: Tensor) -> Tensor:
-        """Each coordinate's prior standard deviation; 1 where that is unknown, 0 for a scale."""
-        spread = torch.ones_like(z)
-        with self.joint.context(z):
-            sites = sample_sites(self._one_row.run_at(z))
-            for name, latent in self.joint.latents.items():
-                if _is_real(sites[name]) and (known := _spread(sites[name])) is not None:
-                    spread[latent.span] = known.flatten().nan_to_num(1, 1)
-        return spread.masked_fill(self.is_scale, 0)
+        """It is 0 for the scales themselves."""
+        return prior_spread(self.joint, z).masked_fill(self.is_scale, 0)
 
     def directions(self, *, every: bool = False) -> list[Tensor]:
         """Ever freer ways to move the scales, each a matrix of (directions, scales).
@@ -164,7 +167,7 @@ class Scales:
         """The evidence at the mode z, whose log density has no Jacobian terms."""
         spread = self.prior_spread(z)
         gamma, log_determinant, gamma_of_mean = gauss_newton(
-            self.joint, z, spread * ~self.mask(held)
+            self.joint, self._fisher, z, spread * ~self.mask(held)
         )
         counts = [
             gamma[self.joint.latents[name].span]
@@ -210,7 +213,7 @@ class Scales:
         The factor is 1 unless the weights' uncertainty outweighs the noise.
         """
         spread = self.prior_spread(z) * ~self.mask(held)
-        variance = left_out_variance(self.joint, z, spread) if self._noise else 1
+        variance = left_out_variance(self.joint, self._fisher, z, spread) if self._noise else 1
         if not 2 < variance < math.inf:
             return 1.0, torch.zeros_like(z)
         move = self._noise_move(z, self._log_noise(z) + math.log(variance) / 2)

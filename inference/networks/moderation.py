@@ -5,23 +5,19 @@ drawn from the same Gaussian and pushed through the full network would predict b
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, MultivariateNormal
 
+from ..model.chunks import at_once
 from ..model.joint import LogJoint
 from .jacobians import linearise
-from .laplace import Gaussian
-
-_PAIRS = 127  # of opposite draws; with the mode itself the members are odd, so votes cannot tie
-_ROWS_AT_ONCE = 512
+from .laplace import MEMBERS, ModeGaussian
 
 
-class Outputs(NamedTuple):
+class UncertainOutputs(NamedTuple):
     """For some rows: outputs = mean + response · ε, with ε standard normal."""
 
     mean: Tensor  # (rows, outputs): the logits, or the means of c
@@ -52,36 +48,29 @@ class Outputs(NamedTuple):
         return self.mean + (self.response @ noise.T).movedim(-1, 0)
 
 
-def member_noise(gaussian: Gaussian) -> Tensor:
-    """Each member's ε, the same in every call. The first member is the mode."""
-    half = torch.tensor(np.random.default_rng(0).standard_normal((_PAIRS, len(gaussian.mode))))
-    return torch.cat([torch.zeros_like(half[:1]), half, -half])
+def linearised_outputs(
+    joint: LogJoint, gaussian: ModeGaussian, linearised: Callable[[Any], list[Tensor]]
+) -> Iterator[UncertainOutputs]:
+    """A few of the model's rows at a time. Their observed values are not used.
 
-
-def linearised_outputs(joint: LogJoint, gaussian: Gaussian) -> Iterator[Outputs]:
-    """A few of the model's rows at a time. Their observed values are not used."""
+    `linearised` gives a head's logits less the first, or else its mean and its covariance's root.
+    """
     if (tuple(joint.latents), joint.size) != (gaussian.sites, len(gaussian.mode)):
         raise ValueError(
             f"The process has the sites {list(joint.latents)}, of {joint.size} numbers, but it was "
             f"fitted with {list(gaussian.sites)}, of {len(gaussian.mode)}."
         )
-    for (mean, jacobian), *noise in linearise(joint, gaussian.mode, _head_outputs):
+    for (mean, jacobian), *noise in linearise(
+        joint, gaussian.mode, lambda head, _: linearised(head)
+    ):
         if jacobian is None:
             jacobian = mean.new_zeros((*mean.shape, joint.size))
         response = gaussian.response(jacobian)
         if not noise:  # the first class has logit 0
             mean = torch.nn.functional.pad(mean, (1, 0))
             response = torch.nn.functional.pad(response, (0, 0, 1, 0))
-        for start in range(0, len(mean), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
+        step = at_once(8 * mean.shape[1] * max(MEMBERS, mean.shape[1]))
+        for start in range(0, len(mean), step):
+            rows = slice(start, start + step)
             root = noise[0].value[rows].unflatten(1, (mean.shape[1], -1)) if noise else None
-            yield Outputs(mean[rows], response[rows], root)
-
-
-def _head_outputs(fn: Any, value: Tensor) -> list[Tensor]:
-    if isinstance(fn, Categorical):
-        logits = fn.logits.clamp(min=-1e6)  # a class that is ruled out must not make a NaN
-        return [logits[..., 1:] - logits[..., :1]]
-    if isinstance(fn, MultivariateNormal):
-        return [fn.mean, fn.scale_tril.detach()]
-    return [fn.mean, fn.stddev.detach().flatten().diag_embed()]
+            yield UncertainOutputs(mean[rows], response[rows], root)

@@ -6,55 +6,55 @@ A long table is searched on a sample of its rows, and the modes found are then t
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..compiler.contract import Density
-from ..density.backends import build_density
-from ..model.joint import LogJoint
-from ..model.starts import finite_points, prior_points, starting_points
+from ..optimisers.climb import climb
+from ..optimisers.curvature import coordinate_scales
 from ..optimisers.lbfgs import Lbfgs
+from ..parallel.progress import progress_bar
+from ..results.posterior import Posterior
+from ..results.runs import check_size
 from ..samplers.driver import Chains
 from .curvature import sampled_rows
-from .evidence import Assessment, Scales, hyperparameters
-from .problem import Problem, latent_values
+from .evidence import Assessment, hyperparameters
+from .row_model import CHAINS_IN_A_VECTOR, RowModel
 
 _STEPS_PER_ROUND = 60
 _ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
-MOST_STEPS = _STEPS_PER_ROUND * (4 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
+_MOST_STEPS = _STEPS_PER_ROUND * (4 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
 _WIDER = 1.0  # in the log of each weight scale
 _CLEAR_GAIN = 1.0  # nats; a wider start can gain less by fitting noise
 _LONG_TABLE = 20_000  # rows
-_FINALISTS = 8  # one vector of chains
 
 
 @dataclass(frozen=True)
 class Modes:
-    z: Tensor
-    samples: dict[str, Tensor]  # (starts, 1, ...), the best first
+    z: Tensor  # (starts, size), the best first
     log_density: Tensor
-    backend: str
     last_gain: float  # in the best log density, over the last round
     well_determined: float | None  # the number of such weights, where scales were set
-    scales_by_evidence: list[str]
     scales_held: list[str]
 
 
 class ModeSearch:
-    def __init__(self, problem: Problem, starts: int, bar: tqdm) -> None:
-        self._whole, scales, seed = problem.joint(), problem.scales, problem.seed
-        joint = sampled_rows(self._whole) if len(problem.rows[0]) > _LONG_TABLE else self._whole
-        self.problem, self.joint, self.scales = problem, joint, Scales(joint, scales)
-        self._points = finite_points(joint, seed)
-        self._undeclared = sorted(hyperparameters(joint, self._points[0]) - set(scales))
-        self.held = self._undeclared + self.scales.noise_weights(self._points[0])
-        self.is_fixed = self.scales.mask([*scales, *self.held])
-        density, like = self._density(joint), problem.like
-        z = prior_points(joint, starts, seed, [*scales, *self.held], problem.start)
-        z = starting_points(density, z.to(like), self._points[0].to(like), seed)
+    def __init__(self, model: RowModel, starts: int, bar: tqdm) -> None:
+        self.model, self._whole = model, model.joint()
+        check_size(self._whole, starts, 1)
+        joint = sampled_rows(self._whole) if len(model.rows[0]) > _LONG_TABLE else self._whole
+        self.joint, self.scales, engine = joint, model.scales_of(joint), model.engine(joint)
+        self._undeclared = sorted(hyperparameters(joint, engine.points[0]) - set(model.scales))
+        self.held = self._undeclared + self.scales.noise_weights(engine.points[0])
+        self.is_fixed = self.scales.mask([*model.scales, *self.held])
+        z = model.prior_points(joint, starts, [*model.scales, *self.held])
+        density, z = engine.prepare(z, engine.without_jacobian)
+        z = model.tamed(joint, density, z)
         self.chains = Chains(density, Lbfgs(), z, bar=bar)
         self._fixed = self.scales.all_noise(z[0].cpu().double())[self.is_fixed]
         self._well_determined: float | None = None
@@ -69,7 +69,7 @@ class ModeSearch:
         shrink the noise around every row that it fits.
         """
         if not self.scales.names:
-            return self._on_all_rows(self._finish(), _FINALISTS)
+            return self._on_all_rows(self._finish(), CHAINS_IN_A_VECTOR)
         first, *freer = self.scales.directions()
         self._try_wider()
         start = self._positions()
@@ -85,7 +85,7 @@ class ModeSearch:
             self._set_scales([first])
             modes = max(modes, self._finish(), key=self._log_evidence)
         self._resume(modes.z, modes.scales_held)
-        return self._on_all_rows(modes, _FINALISTS)
+        return self._on_all_rows(modes, CHAINS_IN_A_VECTOR)
 
     def independent_modes(self) -> Modes:
         """Set the scales, then train every network from a start of its own."""
@@ -102,12 +102,31 @@ class ModeSearch:
         self._set_scales(ways[-1:])
         return self._finish(_ROUNDS_PER_UPDATE)
 
-    def widened(self, modes: Modes) -> tuple[dict[str, Tensor], float]:
+    def widened(self, modes: Modes) -> tuple[Tensor, float]:
         """The modes with their noise widened to the errors expected on new rows, and the factor."""
-        factor, move = Scales(self._whole, self.problem.scales).widening(
-            modes.z[0], modes.scales_held
-        )
-        return latent_values(self.joint, (modes.z + move)[:, None]), factor
+        factor, move = self.model.scales_of(self._whole).widening(modes.z[0], modes.scales_held)
+        return modes.z + move, factor
+
+    def posterior(self, modes: Modes, z: Tensor, widening: float = 1.0, *doubts: str) -> Posterior:
+        """The points z, which stand for the best of these modes, each as a chain of one draw."""
+        advice = list(doubts)
+        if not modes.last_gain < 0.5 + 1e-3 * len(self.model.rows[0]):
+            advice.append(
+                f"The network was still improving when training stopped (by {modes.last_gain:.2g} "
+                "nats in its last round). Try a smaller network, or method='committee'."
+            )
+        scales = {*self.scales.names, *modes.scales_held}
+        found: dict[str, Any] = {
+            "log_density": float(modes.log_density[0]),
+            "restarts": len(self.chains.state.position),
+            "priors": "set by the evidence" if self.scales.names else "fixed",
+            "held_at_prior_median": modes.scales_held,
+            "fitted_sites": [name for name in self.joint.latents if name not in scales],
+            "well_determined": modes.well_determined,
+            "noise_widened_by": widening,
+        }
+        backend = self.chains.density.backend
+        return self.model.posterior(self._whole, z[:, None], backend, found, advice)
 
     def _search(self, directions: Tensor) -> Modes:
         """Set the scales, let fresh starts compete with the best so far, and set them again."""
@@ -122,21 +141,15 @@ class ModeSearch:
             modes.z[0], float(modes.log_density[0]), modes.scales_held
         ).log_evidence
 
-    def _density(self, joint: LogJoint) -> Density:
-        def log_posterior(z: Tensor) -> Tensor:
-            return joint.total(joint.scored(z), jacobian=lambda site: False)
-
-        points = self._points.to(self.problem.like)
-        return build_density(log_posterior, points, self.problem.backend)
-
     def _on_all_rows(self, modes: Modes, count: int) -> Modes:
         """Train the best few on the whole of a long table, with one more update of the scales."""
         if self.joint is self._whole:
             return modes
         whole = copy.copy(self)  # this search stays on its sample
-        whole.joint, whole.scales = self._whole, Scales(self._whole, self.problem.scales)
-        z, bar = modes.z[:count], self.chains.bar
-        whole.chains = Chains(self._density(self._whole), Lbfgs(), z, bar=bar)
+        whole.joint, whole.scales = self._whole, self.model.scales_of(self._whole)
+        z, engine = modes.z[:count], self.model.engine(self._whole)
+        density = engine.compile(engine.without_jacobian)
+        whole.chains = Chains(density, Lbfgs(), z, bar=self.chains.bar)
         whole._least_gain = 1e-4 * len(self._whole.args[0])
         whole._move_to(z.clone())
         if whole.scales.names:
@@ -156,7 +169,8 @@ class ModeSearch:
     def _fresh(self) -> Tensor:
         count = len(self.chains.state.position)
         held = [*self.scales.names, *self.held]
-        return prior_points(self.joint, count, self.problem.seed + 1, held, self.problem.start)
+        z = self.model.prior_points(self.joint, count, held, turn=1)
+        return self.model.tamed(self.joint, self.chains.density, z)
 
     def _resume(self, z: Tensor, held: list[str]) -> None:
         self.held, self.is_fixed = held, self.scales.mask([*self.scales.names, *held])
@@ -165,8 +179,11 @@ class ModeSearch:
 
     def _move_to(self, z: Tensor) -> None:
         z[:, self.is_fixed] = self._fixed
-        self.chains.restart(z)
         spread = self.scales.prior_spread(z[0]).masked_fill(self.is_fixed, 0)
+        if not self.model.is_standardised:  # the prior may then be far from the posterior's shape
+            z = climb(self.chains.density, z, _STEPS_PER_ROUND, ~self.is_fixed).position
+            spread = coordinate_scales(self.chains.density, z, spread.expand_as(z))
+        self.chains.restart(z)
         self.chains.set(variance=spread.square())
 
     def _assess(self) -> Assessment:
@@ -228,14 +245,11 @@ class ModeSearch:
     def _finish(self, rounds: int = _LAST_ROUNDS) -> Modes:
         gain = self._climb(rounds)
         values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
-        z = self._positions()[order]
-        return Modes(
-            z,
-            latent_values(self.joint, z[:, None]),
-            values,
-            self.chains.density.backend,
-            gain,
-            self._well_determined,
-            self.scales.names,
-            self.held,
-        )
+        return Modes(self._positions()[order], values, gain, self._well_determined, self.held)
+
+
+@contextmanager
+def searching(model: RowModel, starts: int, title: str, progress: bool) -> Iterator[ModeSearch]:
+    """A search, under a progress bar."""
+    with progress_bar(title, _MOST_STEPS, progress) as bar:
+        yield ModeSearch(model, starts, bar)

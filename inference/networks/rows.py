@@ -1,5 +1,6 @@
 """The joint density of a model of independent rows, in memory that does not grow with them."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch._C import _functorch as functorch
 from torch.autograd.function import once_differentiable
 
 from ..model.census import Census
-from ..model.joint import LogJoint, is_deterministic
+from ..model.chunks import at_once
+from ..model.joint import LogJoint
+from ..model.sites import is_deterministic
 
-_ELEMENTS_AT_ONCE = 2**22  # over all the tensors of one run, since autograd may keep them all
 _FEW_VALUES = 2**13
 
 
@@ -30,6 +32,7 @@ class RowJoint(LogJoint):
         noncentred: Collection[str] = (),
     ) -> None:
         self._piece: int | None = None
+        self._basis: tuple[Tensor, Tensor] | None = None
         if len(args[0]) > 2 and args[0].numel() > _FEW_VALUES:
             first = [x[:1] for x in args]
             super().__init__(model, first, kwargs, noncentred)
@@ -45,9 +48,30 @@ class RowJoint(LogJoint):
                 for name, values in self._observed.items():
                     self.sites[name]["value"] = values
                 for_a_row = max(self._elements(2) - self._elements(1), args[0][0].numel())
-                self._piece = max(_ELEMENTS_AT_ONCE // for_a_row, 1)
+                self._piece = at_once(for_a_row)  # autograd may keep every tensor of a run
                 return
         super().__init__(model, args, kwargs, noncentred)
+
+    def in_basis(self, centre: Tensor, root: Tensor) -> "RowJoint":
+        """The same, up to a constant, as a function of u: z = centre + root u.
+
+        The root is a matrix, or its diagonal.
+        """
+        twin = copy.copy(self)
+        twin._basis = centre, root
+        return twin
+
+    def run_at(self, z: Tensor, **options: Any) -> Trace:
+        return super().run_at(self._from_basis(z), **options)
+
+    def latent_values(self, z: Tensor) -> dict[str, Tensor]:
+        return super().latent_values(self._from_basis(z))
+
+    def _from_basis(self, z: Tensor) -> Tensor:
+        if self._basis is None:
+            return z
+        centre, root = (part.to(z) for part in self._basis)
+        return centre + (root * z if root.ndim == 1 else root @ z)
 
     def _elements(self, rows: int) -> int:
         some = self.on_rows(slice(rows))
@@ -76,7 +100,6 @@ class RowJoint(LogJoint):
         for name, others in zip(self._observed, _SumOver.apply(z, sums, rest), strict=True):
             site: Any = trace.nodes[name]
             site["log_prob"] = site["log_prob"].sum(dtype=torch.float64) + others
-            del site["unscaled_log_prob"]
         return trace
 
 

@@ -16,12 +16,13 @@ def fit_file(training: Training, method: str, output: Path) -> None:
     problem = training.pose(data)
     from sklearn.exceptions import DataConversionWarning
 
-    from ppmodels.saving import save
+    from ppmodels.estimators.base import check_arguments
+    from ppmodels.estimators.storing import save
 
     ((family, process),) = problem.processes.items()
     kind = pp.Classifier if problem.task == "classify" else pp.Regressor
     estimator = kind(process, method, random_state=training.seed, **problem.settings)
-    estimator._checked_process()  # a misspelt method is refused before anything is printed
+    check_arguments(estimator)  # a misspelt method is refused before anything is printed
     training.tell(data, problem, err=False)
     # scikit-learn takes no fractions for labels.
     y = as_text(data.y) if problem.task == "classify" and data.y.dtype == float else data.y

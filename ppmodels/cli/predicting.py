@@ -10,8 +10,9 @@ from sklearn.base import is_classifier
 
 from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
+from ppmodels.estimators.inspection import encoding_of
+from ppmodels.estimators.loading import load, read_notes
 from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
-from ppmodels.saving import load, read_notes
 from ppmodels.tables.cells import as_text
 from ppmodels.tables.files.data import Features, read_later
 from ppmodels.tables.files.reading import Form, Reading
@@ -20,7 +21,7 @@ from ppmodels.tables.files.reading import Form, Reading
 def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
     """One row for each of the file's rows, or sequences, in their order."""
     estimator = load(model)
-    encoding, notes = estimator._encoding, read_notes(model)
+    encoding, notes = encoding_of(estimator), read_notes(model)
     features, form = _features(encoding)
     features = features._replace(spreads=_spreads(encoding, features.numbers))
     later = read_later(path, reading, Form(**notes["file"]) if "file" in notes else form, features)

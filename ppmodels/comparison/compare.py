@@ -5,6 +5,7 @@ from typing import Any
 
 from ppmodels.comparison.plan import Plan, run_plans
 from ppmodels.comparison.result import Comparison
+from ppmodels.inference.samplers.base import Sampler
 from ppmodels.process.plain import ProcessOrModel
 
 
@@ -19,7 +20,7 @@ def compare(
     methods: Sequence[str] | None = None,
     objective: str = "conditional",
     seed: int = 0,
-    sampler: str = "mclmc",
+    sampler: str | Sampler = "mclmc",
     num_chains: int | None = None,
     num_warmup: int | None = None,
     num_samples: int | None = None,
@@ -40,6 +41,10 @@ def compare(
         seed: For the folds and for every fit.
         n_jobs: How many fits run at once, through joblib. The scores do not depend on it.
         objective, sampler, num_chains, num_warmup, num_samples, backend: For the estimators.
+
+    Example:
+        >>> result = pp.compare(pp.Network(8), X, y)
+        >>> result.verdict.winner, result.to_frame()
     """
     plan = Plan.of(
         process,

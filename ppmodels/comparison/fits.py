@@ -11,50 +11,52 @@ from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
 from ppmodels.comparison.baselines import as_features, predict_baseline
-from ppmodels.comparison.held_out import predict_held_out, restarts_of
+from ppmodels.comparison.held_out import predict_held_out
 from ppmodels.comparison.scores import Fold
 from ppmodels.comparison.splits import Split
-from ppmodels.inference.errors import ConvergenceWarning, warn
+from ppmodels.estimators.base import refined
+from ppmodels.estimators.inspection import map_search_of
+from ppmodels.estimators.methods import method_of
+from ppmodels.inference.errors import ConvergenceWarning, advise
 from ppmodels.inference.parallel.hearing import Heard, heard_warnings
 from ppmodels.inference.parallel.progress import progress_bar, reporting_to
 from ppmodels.inference.parallel.tasks import run_tasks, worker_count
 from ppmodels.process.contract import Process
 
-# Rough shares of the time, for the progress bar. Other methods have 1.
-_COSTS = {"committee": 2.5, "baselines": 0.3}
+_BASELINES_COST = 0.3  # in the unit of a method's
 _SECONDS_TO_ESTIMATE = 10
 
 
-class Job(NamedTuple):
+class Fitting(NamedTuple):
     """`run` returns a Fold for each method that it fits."""
 
     run: Callable[[], dict[str, Fold]]
     name: str
+    cost: float
 
 
 def method_jobs(
     estimator: Any, methods: Sequence[str], X: Any, y: np.ndarray, split: Split, keep: bool
-) -> list[Job]:
+) -> list[Fitting]:
     """Unless `keep`, the fitted estimators are dropped, since many folds' draws fill memory."""
-    is_shared = {"map", "laplace"} <= set(methods)  # one search finds both
-    return [
-        Job(
-            partial(_fit, estimator, method, is_shared and method == "map", X, y, split, keep),
-            method,
-        )
-        # The committee goes first, since its steps are the best guide to the time left.
-        for method in sorted(methods, key=lambda method: method != "committee")
-        if not (is_shared and method == "laplace")
-    ]
+    own = {name: method_of(estimator.process, name) for name in methods}
+    jobs = []
+    # The longest goes first, since its steps are the best guide to the time left.
+    for name, method in sorted(own.items(), key=lambda item: -item[1].cost):
+        if method.builds_on not in own:
+            later = [other for other in own if own[other].builds_on == name]
+            run = partial(_fit, estimator, name, later, X, y, split, keep)
+            jobs.append(Fitting(run, name, method.cost))
+    return jobs
 
 
-def baseline_job(names: Sequence[str], X: Any, y: np.ndarray, split: Split, seed: int) -> Job:
-    return Job(partial(_fit_baselines, names, X, y, split, seed), "baselines")
+def baseline_job(names: Sequence[str], X: Any, y: np.ndarray, split: Split, seed: int) -> Fitting:
+    return Fitting(partial(_fit_baselines, names, X, y, split, seed), "baselines", _BASELINES_COST)
 
 
-def run_jobs(jobs: Sequence[Job], n_jobs: int | None, progress: bool) -> list[dict[str, Fold]]:
+def run_jobs(jobs: Sequence[Fitting], n_jobs: int | None, progress: bool) -> list[dict[str, Fold]]:
     """The jobs' results. A warning that many fits give is given once."""
-    ends = np.cumsum([_COSTS.get(job.name, 1.0) for job in jobs])
+    ends = np.cumsum([job.cost for job in jobs])
     with progress_bar("compare", ends[-1], progress) as bar:
         began = time.perf_counter()
         bar.smoothing = 0  # the jobs differ, so only the mean rate tells the time left
@@ -89,30 +91,31 @@ def take(X: Any, rows: np.ndarray, process: Process | None) -> Any:
 
 
 def _fit(
-    estimator: Any, method: str, moderate: bool, X: Any, y: np.ndarray, split: Split, keep: bool
+    estimator: Any, method: str, later: list[str], X: Any, y: np.ndarray, split: Split, keep: bool
 ) -> dict[str, Fold]:
+    """The `later` methods build on this one's fit, and their times include its time."""
     training, test = ((take(X, rows, estimator.process), y[rows]) for rows in split)
     with heard_warnings() as heard:
         start = time.perf_counter()
         fitted = clone(estimator).set_params(method=method, progress=False).fit(*training)
         seconds = time.perf_counter() - start
         folds = {method: _fold(fitted, *test, seconds, keep)}
-        if moderate:
+        for name in later:
             start = time.perf_counter() - seconds
-            fitted = fitted._moderated(*training)
-            folds["laplace"] = _fold(fitted, *test, time.perf_counter() - start, keep)
+            further = refined(fitted, name, *training)
+            folds[name] = _fold(further, *test, time.perf_counter() - start, keep)
     return folds | {method: replace(folds[method], warnings=heard)}
 
 
 def _fold(fitted: Any, X: Any, y: np.ndarray, seconds: float, keep: bool) -> Fold:
-    start, restarts = time.perf_counter(), restarts_of(fitted)
+    start, search = time.perf_counter(), map_search_of(fitted)
     return Fold(
         predictions=predict_held_out(fitted, X, y),
         seconds=seconds + time.perf_counter() - start,
         backend=fitted.posterior_.backend,
         diagnostics=fitted.posterior_.diagnostics,
         estimator=fitted if keep else None,
-        restart_log_posteriors=None if restarts is None else restarts[1].numpy(),
+        restart_log_posteriors=None if search is None else search.log_densities.numpy(),
     )
 
 
@@ -130,17 +133,16 @@ def _fit_baselines(
 
 
 def _warn_once(folds: list[tuple[str, Fold]]) -> None:
-    """Advice on convergence quotes each fit's own figures, so its opening words identify it."""
-    distinct: dict[object, Heard] = {}
+    """Advice quotes each fit's own figures, so only a method's most doubtful fit gives its own."""
+    advice: dict[str, list[Heard]] = {}
+    others: dict[tuple[str, type], Heard] = {}
     for method, fold in folds:
-        for warning in fold.warnings:
-            is_advice = issubclass(warning.category, ConvergenceWarning)
-            key = (method, warning.message[:20]) if is_advice else warning.message
-            # What there is to say about the columns is in the result's notes.
-            if not issubclass(warning.category, DataConversionWarning):
-                distinct.setdefault(key, warning)
-    for warning in distinct.values():
-        if warning.category is ConvergenceWarning:
-            warn(warning.message, ConvergenceWarning)
-        else:
-            warning.repeat()
+        doubts = [each for each in fold.warnings if issubclass(each.category, ConvergenceWarning)]
+        advice[method] = max(advice.get(method, []), doubts, key=len)
+        # What there is to say about the columns is in the result's notes.
+        for each in fold.warnings:
+            if not issubclass(each.category, ConvergenceWarning | DataConversionWarning):
+                others.setdefault((each.message, each.category), each)
+    advise(list(dict.fromkeys(each.message for doubts in advice.values() for each in doubts)))
+    for each in others.values():
+        each.repeat()

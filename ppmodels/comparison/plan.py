@@ -8,14 +8,18 @@ from typing import Any
 
 from ppmodels.comparison.baselines import BASELINES
 from ppmodels.comparison.data import Data, read_data
-from ppmodels.comparison.fits import Job, baseline_job, method_jobs, run_jobs
+from ppmodels.comparison.fits import Fitting, baseline_job, method_jobs, run_jobs
 from ppmodels.comparison.names import describe, named_processes
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Fold, Score, pool
 from ppmodels.comparison.verdict import judge, note_doubtful_scores, with_restarts_judged
+from ppmodels.estimators.base import check_arguments
 from ppmodels.estimators.classifier import Classifier
+from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.regressor import Regressor
+from ppmodels.estimators.training import sampler_name
 from ppmodels.inference.parallel.tasks import worker_count
+from ppmodels.inference.samplers.base import Sampler
 from ppmodels.process.contract import Process
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
@@ -31,7 +35,7 @@ class Options:
     methods: Sequence[str] | None = None
     objective: str = "conditional"
     seed: int = 0
-    sampler: str = "mclmc"
+    sampler: str | Sampler = "mclmc"
     num_chains: int | None = None
     num_warmup: int | None = None
     num_samples: int | None = None
@@ -70,9 +74,13 @@ class Plan:
         data = read_data(
             list(processes.values()), X, y, test, options.folds, options.task, options.seed
         )
-        return cls(processes, methods, data, options)
+        plan = cls(processes, methods, data, options)
+        for name, each in processes.items():
+            for method in methods[name]:
+                check_arguments(plan._estimator(each).set_params(method=method))
+        return plan
 
-    def jobs(self) -> Iterator[tuple[str | None, Job]]:
+    def jobs(self) -> Iterator[tuple[str | None, Fitting]]:
         """Each job with its process, split by split, so that the first tells the time of all."""
         data = self.data
         for index, split in enumerate(data.splits):
@@ -119,6 +127,7 @@ class Plan:
         """All that the scores depend on."""
         methods = list(dict.fromkeys(method for own in self.methods.values() for method in own))
         settled = replace(self.options, folds=self.data.folds, task=self.data.task, methods=methods)
+        settled = replace(settled, sampler=sampler_name(settled.sampler))
         processes = {name: describe(process) for name, process in self.processes.items()}
         return {
             "process": processes if len(processes) > 1 else next(iter(processes.values())),
@@ -149,14 +158,15 @@ def _methods(processes: Mapping[str, Process], options: Options) -> dict[str, li
                 f"There is no method {method!r} for {' or '.join(processes)}: choose from "
                 f"{declared}. The baselines are always run."
             )
-    if "laplace" in (asked or ()) and options.objective == "joint":
-        raise ValueError("The 'laplace' method needs objective='conditional'.")
     wanted = list(dict.fromkeys(DEFAULT_METHODS if asked is None else asked))
-    if asked is None and options.objective == "joint":
-        wanted.remove("laplace")  # its curvature is the head's, which a joint fit does not climb
     methods = {}
     for name, process in processes.items():
         methods[name] = [method for method in wanted if method in process.methods]
+        if asked is None and options.objective in process.objectives:
+            suits = {
+                m: options.objective in method_of(process, m).objectives for m in methods[name]
+            }
+            methods[name] = [method for method in suits if suits[method]]
         if not methods[name]:
             raise ValueError(f"methods must name one of {list(process.methods)}, for {name}.")
     return methods

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from ppmodels.comparison.names import named_processes
+from ppmodels.estimators.base import check_arguments
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.inference.options import check_choice, check_count
@@ -98,7 +99,7 @@ def rank_by_evidence(
     options: dict[str, Any] = {"num_chains": num_chains, "backend": backend, "random_state": seed}
     estimators = [kind(process, "laplace", progress=False, **options) for process in named.values()]
     for estimator in estimators:  # before any of the long fits
-        estimator._checked_process()
+        check_arguments(estimator)
     with progress_bar("evidence", len(named), progress) as bar:
         tasks = [partial(estimator.fit, X, y) for estimator in estimators]
         fits = run_tasks(tasks, n_jobs, on_done=lambda index: bar.update())

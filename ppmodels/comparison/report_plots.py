@@ -17,6 +17,7 @@ from ppmodels import plots
 from ppmodels.comparison.fits import take
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Score
+from ppmodels.estimators.methods import METHODS
 from ppmodels.plots import style
 from ppmodels.plots.calibration import draw_coverage, draw_frequencies
 from ppmodels.plots.slices import is_one_number
@@ -24,8 +25,12 @@ from ppmodels.plots.spread import draw_split_by_row
 
 # The browser sets the text, since its fonts have the scripts that matplotlib's lacks.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "ppmodels", "axes.titlesize": "medium"}
-_SINGLES = ("map", "early_stopping", "laplace")
-_COMMITTEES = ("committee", "ensemble", "variational", "laplace")
+# A method that is of both kinds is drawn as either only if no other is there.
+_PREFERRED = sorted(
+    METHODS.items(), key=lambda item: item[1].is_one_network and item[1].has_members
+)
+_SINGLES = [name for name, method in _PREFERRED if method.is_one_network]
+_COMMITTEES = [name for name, method in _PREFERRED if method.has_members]
 _MOST_TARGETS = 3
 _MOST_CURVES = 4
 

@@ -13,7 +13,6 @@ import torch
 from sklearn.base import clone
 
 from ppmodels.comparison.fits import take
-from ppmodels.comparison.held_out import member_log_densities
 from ppmodels.comparison.plan import Plan, run_plans
 from ppmodels.comparison.predictions import floored
 from ppmodels.comparison.result import Comparison
@@ -21,6 +20,7 @@ from ppmodels.comparison.scores import paired_difference
 from ppmodels.comparison.splits import shrink_training
 from ppmodels.comparison.study import LEARNT, Study
 from ppmodels.comparison.verdict import winner_of
+from ppmodels.estimators.inspection import member_log_densities
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel, as_process

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -17,18 +17,21 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ppmodels.estimators.draws import Draws, summarise
+from ppmodels.estimators import storing
 from ppmodels.estimators.encoding import encode, learn_encoding
+from ppmodels.estimators.fits import Fit, summarise
 from ppmodels.estimators.members import member_chunks, member_thetas
-from ppmodels.estimators.methods import fit_posterior
-from ppmodels.estimators.moderated import Moderated, moderate
-from ppmodels.estimators.relevance import shares_by_column, squared_slopes
+from ppmodels.estimators.methods import method_of
+from ppmodels.estimators.posterior import EstimatorPosterior, Units
+from ppmodels.estimators.relevance import shares_by_column
 from ppmodels.estimators.scaling import Scaling
-from ppmodels.estimators.settings import Settings
-from ppmodels.estimators.size import check_size
-from ppmodels.inference.networks.laplace import Evidence, Gaussian
+from ppmodels.estimators.training import Settings, Training, check_size
+from ppmodels.inference.errors import advise
+from ppmodels.inference.networks.laplace import Evidence
 from ppmodels.inference.parallel.threads import single_threaded
-from ppmodels.process.contract import Process, Theta, check_task, in_float64
+from ppmodels.inference.results.posterior import Posterior
+from ppmodels.inference.samplers.base import Sampler
+from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.process.sizes import Sizes
@@ -42,11 +45,7 @@ class Estimator(BaseEstimator):
     _task: ClassVar[str]
     _target_scaling: Scaling | None = None
     _log_class_weights: Tensor | None = None
-    _gaussian: Gaussian | None = None
-    _evidence: Evidence | None = None
-    _relevance: Tensor | None = None
-    _restarts: tuple[Theta, Tensor] | None = None
-    _mode: Theta | None = None
+    _result: Fit
 
     def __init__(
         self,
@@ -54,7 +53,7 @@ class Estimator(BaseEstimator):
         method: str = "committee",
         *,
         objective: str = "conditional",
-        sampler: str = "mclmc",
+        sampler: str | Sampler = "mclmc",
         num_chains: int | None = None,
         num_warmup: int | None = None,
         num_samples: int | None = None,
@@ -99,16 +98,38 @@ class Estimator(BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to the rows of X. If that fails or is interrupted, the estimator is as it was."""
         fitted = copy.copy(self)
+        fitted.__dict__.pop("_result", None)
         with single_threaded():
             fitted._fit(X, y)
         self.__dict__ = fitted.__dict__
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted estimator to one file, which `load` reads."""
-        from ppmodels.saving import save  # it imports the subclasses
+        """Write the fitted estimator to one file, which `load` reads. It holds no training rows."""
+        storing.save(self, path)
 
-        save(self, path)
+    @property
+    def posterior_(self) -> Posterior:
+        """The members' parameters, for the data as the process sees them, and the diagnostics.
+
+        Assign a longer or a thinner one to predict with that:
+
+            >>> fitted.posterior_ = fitted.posterior_.extended(64)
+        """
+        check_is_fitted(self)
+        return self._result.posterior
+
+    @posterior_.setter
+    def posterior_(self, posterior: Posterior) -> None:
+        def shapes(of: Posterior) -> dict[str, torch.Size]:
+            return {name: values.shape[2:] for name, values in of.samples.items()}
+
+        if not isinstance(posterior, Posterior) or shapes(posterior) != shapes(self.posterior_):
+            raise ValueError(
+                "posterior_ must be a Posterior with the sites of this fit, such as "
+                "posterior_.extended(n) or posterior_.thinned(step)."
+            )
+        self._result = replace(self._result, posterior=posterior)
 
     @property
     def input_names_(self) -> list[str]:
@@ -120,19 +141,19 @@ class Estimator(BaseEstimator):
     def evidence_(self) -> Evidence:
         """The log evidence, log Occam factor and well-determined weights of a Laplace fit."""
         check_is_fitted(self)
-        if self._evidence is None:
+        if self._result.evidence is None:
             raise AttributeError("evidence_ needs a fit with method='laplace'.")
-        return self._evidence
+        return self._result.evidence
 
     @property
     def relevance_(self) -> "pd.Series[float]":
         """Each column's share of the prediction's slope, once the evidence has set every scale."""
         check_is_fitted(self)
-        if self._relevance is None:
+        if self._result.relevance is None:
             raise AttributeError(
                 "relevance_ needs a fit with method='laplace', and inputs that are not symbols."
             )
-        return shares_by_column(self._relevance, self._encoding.input_columns)
+        return shares_by_column(self._result.relevance, self._encoding.input_columns)
 
     @property
     def model_(self) -> Any:
@@ -144,7 +165,7 @@ class Estimator(BaseEstimator):
         return view
 
     def _fit(self, X: Any, y: Any) -> None:
-        self.process_ = self._checked_process()
+        self.process_, self._settings = check_arguments(self)
         self._encoding = learn_encoding(self.process_, X)
         x = encode(self, X, reset=True)
         c = self._fit_target(self._checked_target(y, len(x)))
@@ -157,74 +178,25 @@ class Estimator(BaseEstimator):
         self.process_ = self.process_.for_data(x, c, self.sizes_, target.scale)
         check_size(self.process_, self.sizes_, len(x))
         self.process_.check_inputs(x, self.sizes_)
-        self._settings = Settings(
-            method=self.method,
-            objective=self.objective,
-            sampler=self.sampler,
-            num_chains=self.num_chains,
-            num_warmup=self.num_warmup,
-            num_samples=self.num_samples,
-            validation_fraction=self.validation_fraction,
-            autoguide=self.autoguide,
-            batch_size=self.batch_size,
-            backend=self.backend,
-            device=self.device,
-            n_jobs=self.n_jobs,
-            progress=self.progress,
-            seed=_seed(self.random_state),
-        )
-        fit = fit_posterior(self.process_, x, c, self.sizes_, self._settings)
-        self.posterior_, self._restarts, self._mode = fit.posterior, fit.restarts, fit.mode
-        self._gaussian = self._evidence = self._relevance = None
-        if self.method == "laplace" and fit.freed is not None:
-            self._moderate(x, c)
-            self._relevance = squared_slopes(self.process_, self.sizes_, fit.freed, x, c)
+        self._keep(method_of(self.process_, self.method).fit(self._training(x, c)))
         last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
         thetas = member_thetas(self.process_, self.sizes_, last)
         with in_float64():
             self.process_.check_inputs(x, self.sizes_, {k: v[0] for k, v in thetas.items()})
 
-    def _moderate(self, x: Tensor, c: Tensor) -> None:
-        """Turn a MAP fit into a Laplace fit."""
-        assert self._mode is not None
-        scaling = self._target_scaling
-        log_unit = 0.0 if scaling is None else float(scaling.scale.log().sum())
-        self.posterior_, self._gaussian, self._evidence = moderate(
-            self.process_, self.sizes_, self.posterior_, self._mode, x, c, log_unit
-        )
+    def _training(self, x: Tensor, c: Tensor) -> Training:
+        log_unit = float((self._target_scaling or Scaling.none(1)).scale.log().sum())
+        return Training(self.process_, self.sizes_, x, c, log_unit, self._settings)
 
-    def _moderated(self, X: Any, y: Any) -> Self:
-        """From a MAP fit and its training data, the Laplace fit, though without `relevance_`."""
-        twin = copy.copy(self)
-        twin.method, twin._settings = "laplace", replace(self._settings, method="laplace")
-        twin._checked_process()
-        with single_threaded():
-            x = twin._inputs(X)
-            twin._moderate(x, twin._fit_target(twin._checked_target(y, len(x))))
-        return twin
+    def _keep(self, result: Fit) -> None:
+        # A copy, since a later fit must not change what this one's X means.
+        units = Units(self.process_, copy.copy(self)._inputs, self._target_scaling)
+        self._result = replace(result, posterior=EstimatorPosterior.of(result.posterior, units))
+        advise(result.posterior.diagnostics.get("advice", []))
 
     def _fit_target(self, y: NDArray[Any]) -> Tensor:
         """Learn how y becomes c, and return c."""
         raise NotImplementedError
-
-    def _checked_process(self) -> Process:
-        process = Network() if self.process is None else clone(as_process(self.process))
-        check_task(process, self._task)
-        if self.method not in process.methods:
-            raise ValueError(
-                f"{type(process).__name__} has no method {self.method!r}: "
-                f"choose from {process.methods}."
-            )
-        if self.objective not in process.objectives:
-            raise ValueError(
-                f"{type(process).__name__} has no objective {self.objective!r}: "
-                f"choose from {process.objectives}."
-            )
-        if (self.method, self.objective) == ("laplace", "joint"):
-            raise ValueError(
-                "method='laplace' linearises the head q(c|x), so it needs objective='conditional'."
-            )
-        return process.for_objective(self.objective)
 
     def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
         takes_vectors = self._task == "regress" and self.process_.vector_targets
@@ -261,15 +233,42 @@ class Estimator(BaseEstimator):
 
     def _summarise(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce the members' outputs chunk by chunk. `summary` puts rows on its first axis."""
-        return summarise(self._draws().member_chunks(x), summary, len(x))
+        return summarise(self._result.member_chunks(x), summary, len(x))
 
     def _summarise_predictive(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """The same for outputs whose equal mixture is the prediction: Laplace's closed form."""
-        return summarise(self._draws().predictive_chunks(x), summary, len(x))
+        return summarise(self._result.predictive_chunks(x), summary, len(x))
 
-    def _draws(self) -> Draws:
-        fit = self.process_, self.sizes_, self.posterior_.samples
-        return Draws(*fit) if self._gaussian is None else Moderated(*fit, self._gaussian)
+
+def check_arguments(estimator: Estimator) -> tuple[Process, Settings]:
+    """Refuse whatever is wrong with the arguments, before any data are read."""
+    given, names = estimator.process, (field.name for field in fields(Settings))
+    arguments = {name: getattr(estimator, name) for name in names if name != "seed"}
+    process = Network() if given is None else clone(as_process(given))
+    check_task(process, estimator._task)
+    method, objective = method_of(process, estimator.method), estimator.objective
+    if objective not in process.objectives:
+        raise ValueError(
+            f"{type(process).__name__} has no objective {objective!r}: "
+            f"choose from {process.objectives}."
+        )
+    if objective not in method.objectives:
+        raise ValueError(f"method={estimator.method!r} needs objective={method.objectives[0]!r}.")
+    settings = Settings(**arguments, seed=_seed(estimator.random_state))
+    settings.check()
+    return process.for_objective(objective), settings
+
+
+def refined(fitted: Any, method: str, X: Any, y: Any) -> Any:
+    """The fit by `method`, made from a fit to the same rows by the method that it builds on."""
+    twin = copy.copy(fitted).set_params(method=method)
+    check_arguments(twin)
+    twin._settings = replace(fitted._settings, method=method)
+    with single_threaded():
+        x = twin._inputs(X)
+        training = twin._training(x, twin._fit_target(twin._checked_target(y, len(x))))
+        twin._keep(method_of(twin.process_, method).refine(fitted._result, training))
+    return twin
 
 
 def _seed(random_state: int | np.random.RandomState | None) -> int:

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ppmodels.estimators.base import Estimator
-from ppmodels.estimators.draws import log_mean_exp
+from ppmodels.estimators.fits import log_mean_exp
 from ppmodels.estimators.members import member_class_priors
 from ppmodels.inference.errors import warn
 from ppmodels.tables.targets import class_numbers, note_similar_classes
@@ -31,9 +31,9 @@ class Classifier(ClassifierMixin, Estimator):
             moderated outputs), "ensemble" (networks trained from independent starts),
             "early_stopping" or "variational".
         objective: "conditional" fits q(c|x); "joint" fits Q(x, c), as a generative baseline.
-        sampler: The committee's: "mclmc", or "nuts", which is slower and exact.
+        sampler: The committee's: "mclmc"; "nuts", which is slower and exact; or your own `Sampler`.
         num_chains, num_warmup, num_samples: None takes the method's default. For "variational"
-            the last two are the steps of SVI and the draws from its guide.
+            the last two are its steps and the draws from its Gaussian.
         validation_fraction: The share of rows that "early_stopping" holds out.
         autoguide: The "variational" Gaussian's covariance: "diagonal", "low_rank" or "full".
         batch_size: Rows in a "variational" step. None means all, or 1,024 of more than 8,192.
@@ -48,6 +48,10 @@ class Classifier(ClassifierMixin, Estimator):
         posterior_: The members' parameters, for the data as the process sees them.
         evidence_, relevance_: Of a "laplace" fit: the evidence, and each column's relevance.
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
+
+    Example:
+        >>> fitted = pp.Classifier(pp.Network(8), random_state=0).fit(X, y)
+        >>> probability, spread = fitted.predict_proba(X_new, return_std=True)
     """
 
     _task = "classify"
@@ -74,8 +78,8 @@ class Classifier(ClassifierMixin, Estimator):
 
         x = self._inputs(X)
         mean, spread = self._summarise(x, mean_and_spread).unbind(-1)
-        if self._gaussian is not None:
-            return np.exp(self._summarise_predictive(x, self._log_mean).numpy()), spread.numpy()
+        if self._result.has_closed_form:
+            mean = torch.from_numpy(np.exp(self._summarise_predictive(x, self._log_mean).numpy()))
         return mean.numpy(), spread.numpy()
 
     def votes(self, X: Any, soft: bool = False) -> NDArray[Any]:

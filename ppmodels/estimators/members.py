@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ppmodels.inference.compiler.mapping import NativeMap
 from ppmodels.inference.errors import NotLowerable, NotTraceable
+from ppmodels.inference.model.batching import vectorised
+from ppmodels.inference.model.chunks import at_once
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
 from ppmodels.process.sizes import Sizes
 
-# Member-row pairs in one pass. A layer of 16 units then takes 4 MB, whatever the table's length.
+# These sizes suit the cache. With so many member-row pairs, a layer of 16 units takes 4 MB.
 PAIRS_AT_ONCE = 32_768
 MEMBERS_AT_ONCE = 128
-SEQUENCE_VALUES_AT_ONCE = 2**18  # pairs × steps × channels; each meets every class's every state
-_WEIGHTS_AT_ONCE = 2**24  # pairs × weights: a mixture or an RBF holds that many differences
 
 WORTH_COMPILING = 2**18  # pairs, times a sequence's values: eager torch then takes as long
 _FEWEST_COMPILED = 4  # members; with fewer, most lanes would be idle
@@ -39,6 +39,13 @@ def member_outputs(
     chain-major order.
     """
     return torch.cat(list(member_output_chunks(process, sizes, samples, x)), dim=1)
+
+
+def last_member_outputs(
+    process: Process, sizes: Sizes, samples: Mapping[str, Tensor], x: Tensor
+) -> Tensor:
+    last = {name: values[-1:, -1:] for name, values in samples.items()}
+    return member_outputs(process, sizes, last, x)[0].double()
 
 
 def member_output_chunks(
@@ -149,8 +156,8 @@ def _eager_chunks(
     function: Callable[..., Tensor], thetas: Theta, data: Sequence[Tensor]
 ) -> Iterator[Tensor]:
     members, weights = _member_count(thetas), _weight_count(thetas)
-    pairs = min(SEQUENCE_VALUES_AT_ONCE // _sequence_values(data[0]), _WEIGHTS_AT_ONCE // weights)
-    pairs = max(min(pairs, PAIRS_AT_ONCE), 1)
+    # A mixture holds a difference for each weight. A sequence's every value meets every state.
+    pairs = min(at_once(weights // 4), at_once(16 * _sequence_values(data[0])), PAIRS_AT_ONCE)
     fewest_rows = min(max(len(data[0]), 1), 32)  # or reading the weights would take all the time
     together = min(members, MEMBERS_AT_ONCE, max(pairs // fewest_rows, 1))
     groups = [
@@ -178,19 +185,7 @@ def _sequence_values(x: Tensor) -> int:
 
 
 def _over_members(function: Callable[..., Result], members: Theta, *shared: Tensor) -> Result:
-    """Apply a function to each member, stacking the results on a first axis."""
-    try:
-        return torch.vmap(lambda member: function(member, *shared))(members)
-    except RuntimeError:
-        # vmap refuses code that branches on values. Any other error will recur in the loop.
-        pass
-    results = [
-        function(dict(zip(members, values, strict=True)), *shared)
-        for values in zip(*members.values(), strict=True)
-    ]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results)
-    return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+    return vectorised(lambda member: function(member, *shared), members)
 
 
 def _double(value: Tensor) -> Tensor:

@@ -1,178 +1,198 @@
-"""The ways to fit a process: to its `conditional`, or under the joint objective to its `model`."""
+"""The ways to fit a process, and the table that finds each by its name."""
 
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
-from pyro import poutine
 from torch import Tensor
 
-from ppmodels.estimators.holdout import validation_rows
+from ppmodels.estimators.fits import Fit, MapFit
 from ppmodels.estimators.members import member_outputs
-from ppmodels.estimators.perceptron import fit_exactly
-from ppmodels.estimators.settings import Settings
-from ppmodels.inference.errors import advise
-from ppmodels.inference.model.isolation import isolated
+from ppmodels.estimators.moderated import approximate
+from ppmodels.estimators.relevance import squared_slopes
+from ppmodels.estimators.training import Training
 from ppmodels.inference.networks.committee import draw_committee
-from ppmodels.inference.networks.early_stopping import stop_early
-from ppmodels.inference.networks.modes import MOST_STEPS, ModeSearch
-from ppmodels.inference.networks.problem import Problem
+from ppmodels.inference.networks.early_stopping import stop_early, validation_rows
+from ppmodels.inference.networks.modes import ModeSearch, searching
 from ppmodels.inference.networks.variational import fit_guide
 from ppmodels.inference.options import check_choice
-from ppmodels.inference.parallel.progress import progress_bar
-from ppmodels.inference.results.posterior import Posterior
-from ppmodels.process.contract import Process, Theta
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.contract import Process
+from ppmodels.processes.perceptron import is_a_cone
 
 CHAINS = 16  # two AVX2 cores' worth
 ROWS_JUDGED = 32
 
 
-class Fit(NamedTuple):
-    """For "laplace" this is the MAP fit, around which the estimator then puts a Gaussian."""
+class Method(ABC):
+    """A new one needs an entry in `METHODS`, and its name in the processes' `methods`."""
 
-    posterior: Posterior
-    restarts: tuple[Theta, Tensor] | None = None  # a MAP fit's modes, and their log densities
-    mode: Theta | None = None  # the best, with the noise that the evidence set
-    freed: Theta | None = None  # the mode once the evidence has set every scale on its own
+    title: ClassVar[str]
+    objectives: ClassVar[tuple[str, ...]] = ("conditional", "joint")
+    cost: ClassVar[float] = 1.0  # roughly, in MAP searches
+    is_one_network: ClassVar[bool] = False
+    has_members: ClassVar[bool] = True  # whose disagreement shows what the data leave open
+    builds_on: ClassVar[str | None] = None  # the method whose fit `refine` takes
+
+    @abstractmethod
+    def fit(self, training: Training) -> Fit:
+        """Any doubt goes into the posterior's advice, which the estimator gives as warnings."""
+
+    def refine(self, fit: Any, training: Training) -> Fit:
+        """This method's fit, for less work than `fit` takes."""
+        return self.fit(training)
 
 
-def fit_posterior(process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings) -> Fit:
-    """Fit to standardised data, and warn if the result is doubtful."""
-    if (own := fit_exactly(process, x, c, sizes, settings)) is not None:
-        return Fit(own)
-    check_choice("method", settings.method, Process.methods)
-    if settings.method == "early_stopping":
-        is_held = validation_rows(c, settings.validation_fraction, settings.seed)
-        held_out, x, c = (x[is_held], c[is_held]), x[~is_held], c[~is_held]
-    with isolated(seed=settings.seed):
-        fixed = process.fixed_sites(x, c, sizes, settings.seed)
-    problem = _problem(process, x, c, sizes, settings, fixed)
-    if settings.method == "committee":
-        posterior = _committee(problem, process, sizes, settings, fixed)
-    elif settings.method == "early_stopping":
-        posterior = stop_early(problem, held_out, settings.num_chains or CHAINS, settings.progress)
-        advise(posterior.diagnostics["advice"])
-    elif settings.method == "variational":
+class Committee(Method):
+    title = "Committee"
+    cost = 2.5
+
+    def fit(self, training: Training) -> Fit:
+        process, sizes, settings = training.process, training.sizes, training.settings
+        rows = torch.linspace(0, len(training.x) - 1, min(len(training.x), ROWS_JUDGED)).long()
+        x, c = training.x[rows], training.c[rows]
+
+        def predictions(samples: dict[str, Tensor]) -> Tensor:
+            outputs = member_outputs(process, sizes, samples, x)
+            if sizes.task == "regress":
+                return outputs[..., 0].flatten(1)
+            return outputs[:, range(len(c)), c].exp()
+
+        posterior = draw_committee(
+            training.row_model(),
+            predictions,
+            settings.sampler,
+            settings.num_chains or CHAINS,
+            settings.num_warmup,
+            settings.num_samples,
+            settings.progress,
+            settings.n_jobs,
+        )
+        return Fit(process, sizes, posterior)
+
+
+class Map(Method):
+    title = "MAP network"
+    is_one_network, has_members = True, False
+
+    def fit(self, training: Training) -> Fit:
+        with _searching(training, CHAINS) as search:
+            return self.best(search, training)
+
+    @staticmethod
+    def best(search: ModeSearch, training: Training) -> MapFit:
+        modes = search.best_mode()
+        z, widening = search.widened(modes)
+        used, values, doubts = modes.well_determined or 0.0, training.c.numel(), []
+        if training.sizes.task == "regress" and widening == 1 and used > values / 2:
+            doubts.append(
+                f"The network has fitted {used:.0f} weights to {values} target values. Its spread "
+                "is the noise alone, which will be too narrow on new rows. Use method='laplace'."
+            )
+        is_finite = modes.log_density.isfinite()
+        return MapFit(
+            training.process,
+            training.sizes,
+            search.posterior(modes, z[:1], widening, *doubts),
+            restarts=search.posterior(modes, z[is_finite]).samples,
+            log_densities=modes.log_density[is_finite],
+            mode=search.posterior(modes, modes.z[:1]),
+        )
+
+
+class Laplace(Method):
+    title = "Laplace approximation"
+    objectives = ("conditional",)  # the curvature is the head's, which a joint fit does not climb
+    is_one_network = True
+    builds_on = "map"
+
+    def fit(self, training: Training) -> Fit:
+        with _searching(training, CHAINS) as search:
+            modes = search.best_mode()
+            mode = search.posterior(modes, modes.z[:1])
+            freed = search.mode_with_every_scale_free() or modes
+        slopes = squared_slopes(training, search.posterior(freed, freed.z[:1]).samples)
+        return replace(approximate(training, mode), relevance=slopes)
+
+    def refine(self, fit: MapFit, training: Training) -> Fit:
+        """It has no relevance, which would take a further search."""
+        return approximate(training, fit.mode)
+
+
+class Ensemble(Method):
+    title = "Ensemble"
+
+    def fit(self, training: Training) -> Fit:
+        with _searching(training, CHAINS - 1) as search:  # odd, so that votes cannot tie
+            modes = search.independent_modes()
+        posterior = search.posterior(modes, modes.z[modes.log_density.isfinite()])
+        return Fit(training.process, training.sizes, posterior)
+
+
+class Variational(Method):
+    title = "Variational fit"
+
+    def fit(self, training: Training) -> Fit:
+        settings = training.settings
         counts = settings.batch_size, settings.num_warmup, settings.num_samples
-        posterior = fit_guide(problem, settings.autoguide, *counts, settings.progress)
-        advise(posterior.diagnostics["advice"])
-    else:
-        return _modes(problem, settings, fixed)
-    posterior.samples = _with_fixed(posterior.samples, fixed)
-    return Fit(posterior)
+        posterior = fit_guide(training.row_model(), settings.autoguide, *counts, settings.progress)
+        return Fit(training.process, training.sizes, posterior)
 
 
-def _problem(
-    process: Process, x: Tensor, c: Tensor, sizes: Sizes, settings: Settings, fixed: Theta
-) -> Problem:
-    def start(seed: int) -> Theta:
-        with isolated(seed=seed):
-            proposed = process.start(x, c, sizes, seed)
-        return {name: value for name, value in proposed.items() if name not in fixed}
+class EarlyStopping(Method):
+    title = "Early stopping"
+    is_one_network, has_members = True, False
 
-    model: Any = process.model if settings.objective == "joint" else process.conditional
-    if fixed:
-        # Hidden as well, or the fixed sites would count as data.
-        model = poutine.block(poutine.condition(model, data=fixed), hide=list(fixed))
-    scales = _scales(process, sizes, settings, fixed)
-    # Gradients are float32: twice the chains fit a vector, and sums are still float64.
-    like = torch.empty(0, dtype=torch.float32, device=settings.device)
-    options = {"sizes": sizes}
-    return Problem(model, (x, c), options, scales, start, like, settings.backend, settings.seed)
+    def fit(self, training: Training) -> Fit:
+        x, c, settings = training.x, training.c, training.settings
+        strata = c if training.sizes.task == "classify" else torch.zeros(len(c))
+        is_held = validation_rows(strata, settings.validation_fraction, settings.seed)
+        model = replace(training, x=x[~is_held], c=c[~is_held]).row_model(sets_scales=True)
+        starts = settings.num_chains or CHAINS
+        posterior = stop_early(model, (x[is_held], c[is_held]), starts, settings.progress)
+        return Fit(training.process, training.sizes, posterior)
 
 
-def _scales(
-    process: Process, sizes: Sizes, settings: Settings, fixed: Theta
-) -> dict[str, tuple[str, ...]]:
-    left_out = set(fixed)
-    if settings.objective == "joint":
-        if settings.method not in ("committee", "variational"):
-            return {}  # the evidence is found from the head's curvature, which is not this fit's
-        left_out.add("c")
-    scales = {
-        scale: tuple(name for name in scaled if name not in left_out)
-        for scale, scaled in process.scales(sizes).items()
-    }
-    return {scale: scaled for scale, scaled in scales.items() if scaled and scale not in fixed}
+class OnACone(Method):
+    """Any method of a Perceptron. They use the geometry of its version space, and no gradients."""
+
+    def fit(self, training: Training) -> Fit:
+        from ppmodels.inference.version_space.perceptrons import fit  # numba is slow to import
+
+        process: Any = training.process
+        settings = training.settings
+        if settings.device != "cpu":
+            raise ValueError("A Perceptron is fitted on the CPU: leave device at 'cpu'.")
+        counts = settings.num_chains, settings.num_warmup, settings.num_samples
+        data = training.x.numpy(), training.c.numpy(), process.fit_intercept, process.noise
+        posterior = fit(*data, settings.method, *counts, settings.seed, settings.progress)
+        return Fit(process, training.sizes, posterior)
 
 
-def _with_fixed(samples: Theta, fixed: Theta) -> Theta:
-    draws = next(iter(samples.values())).shape[:2]
-    return samples | {name: value.expand(*draws, *value.shape) for name, value in fixed.items()}
+# In the order of their colours in plots.
+METHODS: dict[str, Method] = {
+    "committee": Committee(),
+    "map": Map(),
+    "laplace": Laplace(),
+    "ensemble": Ensemble(),
+    "variational": Variational(),
+    "early_stopping": EarlyStopping(),
+}
 
 
-def _modes(problem: Problem, settings: Settings, fixed: Theta) -> Fit:
-    is_single = settings.method != "ensemble"
-    starts = settings.num_chains or (CHAINS if is_single else CHAINS - 1)  # odd: votes cannot tie
-    with progress_bar(settings.method, MOST_STEPS, settings.progress) as bar:
-        search = ModeSearch(problem, starts, bar)
-        modes = search.best_mode() if is_single else search.independent_modes()
-        freed = search.mode_with_every_scale_free() if settings.method == "laplace" else None
-    converged = modes.last_gain < 0.5 + 1e-3 * len(problem.rows[0])
-    advice = []
-    if not converged:
-        advice.append(
-            f"The network was still improving when training stopped (by {modes.last_gain:.2g} nats "
-            "in its last round). Try a smaller network, or method='committee'."
+def method_of(process: Process, name: str) -> Method:
+    """The method of that name, if the process declares it."""
+    if name not in process.methods:
+        raise ValueError(
+            f"{type(process).__name__} has no method {name!r}: choose from {process.methods}."
         )
-    shown, widening = search.widened(modes) if settings.method == "map" else (modes.samples, 1.0)
-    c, used = problem.rows[1], modes.well_determined or 0.0
-    if (
-        settings.method == "map"
-        and c.is_floating_point()
-        and widening == 1
-        and used > c.numel() / 2
-    ):
-        advice.append(
-            f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its spread "
-            "is the noise alone, which will be too narrow on new rows. Use method='laplace'."
-        )
-    advise(advice)
-    scales = {*modes.scales_by_evidence, *modes.scales_held}
-    diagnostics = {
-        "converged": converged,
-        "advice": advice,
-        "log_density": float(modes.log_density[0]),
-        "restarts": starts,
-        "priors": "set by the evidence" if modes.scales_by_evidence else "fixed",
-        "held_at_prior_median": modes.scales_held,
-        "fitted_sites": [name for name in modes.samples if name not in scales],
-        "well_determined": modes.well_determined,
-        "noise_widened_by": widening,
-    }
-
-    def best(samples: Theta, count: int) -> Theta:
-        return _with_fixed(
-            {name: values[:count].clone() for name, values in samples.items()}, fixed
-        )
-
-    finite = int(modes.log_density.isfinite().sum())
-    posterior = Posterior(best(shown, 1 if is_single else finite), modes.backend, diagnostics)
-    if not is_single:
-        return Fit(posterior)
-    restarts = best(shown, finite), modes.log_density[:finite]
-    return Fit(posterior, restarts, best(modes.samples, 1), best((freed or modes).samples, 1))
+    if is_a_cone(process):
+        return OnACone()
+    check_choice("method", name, METHODS)
+    return METHODS[name]
 
 
-def _committee(
-    problem: Problem, process: Process, sizes: Sizes, settings: Settings, fixed: Theta
-) -> Posterior:
-    x, c = problem.rows
-    rows = torch.linspace(0, len(x) - 1, min(len(x), ROWS_JUDGED)).long()
-
-    def predictions(samples: dict[str, Tensor]) -> Tensor:
-        outputs = member_outputs(process, sizes, _with_fixed(samples, fixed), x[rows])
-        if sizes.classes is None:
-            return outputs[..., 0].flatten(1)
-        return outputs[:, range(len(rows)), c[rows]].exp()
-
-    return draw_committee(
-        problem,
-        predictions,
-        settings.sampler,
-        settings.num_chains or CHAINS,
-        settings.num_warmup,
-        settings.num_samples,
-        settings.progress,
-        settings.n_jobs,
-    )
+def _searching(training: Training, starts: int) -> AbstractContextManager[ModeSearch]:
+    model, settings = training.row_model(sets_scales=True), training.settings
+    return searching(model, settings.num_chains or starts, settings.method, settings.progress)

@@ -1,89 +1,84 @@
 """The Laplace method for a process: a Gaussian around its MAP network, and what that predicts."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pyro import poutine
 from torch import Tensor
 
-from ppmodels.estimators.draws import Draws
-from ppmodels.inference.errors import advise
+from ppmodels.estimators.fits import Fit
+from ppmodels.estimators.training import Training
 from ppmodels.inference.model.joint import LogJoint
-from ppmodels.inference.networks.laplace import LARGEST_DENSE, Evidence, Gaussian, approximate
-from ppmodels.inference.networks.moderation import Outputs, linearised_outputs, member_noise
+from ppmodels.inference.networks.laplace import LARGEST_DENSE, Approximation, ModeGaussian
+from ppmodels.inference.networks.moderation import UncertainOutputs, linearised_outputs
+from ppmodels.inference.networks.row_model import holding
 from ppmodels.inference.results.posterior import Posterior
-from ppmodels.process.contract import Process, Theta
-from ppmodels.process.sizes import Sizes
-
-Samples = Mapping[str, Tensor]
+from ppmodels.likelihoods.table import likelihood_of
+from ppmodels.process.contract import Theta
 
 
-def _weights_model(
-    process: Process, sizes: Sizes, mode: Samples, free: Collection[str], x: Tensor, c: Tensor
-) -> LogJoint:
-    """The conditional, with every site but the free ones held at the mode and hidden."""
-    held = {name: values[0, 0] for name, values in mode.items() if name not in free}
-    model: Any = poutine.block(poutine.condition(process.conditional, data=held), hide=list(held))
-    return LogJoint(model if held else process.conditional, (x, c), {"sizes": sizes})
+def approximate(training: Training, single: Posterior) -> Fit:
+    """Put a Gaussian around the weights of a MAP fit. Its scales stay as they are.
 
-
-def moderate(
-    process: Process,
-    sizes: Sizes,
-    single: Posterior,
-    mode: Theta,
-    x: Tensor,
-    c: Tensor,
-    log_unit: float,
-) -> tuple[Posterior, Gaussian, Evidence]:
-    """Put a Gaussian around a MAP fit. `log_unit` is the log Jacobian from one row's c to its y."""
-    joint = _weights_model(process, sizes, mode, single.diagnostics["fitted_sites"], x, c)
-    gaussian, found = approximate(joint, joint.unconstrain(lambda site: mode[site["name"]][0, 0]))
+    A head that cannot be moved and widened, such as one for counts, predicts from draws instead.
+    """
+    process, sizes, found = training.process, training.sizes, dict(single.diagnostics)
+    model = replace(training.row_model(), fixed=_held(single, found["fitted_sites"]), scales={})
+    laplace = Approximation(model, _held(single, ()))
+    units = len(training.c) * training.log_unit
     evidence = replace(
-        found,
-        log_evidence=found.log_evidence - len(c) * log_unit,
-        log_likelihood=found.log_likelihood - len(c) * log_unit,
+        laplace.evidence,
+        log_evidence=laplace.evidence.log_evidence - units,
+        log_likelihood=laplace.evidence.log_likelihood - units,
         log_equivalent_modes=process.log_equivalent_modes(sizes),
     )
-    advice = []
-    if found.curvature == "sketched" and found.well_determined > LARGEST_DENSE / 3:
+    advice, _ = list(found.pop("advice")), found.pop("converged")
+    found |= {"well_determined": evidence.well_determined, "curvature": evidence.curvature}
+    if evidence.curvature == "sketched" and evidence.well_determined > LARGEST_DENSE / 3:
         advice.append(
-            f"The curvature of {found.weights} weights was sketched in {LARGEST_DENSE} "
-            f"directions, too few for {found.well_determined:.0f} well-determined weights. The "
+            f"The curvature of {evidence.weights} weights was sketched in {LARGEST_DENSE} "
+            f"directions, too few for {evidence.well_determined:.0f} well-determined weights. The "
             "evidence is too high and the predictions are too wide. Use a smaller network."
         )
-    advise(advice)
-    diagnostics = single.diagnostics | {
-        "converged": single.diagnostics["converged"] and not advice,
-        "advice": single.diagnostics["advice"] + advice,
-        "well_determined": found.well_determined,
-        "noise_widened_by": 1.0,
-        "curvature": found.curvature,
-    }
-    posterior = Posterior(mode, single.backend, diagnostics)
+    is_linearised = likelihood_of(process, sizes).linearised(laplace.first_head) is not None
+    z, narrowing = (laplace.gaussian.mode[None], 1.0) if is_linearised else laplace.members()
+    if narrowing < 0.5:
+        advice.append(
+            "The posterior is far from Gaussian: draws from the Laplace approximation fit the "
+            f"data only at {narrowing:.0%} of its width, to which they were narrowed. They "
+            "understate the uncertainty. Use method='committee'."
+        )
+    posterior = model.posterior(laplace.joint, z[None], single.backend, found, advice)
     posterior.log_evidence = evidence.log_evidence
-    return posterior, gaussian, evidence
+    if is_linearised:
+        return ModeratedFit(process, sizes, posterior, evidence, gaussian=laplace.gaussian)
+    return Fit(process, sizes, posterior, evidence)
 
 
-@dataclass(frozen=True)
-class Moderated(Draws):
+def _held(single: Posterior, free: Collection[str]) -> Theta:
+    return {name: values[0, 0] for name, values in single.samples.items() if name not in free}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModeratedFit(Fit):
     """The linearised network around the only draw, which is the mode."""
 
-    gaussian: Gaussian
+    gaussian: ModeGaussian
+
+    has_closed_form = True
 
     def predictive_chunks(self, x: Tensor) -> Iterator[Tensor]:
         """The prediction itself, as a single member."""
         for outputs in self._outputs(x):
-            if self.sizes.classes is not None:
+            if outputs.noise_root is None:
                 yield outputs.log_probabilities()[None]
             else:
                 yield self._moments(outputs.mean[None], outputs.predictive_root())
 
     def member_chunks(self, x: Tensor) -> Iterator[Tensor]:
         """Linearised networks drawn from the Gaussian. Each has the noise of the mode."""
-        noise = member_noise(self.gaussian)
+        noise = self.gaussian.member_noise()
         for outputs in self._outputs(x):
             if outputs.noise_root is None:
                 yield outputs.members(noise).log_softmax(-1)
@@ -104,15 +99,26 @@ class Moderated(Draws):
             stretch = (wide.diagonal(0, -2, -1) / narrow.diagonal(0, -2, -1)).log().sum(-1)
             yield torch.cat(list(chunks), 1) - stretch
 
-    def _outputs(self, x: Tensor) -> Iterator[Outputs]:
-        if self.sizes.classes is not None:
-            unused = torch.zeros(len(x), dtype=torch.int64)
-        else:
-            shape = () if self.sizes.targets is None else (self.sizes.targets,)
-            unused = torch.zeros((len(x), *shape), dtype=torch.float64)
-        sites = self.gaussian.sites
-        joint = _weights_model(self.process, self.sizes, self.samples, sites, x[:1], unused[:1])
-        return linearised_outputs(joint.with_arguments((x, unused), joint.kwargs), self.gaussian)
+    def _draws(self, thetas: Theta, x: Tensor) -> Tensor:
+        """From the head, stretched in the same way."""
+        mean, wide = torch.cat(list(self.predictive_chunks(x)), 1)[0].unbind(-1)
+        narrow = torch.cat(list(super().member_chunks(x)), 1)[0, ..., 1]
+        return mean + (super()._draws(thetas, x) - mean) * wide / narrow
+
+    def _outputs(self, x: Tensor) -> Iterator[UncertainOutputs]:
+        likelihood = likelihood_of(self.process, self.sizes)
+
+        def linearised(head: Any) -> list[Tensor]:
+            # Saved models may hold a Gaussian around a head of any kind.
+            known = likelihood.linearised(head)
+            return known or [head.mean, head.stddev.detach().flatten().diag_embed()]
+
+        shape = (len(x),) if self.sizes.targets is None else (len(x), self.sizes.targets)
+        unused = torch.zeros(shape, dtype=torch.int64 if self.sizes.classes else torch.float64)
+        model = holding(self.process.conditional, _held(self.posterior, self.gaussian.sites))
+        joint = LogJoint(model, (x[:1], unused[:1]), {"sizes": self.sizes})
+        joint = joint.with_arguments((x, unused), joint.kwargs)
+        return linearised_outputs(joint, self.gaussian, linearised)
 
     def _moments(self, means: Tensor, root: Tensor) -> Tensor:
         moments = torch.stack(torch.broadcast_tensors(means, root.norm(dim=-1)), -1)

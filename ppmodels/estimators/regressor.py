@@ -10,7 +10,7 @@ from sklearn.utils import Tags, check_array
 from torch import Tensor
 
 from ppmodels.estimators.base import Estimator
-from ppmodels.estimators.draws import log_mean_exp, summarise
+from ppmodels.estimators.fits import log_mean_exp, summarise
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.processes.network import Network
 
@@ -25,6 +25,10 @@ class Regressor(RegressorMixin, Estimator):
         posterior_: The members' parameters, for the data as the process sees them.
         evidence_, relevance_: Of a "laplace" fit: the evidence, and each column's relevance.
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
+
+    Example:
+        >>> fitted = pp.Regressor(pp.Network(8), random_state=0).fit(X, y)
+        >>> mean, std = fitted.predict(X_new, return_std=True)
     """
 
     _task = "regress"
@@ -58,7 +62,7 @@ class Regressor(RegressorMixin, Estimator):
                 f"y has {values[0].numel()} columns, but in training it had {targets}."
             )
         c = self._target_scaling.standardise(values)
-        chunks = self._draws().log_density_chunks(x, c)
+        chunks = self._result.log_density_chunks(x, c)
         log_jacobian = self._target_scaling.scale.log().sum()
         return (summarise(chunks, log_mean_exp, len(x)) - log_jacobian).numpy()
 

@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from ppmodels.estimators.members import member_thetas
+from ppmodels.estimators.training import Training
 from ppmodels.inference.networks.curvature import fisher_outputs
-from ppmodels.process.contract import Process, in_float64
-from ppmodels.process.sizes import Sizes
+from ppmodels.likelihoods.table import likelihood_of
+from ppmodels.process.contract import in_float64
 
 ROWS_USED, ROWS_AT_ONCE = 4096, 64
 
 
-def squared_slopes(
-    process: Process, sizes: Sizes, mode: Mapping[str, Tensor], x: Tensor, c: Tensor
-) -> Tensor | None:
+def squared_slopes(training: Training, mode: Mapping[str, Tensor]) -> Tensor | None:
     """For each input, its variance times the mean Fisher information that q(c|x) has about it.
 
     None if the head has no gradient by its inputs, as with symbols.
     """
+    process, sizes, x, c = training.process, training.sizes, training.x, training.c
     if not x.is_floating_point():
         return None
     theta = {name: values[0] for name, values in member_thetas(process, sizes, mode).items()}
     used = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:ROWS_USED]
-    total = x.new_zeros(x.shape[-1])
+    total, fisher = x.new_zeros(x.shape[-1]), likelihood_of(process, sizes).fisher
     for rows in used.split(ROWS_AT_ONCE):
         with in_float64(), torch.enable_grad():
             inputs = x[rows].requires_grad_()
-            parts = fisher_outputs(process.head(inputs, theta), c[rows])
+            parts = fisher_outputs(fisher, process.head(inputs, theta), c[rows])
             parts = [part.reshape(len(rows), -1) for part in parts if part.requires_grad]
             if not parts:
                 return None

@@ -5,7 +5,7 @@ that it is normal. Vector targets are treated one by one, on a last axis.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,7 @@ from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from torch import Tensor
 
-from ppmodels.estimators.draws import summarise
-from ppmodels.estimators.members import member_chunks, member_thetas
-from ppmodels.inference.model.isolation import isolated
-from ppmodels.likelihoods.table import likelihood_of
-from ppmodels.process.contract import in_float64
-
-_DRAWS = 4096  # from heads that are not normal; a 5% tail's mass is then right to 0.0034
-_ROWS_DRAWN_AT_ONCE = 512
+from ppmodels.estimators.fits import summarise
 
 
 def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -96,32 +89,5 @@ def mixture_quantile(means: Tensor, stds: Tensor, level: float) -> Tensor:
 def _over_mixtures(
     regressor: Any, x: Tensor, summary: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """summary(means, stds) of normal components, a few rows at a time and in their order.
-
-    A head of any other shape is stood in for by its draws, as components with no spread.
-    """
-    thetas = member_thetas(regressor.process_, regressor.sizes_, regressor.posterior_.samples)
-    with in_float64():
-        head = regressor.process_.head(x[:1], {name: value[0] for name, value in thetas.items()})
-    if likelihood_of(regressor.process_, regressor.sizes_).is_normal(head):
-        return regressor._summarise_predictive(x, lambda outputs: summary(*outputs.unbind(-1)))
-    chunks = _draws(regressor, thetas, x)
-    return summarise(chunks, lambda draws: summary(draws, torch.zeros_like(draws)), len(x))
-
-
-def _draws(regressor: Any, thetas: dict[str, Tensor], x: Tensor) -> Iterator[Tensor]:
-    """(draws, rows) from the members' heads, a few rows at a time."""
-    each = -(-_DRAWS // len(next(iter(thetas.values()))))
-
-    def draw(theta: dict[str, Tensor], x: Tensor) -> Tensor:
-        return regressor.process_.head(x, theta).sample((each,)).movedim(0, 1)
-
-    for seed, rows in enumerate(x.split(_ROWS_DRAWN_AT_ONCE)):
-        with isolated(seed=seed):
-            draws = torch.cat(list(member_chunks(draw, thetas, rows)), dim=1)
-        draws = draws.movedim(2, 1).flatten(0, 1)
-        if regressor._gaussian is not None:  # Laplace's method stretches the head about its mean
-            mean, wide = regressor._summarise_predictive(rows, lambda one: one[0]).unbind(-1)
-            narrow = regressor._summarise(rows, lambda members: members[0, ..., 1])
-            draws = mean + (draws - mean) * wide / narrow
-        yield draws
+    """summary(means, stds) of normal components, a few rows at a time and in their order."""
+    return summarise(regressor._result.normal_chunks(x), lambda y: summary(*y.unbind(-1)), len(x))

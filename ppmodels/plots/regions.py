@@ -113,24 +113,23 @@ def _plane_and_classes(
 def _evaluate(classifier: "Classifier", plane: Slice, members: int) -> _Map:
     import torch
 
+    from ppmodels.estimators.inspection import summarise_votes
+
     classes = len(classifier.classes_)
 
-    def summary(log_q: torch.Tensor) -> torch.Tensor:
-        each = classifier._weighted(log_q)
+    def summary(each: torch.Tensor) -> torch.Tensor:
         drawn = spread_rows(len(each), members if len(each) > 1 else 0)
         votes = each.argmax(-1).T
         counts = votes.new_zeros(len(votes), classes).scatter_add(1, votes, torch.ones_like(votes))
         dissent = 1 - counts.amax(1, keepdim=True).double() / len(each)
-        return torch.cat([dissent, classifier._log_mean(log_q), *each[drawn]], dim=1)
+        return torch.cat([dissent, *each[drawn]], dim=1)
 
-    points = np.stack(np.meshgrid(*plane.ticks(_TICKS)), axis=-1).reshape(-1, 2)
-    x = classifier._inputs(plane.rows(points))
-    values = classifier._summarise(x, summary).numpy()
-    if classifier.method == "laplace":  # its prediction has a closed form, apart from its members
-        values[:, 1 : 1 + classes] = classifier._summarise_predictive(x, classifier._log_mean)
+    rows = plane.rows(np.stack(np.meshgrid(*plane.ticks(_TICKS)), axis=-1).reshape(-1, 2))
+    dissent, drawn = np.hsplit(summarise_votes(classifier, rows, summary), [1])
+    log_q = np.hstack([classifier.predict_log_proba(rows), drawn])
     # A floor, since a version space's members give probability 0.
-    log_q = values[:, 1:].clip(-700).reshape(_TICKS, _TICKS, -1, classes)
-    return _Map(log_q[:, :, 0], log_q[:, :, 1:], values[:, 0].reshape(_TICKS, _TICKS))
+    log_q = log_q.clip(-700).reshape(_TICKS, _TICKS, -1, classes)
+    return _Map(log_q[:, :, 0], log_q[:, :, 1:], dissent.reshape(_TICKS, _TICKS))
 
 
 def _draw_regions(ax: "Axes", plane: Slice, grid: _Map) -> None:

@@ -18,14 +18,6 @@ _LEGEND: dict[str, Any] = {
 }
 
 _MORE_COLOURS = ["#332288", "#882255", "#999933"]  # Paul Tol's, which are as safe
-_METHODS = {
-    "committee": "Committee",
-    "map": "MAP network",
-    "laplace": "Laplace approximation",
-    "ensemble": "Ensemble",
-    "variational": "Variational fit",
-    "early_stopping": "Early stopping",
-}
 
 
 def axes(ax: "Axes | None") -> "Axes":
@@ -55,13 +47,17 @@ def series_style(index: int) -> dict[str, Any]:
 
 def method_style(name: str, index: int = 0) -> dict[str, Any]:
     """A method's colour and marker, the same in every plot. Others, such as baselines, are grey."""
-    if name in _METHODS:
-        return series_style(list(_METHODS).index(name))
+    from ppmodels.estimators.methods import METHODS
+
+    if name in METHODS:
+        return series_style(list(METHODS).index(name))
     return {"color": "0.45", "marker": "x+1234"[index % 6]}
 
 
 def method_title(name: str) -> str:
-    return _METHODS.get(name, plain(name))
+    from ppmodels.estimators.methods import METHODS
+
+    return METHODS[name].title if name in METHODS else plain(name)
 
 
 def distinct_styles(methods: list[str]) -> list[dict[str, Any]]:

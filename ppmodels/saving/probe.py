@@ -1,6 +1,6 @@
 """A few made-up rows with one member's outputs, which show whether a process has changed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,6 @@ from pyro import poutine
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
-from ppmodels.estimators.members import member_outputs
 from ppmodels.inference.parallel.hearing import heard_warnings
 from ppmodels.process.contract import Process, in_float64
 from ppmodels.process.sizes import Sizes
@@ -19,14 +18,12 @@ from ppmodels.saving.families import WrongProcess
 _STEPS = 6
 
 
-def probe(
-    process: Process, sizes: Sizes, samples: Mapping[str, Tensor]
-) -> dict[str, Tensor] | None:
+def probe(outputs: Callable[[Tensor], Tensor], sizes: Sizes) -> dict[str, Tensor] | None:
     """None if the head takes none of the rows, as can happen with a `prepare` of the user's."""
     rows = _made_up_rows(sizes)
     for x in (rows, rows[-2:], rows[-2:].long()):
         with suppress(Exception):
-            return {"x": x, "outputs": _outputs(process, sizes, samples, x)}
+            return {"x": x, "outputs": _quietly(outputs, x)}
     return None
 
 
@@ -34,6 +31,7 @@ def check_process(
     process: Process,
     sizes: Sizes,
     samples: Mapping[str, Tensor],
+    outputs: Callable[[Tensor], Tensor],
     saved: Mapping[str, Tensor] | None,
 ) -> None:
     name = type(process).__name__
@@ -54,7 +52,7 @@ def check_process(
     if saved is None:
         return
     try:
-        found = _outputs(process, sizes, samples, saved["x"])
+        found = _quietly(outputs, saved["x"])
     except Exception as error:
         raise WrongProcess(f"{name} fails on rows that the saved process took: {error}") from error
     # Loose enough for another processor's rounding of float32 constants.
@@ -71,10 +69,9 @@ def _shaped(shape: tuple[int, ...] | None) -> str:
     return "absent" if shape is None else f"of shape {shape}"
 
 
-def _outputs(process: Process, sizes: Sizes, samples: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    last = {name: values[-1:, -1:] for name, values in samples.items()}
+def _quietly(outputs: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     with heard_warnings():  # about rows that are not the user's
-        return member_outputs(process, sizes, last, x)[0].double()
+        return outputs(x)
 
 
 def _made_up_rows(sizes: Sizes) -> Tensor:

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -18,11 +17,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import check_estimator
 
-from ppmodels.estimators import base, members
+from ppmodels.estimators import members, methods
 from ppmodels.estimators.classifier import Classifier
-from ppmodels.estimators.methods import Fit
+from ppmodels.estimators.fits import Fit
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.inference.errors import ConvergenceWarning
+from ppmodels.inference.errors import ConvergenceWarning, FallbackWarning
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.contract import Process
 from ppmodels.process.sequences import SequenceProcess
@@ -68,11 +67,15 @@ def prior_draws(process, sizes, chains=2, draws=3):
 def known_draws(monkeypatch):
     """Fitting returns six draws from the prior, with the data and settings that it was given."""
 
-    def fit_posterior(process, x, c, sizes, settings):
-        samples = prior_draws(process, sizes)
-        return Fit(SimpleNamespace(samples=samples, x=x, c=c, settings=settings))
+    class FromThePrior(methods.Method):
+        def fit(self, training):
+            process, sizes = training.process, training.sizes
+            posterior = Posterior(prior_draws(process, sizes), "eager")
+            vars(posterior).update(x=training.x, c=training.c, settings=training.settings)
+            return Fit(process, sizes, posterior)
 
-    monkeypatch.setattr(base, "fit_posterior", fit_posterior)
+    for name in methods.METHODS:
+        monkeypatch.setitem(methods.METHODS, name, FromThePrior())
 
 
 @pytest.fixture
@@ -171,7 +174,8 @@ def test_a_head_that_branches_on_theta_is_followed_for_each_member():
             return dist.Normal(x[:, 0] * (theta["slope"] if theta["slope"] > 0 else 0), 1.0)
 
     slopes, x = torch.tensor([[2.0, -1.0], [-3.0, 4.0]]), torch.ones(1, 1)
-    means = members.member_outputs(Switch(), Sizes(1), {"slope": slopes}, x)[:, 0, 0]
+    with pytest.warns(FallbackWarning):
+        means = members.member_outputs(Switch(), Sizes(1), {"slope": slopes}, x)[:, 0, 0]
     assert means.tolist() == [2, 0, 0, 4]
     with pytest.raises(ValueError, match=r"missing the sites \['slope'\]"):
         members.member_outputs(Switch(), Sizes(1), {"slop": slopes}, x)
@@ -274,7 +278,7 @@ def test_an_interrupted_refit_leaves_the_earlier_fit(known_draws, table, monkeyp
     X, y, _ = table
     classifier = Classifier(Network(4)).fit(X, y)
     before = classifier.predict_proba(X)
-    monkeypatch.setattr(base, "fit_posterior", interrupted)
+    monkeypatch.setattr(methods.METHODS["committee"], "fit", interrupted)
     with pytest.raises(KeyboardInterrupt):
         classifier.set_params(process__activation="sigmoid").fit(ROWS, [0, 1, 0])
     np.testing.assert_array_equal(classifier.predict_proba(X), before)

@@ -15,8 +15,11 @@ from sklearn.datasets import make_moons
 from torch.autograd.functional import jacobian
 
 import ppmodels as pp
+from ppmodels.estimators.base import refined
 from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.networks import curvature, jacobians, laplace, modes
+from ppmodels.likelihoods.multivariate_normal import MultivariateNormal
+from ppmodels.likelihoods.normal import Normal
 
 QUICK = {"num_chains": 8, "progress": False}
 HIDDEN = 3
@@ -140,7 +143,7 @@ def test_weights_that_set_only_the_noise_use_up_no_residuals(rows, seed):
 
     x = torch.tensor(np.random.default_rng(seed).standard_normal((rows, 4)))
     z = torch.zeros(8, dtype=torch.float64)
-    found = curvature.gauss_newton(LogJoint(model, (x, x[:, 0])), z, z + 1)
+    found = curvature.gauss_newton(LogJoint(model, (x, x[:, 0])), Normal().fisher, z, z + 1)
     mean, noise = (1 - (torch.eye(4) + k * x.T @ x).inverse().diagonal() for k in (1, 2))
     torch.testing.assert_close(found.gamma, torch.cat([mean, noise]))
     assert found.gamma_of_mean == pytest.approx(float(mean.sum()))
@@ -153,7 +156,7 @@ def test_a_full_covariance_has_the_textbook_fisher_information(seed):
 
     z = torch.tensor(np.random.default_rng(seed).standard_normal(5))
     J = jacobian(
-        lambda z: torch.cat([p.flatten() for p in curvature.fisher_outputs(head(z), z)]), z
+        lambda z: torch.cat([p.flatten() for p in MultivariateNormal().fisher(head(z))]), z
     )
     divergence = torch.autograd.functional.hessian(
         lambda v: torch.distributions.kl_divergence(head(z), head(v)), z
@@ -221,7 +224,7 @@ def test_predictions_ignore_order_batching_and_copying(seed, monkeypatch):
     model = fitted(pp.Network(2), X, y, seed)
     q, votes = model.predict_proba(X), model.votes(X, soft=True)
     np.testing.assert_allclose(model.predict_proba(X[7:8]), q[7:8], rtol=1e-10)
-    monkeypatch.setattr(jacobians, "_ELEMENTS_PER_CHUNK", 1)
+    monkeypatch.setattr(jacobians, "at_once", lambda each: 1)
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         with torch.inference_mode():
             np.testing.assert_allclose(twin.predict_proba(X[::-1]), q[::-1], rtol=1e-10)
@@ -231,7 +234,7 @@ def test_predictions_ignore_order_batching_and_copying(seed, monkeypatch):
 def test_a_map_fit_turns_into_the_same_laplace_fit(seed):
     X, y = table(30, None, seed)
     single, direct = (fitted(pp.Network(2), X, y, seed, method) for method in ("map", "laplace"))
-    turned = single._moderated(X, y)
+    turned = refined(single, "laplace", X, y)
     assert turned.evidence_ == direct.evidence_
     np.testing.assert_array_equal(turned.log_predictive(X, y), direct.log_predictive(X, y))
     np.testing.assert_allclose(single.predict(X), direct.predict(X))
@@ -242,9 +245,9 @@ def test_a_map_fit_turns_into_the_same_laplace_fit(seed):
 def test_too_many_weights_and_rows_are_sketched_and_say_so(seed, monkeypatch):
     X, y = table(400, 2, seed)
     single = fitted(pp.Network(50, prior_scale=1.0), X, y, seed, "map")
-    exact = single._moderated(X, y)
+    exact = refined(single, "laplace", X, y)
     monkeypatch.setattr(laplace, "LARGEST_DENSE", 150)
-    sketched = single._moderated(X, y)
+    sketched = refined(single, "laplace", X, y)
     assert (exact.evidence_.curvature, sketched.evidence_.curvature) == ("exact", "sketched")
     # Each well-determined eigenvalue has a relative error of √(2 / 150).
     error = math.sqrt(exact.evidence_.well_determined * 2 / 150) / 2
@@ -252,7 +255,7 @@ def test_too_many_weights_and_rows_are_sketched_and_say_so(seed, monkeypatch):
     np.testing.assert_allclose(sketched.predict_proba(X), exact.predict_proba(X), atol=0.02)
     monkeypatch.setattr("ppmodels.estimators.moderated.LARGEST_DENSE", 3)
     with pytest.warns(pp.ConvergenceWarning, match="sketched"):
-        single._moderated(X, y)
+        refined(single, "laplace", X, y)
 
 
 def test_a_long_table_is_searched_on_a_sample_and_finished_on_all_its_rows(seed, monkeypatch):
@@ -307,7 +310,7 @@ def test_every_family_beats_ignoring_its_inputs(process, method, seed):
 def test_a_weak_prior_and_few_rows_leave_the_accuracy_of_the_map_network(seed):
     X, y = make_moons(530, noise=0.15, random_state=seed)
     single = fitted(pp.Network(16, prior_scale=30.0), X[:30], y[:30], seed, "map")
-    moderated = single._moderated(X[:30], y[:30])
+    moderated = refined(single, "laplace", X[:30], y[:30])
     assert moderated.score(X[30:], y[30:]) == single.score(X[30:], y[30:]) > 0.8
     assert (moderated.predict_proba(X).max(1) <= single.predict_proba(X).max(1)).all()
 

@@ -94,7 +94,7 @@ def test_an_endless_graph_is_stopped_but_a_scan_is_not(monkeypatch):
 @pytest.fixture
 def in_pieces(monkeypatch):
     monkeypatch.setattr(rows, "_FEW_VALUES", 0)
-    monkeypatch.setattr(rows, "_ELEMENTS_AT_ONCE", 3000)
+    monkeypatch.setattr(rows, "at_once", lambda each: max(3000 // each, 1))
 
 
 def value_and_gradient(joint, z):

@@ -11,10 +11,11 @@ import torch
 from scipy import optimize, stats
 
 import ppmodels as pp
-from ppmodels.estimators.holdout import validation_rows
 from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.networks import curvature
+from ppmodels.inference.networks.early_stopping import validation_rows
 from ppmodels.inference.results.diagnostics import arviz
+from ppmodels.likelihoods.categorical import Categorical
 
 
 class Ridge(pp.Process):
@@ -151,7 +152,7 @@ def test_well_determined_weights_match_the_exact_hessian(
     joint = LogJoint(model, (x, torch.randint(classes, (rows,), generator=generator)))
     z = 0.3 * torch.randn(joint.size, generator=generator, dtype=torch.float64)
     whitened = -4 * torch.autograd.functional.hessian(joint, z)
-    found = curvature.gauss_newton(joint, z, torch.full_like(z, 2.0))
+    found = curvature.gauss_newton(joint, Categorical().fisher, z, torch.full_like(z, 2.0))
     torch.testing.assert_close(found.gamma, 1 - whitened.inverse().diagonal())
     assert found.log_determinant == pytest.approx(float(whitened.logdet()))
 

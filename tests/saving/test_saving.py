@@ -24,7 +24,10 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import ppmodels as pp
-from ppmodels.saving import container, families, layout, read_notes, save
+from ppmodels.estimators import storing
+from ppmodels.estimators.loading import read_notes
+from ppmodels.estimators.storing import save
+from ppmodels.saving import container, families
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::ppmodels.inference.errors.ConvergenceWarning", "ignore:Missing values"
@@ -108,10 +111,11 @@ def test_each_default_of_none_is_filled_in_by_a_fit_or_has_a_meaning_of_its_own(
 
 def test_every_field_of_what_a_fit_learns_has_a_key():
     machine = {"backend", "device", "n_jobs", "progress"}
-    records = [value for value in vars(layout).values() if isinstance(value, layout._Fields)]
+    records = [value for value in vars(storing).values() if isinstance(value, storing._Fields)]
     assert records
     for record in records:
-        assert {field.name for field in fields(record.kind)} - machine == set(record.keys.split())
+        named = {entry.rpartition("=")[2] for entry in record.keys.split()}
+        assert {field.name for field in fields(record.kind)} - machine == named
 
 
 def test_a_later_release_with_other_defaults_opens_the_same_model(monkeypatch):

@@ -7,8 +7,9 @@ import torch
 
 import ppmodels as pp
 
-# process_ comes back with what each None stood for. The last two serve only a running comparison.
-NOT_COMPARED = {"process", "process_", "_restarts", "_mode"}
+NOT_COMPARED = {"process", "process_", "_result"}
+# The first is process_. The others serve only a running comparison.
+NOT_OF_A_RESULT = {"process", "restarts", "log_densities", "mode"}
 
 
 def reloaded(estimator, path, process=None):
@@ -21,14 +22,18 @@ def reloaded(estimator, path, process=None):
         if name == "_settings":
             saved = replace(saved, backend="auto", device="cpu", n_jobs=None, progress=True)
         assert_same(saved, loaded, name)
+    result = {k: v for k, v in vars(estimator._result).items() if k not in NOT_OF_A_RESULT}
+    assert_same(result, {k: v for k, v in vars(twin._result).items() if k != "process"}, "result")
     return twin
 
 
 def assert_same(saved, loaded, place):
     if isinstance(saved, np.generic):
         saved = saved.item()
+    if isinstance(saved, pp.Posterior):
+        saved, loaded = saved.__getstate__(), loaded.__getstate__()
     assert type(loaded) is type(saved), place
-    if is_dataclass(saved) or isinstance(saved, pp.Posterior):
+    if is_dataclass(saved):
         saved, loaded = vars(saved), vars(loaded)
     if isinstance(saved, dict):
         assert list(loaded) == list(saved), place

@@ -1,16 +1,18 @@
-"""`save` and `load`."""
+"""`load`, which makes a fitted estimator from the file that `save` wrote."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sklearn.base import clone
-from sklearn.utils.validation import check_is_fitted
 
-from ppmodels.estimators.base import Estimator
+from ppmodels.estimators.classifier import Classifier
+from ppmodels.estimators.members import last_member_outputs
+from ppmodels.estimators.regressor import Regressor
+from ppmodels.estimators.storing import restore
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.processes.network import Network
@@ -23,32 +25,10 @@ from ppmodels.saving.families import (
     matched,
     rebuild,
 )
-from ppmodels.saving.layout import ESTIMATORS, read_state, write_state
-from ppmodels.saving.probe import check_process, probe
-from ppmodels.saving.values import from_json, to_json
+from ppmodels.saving.probe import check_process
+from ppmodels.saving.values import from_json
 
-
-def save(
-    estimator: Estimator, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None
-) -> None:
-    """Write a fitted estimator, and any plain `notes` of the caller's, to one file."""
-    check_is_fitted(estimator)
-    if type(estimator) not in ESTIMATORS.values():
-        raise ValueError(
-            f"{type(estimator).__name__} is a subclass, whose code a file cannot hold. Only a "
-            "Classifier or a Regressor can be saved; use pickle for others."
-        )
-    process, sizes, given = estimator.process_, estimator.sizes_, estimator.process
-    document = {
-        "written_by": _release(),
-        **write_state(estimator),
-        "process": describe(process),
-        "process_argument": None if given is None else describe(as_process(given)),
-        "probe": probe(process, sizes, estimator.posterior_.samples),
-        "notes": dict(notes or {}),
-    }
-    arrays: container.Arrays = {}
-    container.write(Path(path), to_json(document, arrays), arrays)
+_ESTIMATORS = {"Classifier": Classifier, "Regressor": Regressor}
 
 
 def load(path: str | os.PathLike[str], process: ProcessOrModel | None = None) -> Any:
@@ -58,18 +38,23 @@ def load(path: str | os.PathLike[str], process: ProcessOrModel | None = None) ->
         path: The file.
         process: Needed if the fit's process was one of your own or a Pyro model, or had an
             object among its settings. It is checked against the one that was saved.
+
+    Example:
+        >>> fitted.save("model.safetensors")
+        >>> pp.load("model.safetensors").predict(X)
     """
     given = None if process is None else as_process(process)
     with _reading(path) as document:
-        estimator = read_state(document)
+        estimator = _ESTIMATORS[document["estimator"]](**document["arguments"])
         record, argument = document["process"], document["process_argument"]
         if given is None:
             fitted = rebuild(record)
         else:
             fitted = matched(given, record, argument or describe(Network()))
             _check_name(given, document)
-        check_process(fitted, estimator.sizes_, estimator.posterior_.samples, document["probe"])
-        estimator.process_ = fitted
+        restore(estimator, fitted, document)
+        fit = fitted, estimator.sizes_, estimator.posterior_.samples
+        check_process(*fit, partial(last_member_outputs, *fit), document["probe"])
         if argument is not None:
             own = clone(fitted) if process is None else process
             estimator.process = rebuild(argument) if is_complete(argument) else own
@@ -101,10 +86,3 @@ def _check_name(process: Process, document: Record) -> None:
     name, saved = type(process).__name__, document["process"]["family"]
     if document["probe"] is None and name != saved:
         raise WrongProcess(f"it was fitted with {saved}, not with {name}.")
-
-
-def _release() -> str | None:
-    try:
-        return metadata.version("ppmodels")
-    except metadata.PackageNotFoundError:
-        return None

@@ -1,0 +1,43 @@
+"""What the packages above may ask of a fitted estimator, beyond what its users can."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppmodels.estimators.base import Estimator
+from ppmodels.estimators.classifier import Classifier
+from ppmodels.estimators.fits import MapFit
+from ppmodels.estimators.members import member_log_density_chunks
+
+
+def encoding_of(fitted: Estimator) -> Any:
+    """What it learnt of the form of X: a `TableEncoding` or a `SequenceEncoding`."""
+    return fitted._encoding
+
+
+def map_search_of(fitted: Estimator) -> MapFit | None:
+    """The result with its restarts, if it is the best of several."""
+    return fitted._result if isinstance(fitted._result, MapFit) else None
+
+
+def summarise_votes(fitted: Classifier, X: Any, summary: Callable[[Tensor], Tensor]) -> Any:
+    """Reduce the members' (members, rows, classes) log probabilities, a few rows at a time."""
+
+    def of_weighted(log_q: Tensor) -> Tensor:
+        return summary(fitted._weighted(log_q).log_softmax(-1))
+
+    return fitted._summarise(fitted._inputs(X), of_weighted).numpy()
+
+
+def member_log_densities(
+    fitted: Estimator, samples: Mapping[str, Tensor], X: Any, y: np.ndarray
+) -> Iterator[Tensor]:
+    """(members, rows) of log q(y|x,θ) in y's units, a few rows at a time. Classes are numbers."""
+    x, c, log_unit = fitted._inputs(X), torch.tensor(y), 0.0
+    if (target := fitted._target_scaling) is not None:
+        c, log_unit = target.standardise(c), float(target.scale.log().sum())
+    for chunk in member_log_density_chunks(fitted.process_, fitted.sizes_, samples, x, c):
+        yield chunk - log_unit
