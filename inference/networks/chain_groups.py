@@ -62,13 +62,12 @@ class ChainGroups:
         ]
         share = (warmup + draws * thin) / len(tasks)
         results = run_tasks(tasks, self._n_jobs, lambda _: self.bar and self.bar.update(share))
-        self._streams = [streams for streams, _ in results]
-        self._chains.state, records = tree_map(_joined, *(found for _, found in results))
+        samplers, streams, found = zip(*results, strict=True)
+        self._chains.state, records = tree_map(lambda *parts: torch.cat(parts), *found)
+        self._streams = list(streams)
+        if samplers[0] != self.sampler:  # a warm-up may hand over to another
+            self._chains.switch(samplers[0])
         return records
-
-
-def _joined(*parts: Tensor) -> Tensor:
-    return torch.cat(parts)
 
 
 def _advance(
@@ -85,10 +84,10 @@ def _advance_in_a_worker(
     state: State,
     streams: Streams,
     stretch: tuple[int, int, int, tuple[str, ...]],
-) -> tuple[Streams, tuple[State, Records]]:
+) -> tuple[Sampler, Streams, tuple[State, Records]]:
     """It compiles for its own processor, and leaves its arguments as they were."""
     streams = copy.deepcopy(streams)
     chains = Chains(engine.compile(), sampler, state.position, streams)
     chains.state = state
     records = _advance(chains, *stretch)
-    return streams, (chains.state, records)
+    return chains.sampler, streams, (chains.state, records)

@@ -309,6 +309,8 @@ def test_vector_targets_are_scaled_column_by_column(known_draws, table):
 class Bag(SequenceProcess):
     """Each step adds its own term to the logits."""
 
+    standardise_inputs = True
+
     def prior(self, sizes):
         shape = [sizes.symbols or sizes.inputs, sizes.classes]
         return {"weight": pyro.sample("weight", dist.Normal(0.0, 1.0).expand(shape).to_event(2))}
@@ -386,7 +388,7 @@ def test_bad_sequences_are_named(X, message):
 
 
 class Thresholds(Process):
-    """A hard head, and a fit of its own: two members, which disagree between -1 and 1."""
+    """A hard head."""
 
     standardise_inputs = False
 
@@ -397,12 +399,10 @@ class Thresholds(Process):
         above = x[:, 0] > theta["cut"]
         return dist.Categorical(logits=torch.stack([~above, above], -1).to(x.dtype).log())
 
-    def _own_fit(self, x, c, sizes, settings):
-        return Posterior({"cut": torch.tensor([[-1.0, 1.0]])}, "by hand")
 
-
-def test_hard_votes_give_exact_shares_and_ties_go_to_the_smallest_label():
+def test_hard_votes_give_exact_shares_and_ties_go_to_the_smallest_label(known_draws):
     classifier, X = Classifier(Thresholds()).fit(ROWS, ["no", "yes", "yes"]), [[-2], [0], [2]]
+    classifier.posterior_ = Posterior({"cut": torch.tensor([[-1.0, 1.0]])}, "by hand")
     mean, spread = classifier.predict_proba(X, return_std=True)
     np.testing.assert_allclose(mean, [[1, 0], [0.5, 0.5], [0, 1]])
     np.testing.assert_allclose(spread[:, 0], [0, 0.5, 0])
@@ -422,14 +422,12 @@ class Wave(Process):
         return {name: pyro.sample(name, dist.Normal(0.0, 30.0)) for name in ("frequency", "origin")}
 
     def head(self, x, theta):
-        return dist.Normal(
-            2**0.5 * torch.sin(theta["frequency"] * (x[:, 0] - theta["origin"])), 0.3
-        )
+        return dist.Normal(torch.sin(theta["frequency"] * (x[:, 0] - theta["origin"])), 0.3)
 
     def start(self, x, c, sizes, seed):
         return {"frequency": torch.tensor(99.9)}
 
-    def _fixed_sites(self, x, c, sizes, seed):
+    def fixed_sites(self, x, c, sizes, seed):
         return {"origin": x.min()}
 
 

@@ -29,7 +29,7 @@ class Tiny(pp.Process):
     """One tanh layer with N(0, 1) weights. For regression, a second output is the log noise."""
 
     tasks = ("classify", "regress")
-    standardise_inputs = False
+    standardise_target = True
 
     def prior(self, sizes):
         outputs = 2 if sizes.classes is None else sizes.classes

@@ -9,7 +9,7 @@ import pickle
 import re
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -277,10 +277,15 @@ def test_a_renamed_process_is_accepted_but_its_class_is_not():
         pp.load(kept("own-process"), Shifted)
 
 
+def as_if_fitted(estimator, process):
+    estimator.process_, estimator._result = process, replace(estimator._result, process=process)
+    return process
+
+
 def test_a_distribution_among_the_settings_is_checked_by_what_it_predicts(path):
     estimator = pp.load(kept("exact-gibbs"))
     estimator.process = pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64)
-    estimator.process_ = clone(estimator.process).set_params(family=pp.RBF(8))
+    as_if_fitted(estimator, clone(estimator.process).set_params(family=pp.RBF(8)))
     twin = reloaded(estimator, path, pp.ExactGibbs(None, dist.Normal(0.0, 2.0), draws=64))
     np.testing.assert_array_equal(twin.predict(X), estimator.predict(X))
     with pytest.raises(ValueError, match="does not predict what the saved process did"):
@@ -296,7 +301,7 @@ def test_a_process_that_takes_no_made_up_rows_is_known_by_its_name(path):
             return super().head(x, theta)
 
     estimator = pp.load(kept("own-process"), Shifted())
-    estimator.process = estimator.process_ = Demanding()
+    estimator.process = as_if_fitted(estimator, Demanding())
     twin = reloaded(estimator, path, Demanding())
     np.testing.assert_array_equal(twin.predict_proba(X), estimator.predict_proba(X))
     with pytest.raises(ValueError, match="fitted with Demanding, not with Shifted"):
@@ -306,7 +311,7 @@ def test_a_process_that_takes_no_made_up_rows_is_known_by_its_name(path):
 def test_a_subclass_is_never_taken_for_the_family_whose_name_it_has(fitted, path):
     own = type("Network", (pp.Network,), {})(2)
     estimator = copy.copy(fitted[0])
-    estimator.process = estimator.process_ = own
+    estimator.process = as_if_fitted(estimator, own)
     assert type(reloaded(estimator, path, own).process_) is type(own)
     with pytest.raises(ValueError, match="a process of your own"):
         pp.load(path)

@@ -5,6 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 
 import ppmodels as pp
 from ppmodels.inference.networks import committee
@@ -52,7 +53,7 @@ def test_the_committees_sampler_crosses_a_long_ridge(seed):
 
     sampler = committee.SAMPLERS["mclmc"].sampler
     posterior = pp.sample(model, method=sampler, num_samples=2000, seed=seed, progress=False)
-    scores = (posterior.samples["z"] @ along.double() / widths)[..., ::2].numpy()
+    scores = (posterior.samples["z"].double() @ along.double() / widths)[..., ::2].numpy()
     # The means of independent chains give the effective sample size. A random walk of these steps
     # would leave under one draw a chain.
     effective = 1 / np.square(scores.mean(1)).mean()
@@ -60,3 +61,21 @@ def test_the_committees_sampler_crosses_a_long_ridge(seed):
     assert np.square(scores).mean() == pytest.approx(
         1, abs=4.5 * (2 / (80 * effective)) ** 0.5 + 0.06
     )
+
+
+@pytest.mark.long
+def test_a_vague_prior_on_raw_columns_strands_no_chain(seed):
+    def logistic(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 1000.0))
+        w = pyro.sample("w", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=level + x @ w), obs=y)
+
+    generator = np.random.default_rng(seed)
+    white = generator.standard_normal((400, 2))
+    X, y = [2015, 1e5] + white * [5, 2e4], white.sum(1) + generator.logistic(size=400) > 0
+    fitted = pp.Classifier(logistic, progress=False, random_state=seed).fit(X, y)
+    assert fitted.posterior_.diagnostics["r_hat"] < 1.05
+    # With so many rows and so flat a prior, the committee is close to maximum likelihood.
+    expected = LogisticRegression(C=1e6).fit(white, y).predict_proba(white)
+    np.testing.assert_allclose(fitted.predict_proba(X), expected, atol=0.015)
