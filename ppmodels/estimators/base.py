@@ -247,13 +247,13 @@ def check_arguments(estimator: Estimator) -> tuple[Process, Settings]:
     process = Network() if given is None else clone(as_process(given))
     check_task(process, estimator._task)
     method, objective = method_of(process, estimator.method), estimator.objective
+    if objective in Process.objectives and objective not in method.objectives:
+        raise ValueError(f"method={estimator.method!r} needs objective={method.objectives[0]!r}.")
     if objective not in process.objectives:
         raise ValueError(
             f"{type(process).__name__} has no objective {objective!r}: "
             f"choose from {process.objectives}."
         )
-    if objective not in method.objectives:
-        raise ValueError(f"method={estimator.method!r} needs objective={method.objectives[0]!r}.")
     settings = Settings(**arguments, seed=_seed(estimator.random_state))
     settings.check()
     return process.for_objective(objective), settings
