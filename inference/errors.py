@@ -2,6 +2,10 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 
 class ConvergenceWarning(UserWarning):
@@ -16,18 +20,52 @@ class NotLowerable(ValueError):
     """The function is a fixed graph, but the native back end has no code for it."""
 
 
+class BackendRefused(ValueError):
+    """The back end that was asked for cannot run the model."""
+
+    def __init__(self, reason: str, advice: str) -> None:
+        super().__init__(reason, advice)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 class NotTraceable(ValueError):
     """The function is not a fixed graph: Python looks at values that differ between chains."""
 
 
+class HeldWarning(NamedTuple):
+    message: str
+    category: type[Warning]
+
+
+_held: ContextVar[list[HeldWarning] | None] = ContextVar("held", default=None)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[HeldWarning]]:
+    """This thread's calls of `warn` go to the list instead. `warn(*held)` gives one later."""
+    held: list[HeldWarning] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn from the user's own line: the one that called into this package."""
+    if (held := _held.get()) is not None:
+        held.append(HeldWarning(message, category))
+        return
     frame, level, outermost = inspect.currentframe(), 1, 1
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("ppmodels."):
             outermost = level
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=outermost + 1)
+    warning = category.__new__(category, message)  # whatever a library's __init__ takes
+    warnings.warn(warning, stacklevel=outermost + 1)
 
 
 def advise(advice: list[str]) -> None:

@@ -16,7 +16,7 @@ from ..compiler.ir.switches import switches
 from ..compiler.ir.terms import PRODUCT
 from ..compiler.native import NativeDensity
 from ..compiler.trace import tracing
-from ..errors import FallbackWarning, NotLowerable, NotTraceable, warn
+from ..errors import BackendRefused, FallbackWarning, NotLowerable, NotTraceable, warn
 from ..model.isolation import isolated
 from ..options import check_choice
 from .jumps import finds_jump
@@ -127,7 +127,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
             except NotLowerable as error:
                 reason = f"cannot run on the native back end, because of {error}"
             if backend == "native":
-                raise ValueError(f"The model {reason}. Use backend='auto' or 'torch'.")
+                raise BackendRefused(f"The model {reason}.", "Use backend='auto' or 'torch'.")
         try:
             density = verified(TorchDensity, function, example)
         except (NotLowerable, NotTraceable, RuntimeError) as error:
@@ -137,7 +137,8 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
                 warn(f"The model {reason}. It runs in torch, which is slower.", FallbackWarning)
             return density
     if backend != "auto":
-        raise ValueError(f"The model {reason}. With backend='auto' it runs eagerly, and slowly.")
+        advice = "With backend='auto' it runs eagerly, and slowly."
+        raise BackendRefused(f"The model {reason}.", advice)
     try:
         density = verified(EagerDensity, function, example)
     except (NotLowerable, RuntimeError) as error:

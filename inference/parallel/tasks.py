@@ -2,21 +2,23 @@
 
 import os
 import pickle
+import threading
 import traceback
 import uuid
+import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import cloudpickle
 import joblib
 from joblib.parallel import get_active_backend
 
-from .hearing import Heard, heard_warnings
+from ..errors import HeldWarning, held_warnings, warn
 
 Result = TypeVar("Result")
 
@@ -44,10 +46,16 @@ def run_tasks(
     A task may be run twice, so it must depend on nothing else. `on_done` is given each task's
     index, in the caller's thread.
     """
-    outcomes, results = _outcomes(list(tasks), n_jobs), []
+    tasks, results = list(tasks), []
+    outcomes = _outcomes(tasks, n_jobs)
     try:
         for index, outcome in enumerate(outcomes):
-            results.append(outcome.unwrap())
+            if outcome.traceback:
+                _run_here(tasks[index])  # to raise its own error, which might not survive pickling
+                raise RuntimeError(f"A task fails only on a worker.\n\n{outcome.traceback}")
+            for held in outcome.warnings:
+                warn(*held)
+            results.append(outcome.result)
             if on_done is not None:
                 on_done(index)
     except BaseException as error:
@@ -55,22 +63,10 @@ def run_tasks(
     return results
 
 
-@dataclass
-class _Outcome:
+class _Outcome(NamedTuple):
     result: Any
-    heard: list[Heard]
-    error: Exception | None = None
-
-    def unwrap(self) -> Any:
-        for warning in self.heard:
-            warning.repeat()
-        if self.error is not None:
-            raise self.error
-        return self.result
-
-
-class _WorkerTraceback(Exception):
-    """Where in a worker an error arose."""
+    warnings: list[HeldWarning]
+    traceback: str = ""
 
 
 @dataclass(frozen=True)
@@ -102,14 +98,9 @@ def _process() -> tuple[uuid.UUID, int]:
 def _outcomes(
     tasks: list[Callable[[], Any]], n_jobs: int | None
 ) -> Generator[_Outcome, None, None]:
-    from .threads import single_threaded
-
     workers, (backend, _) = worker_count(n_jobs), get_active_backend()
     if workers == 1:
-        for task in tasks:
-            with single_threaded():
-                result = task()
-            yield _Outcome(result, [])
+        yield from (_Outcome(_run_here(task), []) for task in tasks)
         return
 
     client: Any = getattr(backend, "client", None)
@@ -127,7 +118,7 @@ def _outcomes(
     answers = parallel(joblib.delayed(call)() for call in calls)
     try:
         for answer in answers:
-            yield answer if is_shared else _unpickled(answer)
+            yield answer if is_shared else pickle.loads(answer)
     except CancelledError as error:
         raise ConnectionError(
             "The cluster cancelled the work, or the connection to its scheduler was lost."
@@ -138,19 +129,30 @@ def _outcomes(
         raise
 
 
+def _run_here(task: Callable[[], Result]) -> Result:
+    from .threads import single_threaded
+
+    with single_threaded():
+        return task()
+
+
 def _run(task: Callable[[], Any], crew: _Crew) -> _Outcome:
     # A Dask scheduler imports this module too, and should not have to load torch.
     from .threads import dask_worker, single_threaded
 
+    # Other libraries' warnings can be caught only for a whole process, as in a local worker.
+    is_alone = crew.caller != _process() and threading.current_thread() is threading.main_thread()
     with (
         single_threaded(crew.cores_here(dask_worker())),
         joblib.parallel_config(backend="sequential"),  # every worker is busy already
-        heard_warnings() as heard,
+        held_warnings() as held,
+        warnings.catch_warnings(record=True) if is_alone else nullcontext([]) as caught,
     ):
         try:
-            return _Outcome(task(), heard)
-        except Exception as error:
-            return _Outcome(None, heard, error)
+            result = task()
+        except Exception:
+            return _Outcome(None, [], traceback.format_exc())
+    return _Outcome(result, held + [HeldWarning(str(w.message), w.category) for w in caught])
 
 
 def _pickled(task: Callable[[], Any]) -> bytes:
@@ -165,33 +167,4 @@ def _pickled(task: Callable[[], Any]) -> bytes:
 
 def _run_pickled(task: bytes, crew: _Crew) -> bytes:
     # Unpickled first, since it may load libraries whose threads must be limited.
-    outcome, failure = _run(pickle.loads(task), crew), None
-    if (error := outcome.error) is not None:
-        failure = _portable(error), "\n" + "".join(traceback.format_exception(error))
-    return cloudpickle.dumps((outcome.result, outcome.heard, failure))
-
-
-def _unpickled(answer: bytes) -> _Outcome:
-    result, heard, failure = pickle.loads(answer)
-    if failure is None:
-        return _Outcome(result, heard)
-    rebuild, trace = failure
-    error = rebuild()
-    error.__cause__ = _WorkerTraceback(trace)
-    return _Outcome(None, heard, error)
-
-
-def _portable(error: Exception) -> Callable[[], Exception]:
-    """Pickle calls an error's class with its message, which not every `__init__` can take."""
-    kind, message = type(error), str(error)
-    for rebuild in (lambda: error, partial(_bare, kind, error.args, vars(error))):
-        with suppress(Exception):
-            if str(pickle.loads(cloudpickle.dumps(rebuild))()) == message:
-                return rebuild
-    return partial(_bare, kind, (message,), {})
-
-
-def _bare(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
-    error = kind.__new__(kind, *args)
-    vars(error).update(attributes)
-    return error
+    return cloudpickle.dumps(_run(pickle.loads(task), crew))

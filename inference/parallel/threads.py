@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
+_SOFT_PAUSE = 1
 _allowed: ContextVar[int | None] = ContextVar("allowed", default=None)
 _LOCK = threading.Lock()
 _callers = 0  # threads that are inside `single_threaded`
@@ -97,7 +98,7 @@ def all_threads() -> AbstractContextManager[None]:
 def _torch_threads(count: int) -> Iterator[None]:
     """For this thread alone. `torch.set_num_threads` would also reach threads that start later."""
     torch.get_num_threads()  # torch sets a thread's count on first use, which must not come later
-    set_mkl = _mkl_setter()
+    set_mkl = _linked_into_torch("MKL_Set_Num_Threads_Local")  # threadpoolctl cannot find it
     with _libraries("openmp").limit(limits=count):
         before = set_mkl(count)
         try:
@@ -131,12 +132,21 @@ def _in_passing_thread(function: Callable[[], Any]) -> Any:
 
 
 @cache
-def _mkl_setter() -> Callable[[int], int]:
-    """Torch links MKL into itself, where threadpoolctl does not look."""
+def _linked_into_torch(name: str) -> Callable[[int], int]:
+    """A C function of torch's own MKL or OpenMP; where there is none, one that does nothing."""
     try:
-        return ctypes.CDLL(torch._C.__file__).MKL_Set_Num_Threads_Local
+        return getattr(ctypes.CDLL(torch._C.__file__), name)
     except (AttributeError, OSError):
-        return lambda count: 0
+        return lambda argument: 0
+
+
+def _end_idle_openmp_threads() -> None:
+    """A forked child lacks them, and GNU OpenMP would wait for them for ever. They restart."""
+    _linked_into_torch("omp_pause_resource_all")(_SOFT_PAUSE)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_openmp_threads)
 
 
 def _libraries(api: str) -> ThreadpoolController:

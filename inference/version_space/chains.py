@@ -27,7 +27,7 @@ def sample_cone(
 ) -> tuple[Floats, dict[str, Any]]:
     """(chains, draws, d) weights, and diagnostics. Warns if the chains mix slowly."""
     with progress_bar("version space", chains * (warmup + draws), progress) as bar:
-        sampler = _Chains(cone, chains, seed, bar)
+        sampler = _Flights(cone, chains, seed, bar)
         for part in np.array_split(np.arange(warmup), _WARMUP_ROUNDS):
             if len(part):
                 sampler.adapt(sampler.run(len(part))[1])
@@ -62,7 +62,7 @@ def flight_time(tally: Tally, bounces: float) -> float:
     return min(QUARTER_TURN, max(tally.time, 1e-15) * bounces / max(tally.bounces, 1e-300))
 
 
-class _Chains:
+class _Flights:
     """With many patterns, few walls are ever hit. The flights then bounce off those alone, and one
     that ends beyond another wall is refused: a Metropolis step, so the draws are still exact.
     """
@@ -86,13 +86,13 @@ class _Chains:
     def run(self, flights: int) -> tuple[Floats, Tally]:
         path = np.empty((len(self.points), flights, self.normals.shape[1]))
         settings = self.duration, 5 * self.bounces
-        jobs = [
+        loops = [
             partial(travel, self.walls, point[None], own[None], *settings, rng, strays=stray[None])
             for point, own, rng, stray in zip(
                 self.points, path, self.generators, self.strays, strict=True
             )
         ]
-        return path, add_up(run_all(jobs, self.bar))
+        return path, add_up(run_all(loops, self.bar))
 
     def adapt(self, tally: Tally) -> None:
         if not self.is_near.all():
@@ -122,11 +122,11 @@ def _judge(path: Floats) -> dict[str, Any]:
     chains, draws, _ = path.shape
     centred = path - path.mean((0, 1))
     with np.errstate(all="ignore"):
-        memory = np.einsum("cti,cti->i", centred[:, 1:], centred[:, :-1]) / np.einsum(
+        persistence = np.einsum("cti,cti->i", centred[:, 1:], centred[:, :-1]) / np.einsum(
             "cti,cti->i", centred, centred
         )
     length = np.sqrt(np.einsum("cti,cti->ct", path, path))
-    r_hat, ess = mixing(np.stack([path[..., memory.argmax()], length], axis=-1))
+    r_hat, ess = mixing(np.stack([path[..., persistence.argmax()], length], axis=-1))
     if np.all(path[:, 0] == path[:, -1], axis=1).any():  # a frozen chain
         r_hat, ess = r_hat * np.inf, ess * 0
     is_mixed = r_hat.max() < 1.05 + 6 / draws and ess.min() > min(100, chains * draws / 16)

@@ -16,7 +16,7 @@ _PILOT, _FEWEST = 512, 4096
 _MOST_WORK = 6e10  # margins updated: about half a minute on one core
 _MOST_NUMBERS = 2**24
 _MOST_NOISY_PATTERNS = 1000
-_JOBS = 16
+_PARTS = 16
 
 
 def cone_volumes(cone: Cone, particles: int | None, seed: int, progress: bool) -> Volumes:
@@ -32,7 +32,7 @@ def cone_volumes(cone: Cone, particles: int | None, seed: int, progress: bool) -
 
     def run(count: int, stream: int) -> tuple[Volumes, float]:
         streams = np.random.SeedSequence([seed, stream])
-        population = _Particles(normals, count, streams)
+        population = _ConeParticles(normals, count, streams)
         generator = generators(streams, 1)[0]
         return add_patterns(population, len(normals), 200, generator, progress), population.work
 
@@ -45,14 +45,14 @@ def cone_volumes(cone: Cone, particles: int | None, seed: int, progress: bool) -
     return run(particles, 2)[0]
 
 
-class _Particles:
+class _ConeParticles:
     """A pattern's score is its margin over the sum of the margins before it. A level under that
     score is then one more wall through the origin, and the space is a cone at every stage.
     """
 
     def __init__(self, normals: Floats, count: int, seed: np.random.SeedSequence) -> None:
         self.normals, self.sums = normals, np.cumsum(normals, axis=0) - normals
-        self.generators = generators(seed, _JOBS)
+        self.generators = generators(seed, _PARTS)
         self.points = self.generators[0].standard_normal((count, normals.shape[1]))
         self.duration, self.work = QUARTER_TURN, 0.0
 
@@ -69,13 +69,13 @@ class _Particles:
         normals[-1] /= np.hypot.reduce(normals[-1])
         walls, d = walls_of(normals), normals.shape[1]
         bounces = 10 * d + 50  # enough to forget a direction
-        jobs = [
+        loops = [
             partial(
                 travel, walls, part, np.empty((len(part), 1, d)), self.duration, 20 * bounces, rng
             )
-            for part, rng in zip(np.array_split(self.points, _JOBS), self.generators, strict=True)
+            for part, rng in zip(np.array_split(self.points, _PARTS), self.generators, strict=True)
         ]
-        tally = add_up(run_all(jobs))
+        tally = add_up(run_all(loops))
         self.duration = flight_time(tally, bounces)
         overhead = len(self.points) * (math.prod(normals.shape) / 2 + 40 * d)
         self.work += tally.bounces * (patterns + d + 64) + overhead

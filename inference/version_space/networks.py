@@ -10,14 +10,14 @@ from torch.distributions import Distribution, Independent, Normal, TransformedDi
 
 from ..compiler.contract import Density
 from ..density.backends import build_density
-from ..errors import FallbackWarning, warn
+from ..errors import BackendRefused, FallbackWarning, warn
+from ..model.chunks import at_once
 from ..model.isolation import isolated
 from ..model.joint import SetLatents, Site
 from ..model.promotion import Promotion
 from .workers import Floats
 
-_PAIRS_AT_ONCE = 2**15  # of a member and a row
-_MOST_MEMBERS_AT_ONCE = 4096
+_VALUES_A_PAIR = 128  # for a member and a row: room for the hidden layers
 
 
 class Networks:
@@ -102,9 +102,8 @@ class Networks:
         z = np.random.default_rng(0).standard_normal((3, self.size))
         try:
             return build_density(promoted, torch.tensor(np.hstack([z, [extra] * 3])), "native")
-        except ValueError as error:
-            reason = str(error).partition(" Use backend")[0].partition(" With backend")[0]
-            warn(f"{reason} It runs in torch, which is slower.", FallbackWarning)
+        except BackendRefused as error:
+            warn(f"{error.reason} It runs in torch, which is slower.", FallbackWarning)
             return None
 
     def _margins(self, z: Tensor, x: Tensor, c: Tensor) -> Tensor:
@@ -128,7 +127,7 @@ class Networks:
             return self.prior(), sites
 
     def _in_blocks(self, function: Callable[[Tensor], Tensor], z: Floats, rows: int) -> Tensor:
-        step = min(max(_PAIRS_AT_ONCE // rows, 1), _MOST_MEMBERS_AT_ONCE)
+        step = at_once(_VALUES_A_PAIR * rows + self.size)
         with isolated(), torch.no_grad(), _in_float64():
             blocks = torch.from_numpy(np.ascontiguousarray(z)).split(step)
             return torch.cat([torch.vmap(function)(block) for block in blocks])

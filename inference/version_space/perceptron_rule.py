@@ -19,13 +19,13 @@ def train_perceptrons(cone: Cone, count: int, seed: int, progress: bool) -> Floa
     p, d = normals.shape
     epochs = max(1000, _MOST_WORK // (p * (d + 16)))
     noise = noise if cone.noise else np.zeros(p)
-    jobs = []
+    loops = []
     for generator in generators(np.random.SeedSequence([seed, 3]), count):
         start = generator.standard_normal(d), generator.standard_normal(p)
-        jobs.append(partial(_train, normals, noise, *start, generator.permutation(p), epochs))
+        loops.append(partial(_train, normals, noise, *start, generator.permutation(p), epochs))
     trained = []
     with progress_bar("perceptron rule", count, progress) as bar:
-        for batch in (jobs[:1], jobs[1:]):  # if the first fails, the rest need not be waited for
+        for batch in (loops[:1], loops[1:]):  # if the first fails, the rest need not be waited for
             for w, has_stopped in run_all(batch, bar):
                 if not has_stopped:
                     raise ValueError(

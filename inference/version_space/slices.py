@@ -23,7 +23,7 @@ def sample_networks(
     """(particles, size) coordinates that classify every row, the volumes, and diagnostics."""
     _refuse_contradictions(x, c)
     generator = np.random.default_rng(seed)
-    population = _Particles(networks, x, c, particles, generator)
+    population = _NetworkParticles(networks, x, c, particles, generator)
     try:
         volumes = add_patterns(population, len(x), _MOST_NATS, generator, progress)
     except OutOfReach as error:
@@ -53,7 +53,7 @@ def _refuse_contradictions(x: Tensor, c: Tensor) -> None:
         )
 
 
-class _Particles:
+class _NetworkParticles:
     def __init__(
         self, networks: Networks, x: Tensor, c: Tensor, count: int, generator: np.random.Generator
     ) -> None:

@@ -51,30 +51,30 @@ def add_patterns(
     progress: bool,
 ) -> Volumes:
     """Leave the population in the version space. No pattern may cost more than `most_nats`."""
-    run = _Run(population, generator)
+    survivors = _Survivors(population, generator)
     logs, errors = np.zeros((2, patterns + 1))
     with progress_bar("volume", patterns, progress) as bar:
         n = 0
         while n < patterns:
             for scores in population.scores(n, min(n + _PATTERNS_AT_ONCE, patterns)).T:
-                if np.mean(run.is_alive & (scores > 0)) < _FEWEST_SURVIVORS:
-                    run.bring_in(n, logs[n] - most_nats)
+                if np.mean(survivors.is_alive & (scores > 0)) < _FEWEST_SURVIVORS:
+                    survivors.bring_in(n, logs[n] - most_nats)
                     has_moved = True
                 else:
-                    run.keep(scores > 0)
+                    survivors.keep(scores > 0)
                     has_moved = False
                 n += 1
-                logs[n], errors[n] = run.log_volume, run.error()
+                logs[n], errors[n] = survivors.log_volume, survivors.error()
                 bar.update()
-                if run.is_alive.mean() < _MOVE_BELOW or n == patterns:
-                    run.renew(n)
+                if survivors.is_alive.mean() < _MOVE_BELOW or n == patterns:
+                    survivors.renew(n)
                     has_moved = True
                 if has_moved:
                     break
     return Volumes(logs, errors)
 
 
-class _Run:
+class _Survivors:
     def __init__(self, population: Population, generator: np.random.Generator) -> None:
         self.population, self.generator = population, generator
         self.size = len(population.points)

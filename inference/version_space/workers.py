@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 Signals = NDArray[np.int64]
 Result = TypeVar("Result")
 
-# Each job has its signals: it counts its steps in DONE, and returns early once STOP is set.
+# Each loop has its signals: it counts its steps in DONE, and returns early once STOP is set.
 DONE, STOP = 0, 1
 
 
@@ -28,12 +28,12 @@ def compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)  # type: ignore[call-overload]
 
 
-def run_all(jobs: Sequence[Callable[[Signals], Result]], bar: tqdm | None = None) -> list[Result]:
-    signals = np.zeros((len(jobs), 16), dtype=np.int64)  # a cache line apart
+def run_all(loops: Sequence[Callable[[Signals], Result]], bar: tqdm | None = None) -> list[Result]:
+    signals = np.zeros((len(loops), 16), dtype=np.int64)  # a cache line apart
     futures, shown = [], 0
     try:
-        for job, own in zip(jobs, signals, strict=True):
-            futures.append(pool().submit(job, own))
+        for loop, own in zip(loops, signals, strict=True):
+            futures.append(pool().submit(loop, own))
         while True:
             waiting = wait(futures, timeout=0.1).not_done
             if bar is not None:

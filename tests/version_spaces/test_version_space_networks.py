@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ppmodels as pp
+from ppmodels.inference.errors import BackendRefused
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -94,7 +95,7 @@ def test_a_users_process_has_a_version_space_and_global_state_is_left_alone(seed
 
 def test_a_network_that_cannot_be_compiled_runs_in_torch(seed, monkeypatch):
     def refuse(*arguments):
-        raise ValueError("The model cannot run on the native back end.")
+        raise BackendRefused("The model cannot run on the native back end.", "Use another.")
 
     monkeypatch.setattr("ppmodels.inference.version_space.networks.build_density", refuse)
     with pytest.warns(pp.FallbackWarning, match="slower"):

@@ -1,5 +1,6 @@
 """Work in other processes, on a Dask cluster or in several threads is the serial work."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -25,10 +26,10 @@ from sklearn.base import clone
 from tqdm import tqdm
 
 import ppmodels as pp
+from ppmodels.inference.errors import held_warnings, warn
 from ppmodels.inference.parallel import cluster, threads
 from ppmodels.inference.parallel import tasks as parallel
 from ppmodels.inference.parallel.cluster import dask_cluster
-from ppmodels.inference.parallel.hearing import heard_warnings
 from ppmodels.inference.parallel.tasks import run_tasks, worker_count
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
@@ -104,7 +105,7 @@ def test_results_and_progress_come_in_order_in_the_callers_thread(n_jobs):
 
 def test_warnings_reach_the_caller_and_obey_the_callers_filters(n_jobs):
     def task(message):
-        return lambda: warnings.warn(message, pp.ConvergenceWarning, stacklevel=1)
+        return lambda: warn(message, pp.ConvergenceWarning)
 
     tasks = [task(message) for message in "abab"]
     for action, expected in (("always", "abab"), ("ignore", "")):
@@ -119,7 +120,7 @@ def test_warnings_reach_the_caller_and_obey_the_callers_filters(n_jobs):
             run_tasks(tasks, n_jobs)
 
 
-def test_a_warning_that_every_worker_gives_is_shown_once():
+def test_another_librarys_warning_in_every_local_worker_is_shown_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
         run_tasks([lambda: warnings.warn("again", stacklevel=1)] * 4, 2)
@@ -184,17 +185,46 @@ def test_a_bad_number_of_jobs_is_refused(n_jobs):
         run_tasks([int], n_jobs)
 
 
-def test_a_listening_thread_hears_only_itself_and_leaves_the_filters_alone():
-    with warnings.catch_warnings(record=True) as shown:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", "hidden")
-        before = list(warnings.filters), warnings.showwarning
-        with heard_warnings() as heard, ThreadPoolExecutor(1) as other:
-            warnings.warn("hidden, but mine", stacklevel=1)
-            list(other.map(warnings.warn, ["theirs", "hidden"]))
-        assert (list(warnings.filters), warnings.showwarning) == before
-    assert [w.message for w in heard] == ["hidden, but mine"]
+def test_a_thread_holds_back_only_its_own_warnings():
+    with (
+        pytest.warns(UserWarning) as shown,
+        held_warnings() as held,
+        ThreadPoolExecutor(1) as other,
+    ):
+        warn("mine")
+        other.submit(warn, "theirs").result()
+    assert held == [("mine", UserWarning)]
     assert [str(w.message) for w in shown] == ["theirs"]
+
+
+def test_numpys_own_blas_is_held_to_one_thread():
+    """Asked directly, since an old threadpoolctl neither limits it nor lists it."""
+    try:
+        count = ctypes.CDLL(np._core._multiarray_umath.__file__).scipy_openblas_get_num_threads64_
+    except (AttributeError, OSError):
+        pytest.skip("this NumPy does not bundle OpenBLAS")
+    with thread_counts(2):
+        with threads.single_threaded():
+            assert count() == 1
+        assert count() == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_predicts_after_its_parent_has_used_two_threads():
+    X, y = table(3000, 8)
+    with thread_counts(2):
+        estimator = pp.Classifier(pp.Network(16, prior_scale=1.0), **SHORT).fit(X[:40], y[:40])
+        expected = estimator.predict_proba(X)
+        torch.ones(10**6).exp()  # now OpenMP has threads, whatever the fit did
+
+        def predict():
+            np.testing.assert_equal(estimator.predict_proba(X), expected)
+            assert torch.ones(10**6).sum() == 10**6
+
+        child = multiprocessing.get_context("fork").Process(target=predict, daemon=True)
+        child.start()
+    child.join(timeout=120)
+    assert child.exitcode == 0
 
 
 def test_an_address_sends_the_work_to_that_cluster(client):
@@ -286,6 +316,7 @@ def own_network(note, doomed=()):
     return Own(2, prior_scale=1.0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("work", [compared, ranked, swept, committee])
 def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(work, client, tmp_path):
     expected = work(own_network(tmp_path), None)
@@ -366,6 +397,15 @@ def test_ctrl_c_in_a_fit_leaves_the_threads_idle_and_the_counts_as_they_were(met
     assert not pyro.poutine.runtime.am_i_wrapped() and not hasattr(estimator, "posterior_")
 
 
+def test_an_error_that_only_a_worker_meets_comes_with_its_traceback(client):
+    caller = os.getpid()
+    with (
+        joblib.parallel_config(backend="dask", client=client),
+        pytest.raises(RuntimeError, match=r"(?s)only on a worker.*ZeroDivisionError"),
+    ):
+        run_tasks([lambda: 1 / (os.getpid() == caller)], None)
+
+
 # Last, since joblib ends its local workers after an error, and they are slow to start.
 def test_the_first_error_keeps_its_type_message_and_earlier_warnings(n_jobs):
     class Picky(ValueError):
@@ -374,7 +414,7 @@ def test_the_first_error_keeps_its_type_message_and_earlier_warnings(n_jobs):
             self.row = row
 
     def fails():
-        warnings.warn("on the way", stacklevel=1)
+        warn("on the way")
         raise Picky(3, 4)
 
     with pytest.warns(UserWarning) as caught, pytest.raises(Picky) as raised:
