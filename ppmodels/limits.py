@@ -6,6 +6,8 @@ MAX_VALUES = 100_000_000  # 800 MB in float64
 MAX_CLASSES = 1_000
 MAX_WEIGHTS = 200_000  # a committee's 1,024 draws then take 1.6 GB
 MAX_STEPS = 100_000
+MAX_TEXT = 2_000_000_000  # characters in a training file, once it is unpacked
+MAX_WORKBOOK = 500_000_000  # bytes, likewise
 
 _MINIBATCHES = "or train a network by minibatches, in PyTorch or scikit-learn's MLPClassifier"
 
@@ -43,6 +45,14 @@ def check_sequences(rows: int, steps: int, channels: int) -> None:
             f"{rows:,} sequences, padded to the longest one's {steps:,} steps of {channels:,} "
             f"channels, are {values:,} values, and the limit is {MAX_VALUES:,}. Cut the longest "
             "sequences into windows, or pass fewer sequences at a time."
+        )
+
+
+def check_unpacked(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(
+            f"It unpacks to more than {limit // 10**6:,} MB, which is the limit. Save the rows and "
+            "columns that you need as Parquet."
         )
 
 

@@ -27,7 +27,7 @@ def demo(seed: o.Seed = 0, report: o.Report = None, as_json: o.AsJson = False) -
     """Run the comparison on the breast cancer table that comes with scikit-learn."""
     with plain_messages():
         check_output(report)
-        from ppmodels.cli.comparing import compare_demo, show
+        from ppmodels.cli.fitting import compare_demo, show
 
         show(compare_demo(seed), as_json, report)
 
@@ -70,8 +70,7 @@ def compare(
         if test is not None and folds is not None:
             raise ValueError("Give either --test or --folds, not both.")
         check_output(report, data, test)
-        from ppmodels.cli.comparing import compare_files, show
-        from ppmodels.cli.training import Training
+        from ppmodels.cli.fitting import Request, compare_files, show
 
         reading = Reading(
             target=target,
@@ -85,8 +84,8 @@ def compare(
             sheet=sheet,
             symbols=symbols,
         )
-        training = Training(data, reading, models or [], changes or [], seed, jobs, scheduler)
-        result, told = compare_files(training, test, folds, methods, as_json)
+        request = Request(data, reading, models or [], changes or [], seed, jobs, scheduler)
+        result, told = compare_files(request, test, folds, methods, as_json)
         show(result, as_json, report, told)
 
 
@@ -123,8 +122,7 @@ def fit(
     """Fit a model to every row of a table, and save it."""
     with plain_messages():
         check_output(output, data)
-        from ppmodels.cli.fitting import fit_file
-        from ppmodels.cli.training import Training
+        from ppmodels.cli.fitting import Request, fit_file
 
         reading = Reading(
             target=target,
@@ -140,7 +138,7 @@ def fit(
         )
         models = [model] if model else []
         fit_file(
-            Training(data, reading, models, changes or [], seed, jobs, scheduler), method, output
+            Request(data, reading, models, changes or [], seed, jobs, scheduler), method, output
         )
 
 

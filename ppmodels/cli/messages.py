@@ -1,12 +1,13 @@
 """What the user sees when something is wrong: one line each, and never a traceback."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import typer
+
+from ppmodels.writing import check_writable
 
 
 @contextmanager
@@ -37,12 +38,7 @@ def check_output(path: Path | None, *inputs: Path | None) -> None:
     """Refuse, before any work is done, a path that cannot be written or that is an input."""
     if path is None:
         return
-    if path.is_dir():
-        raise ValueError(f"Cannot write {path}: it is a folder.")
-    if not path.parent.is_dir():
-        raise ValueError(f"Cannot write {path}: there is no folder {path.parent}.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"Cannot write {path}: permission denied.")
+    check_writable(path)
     for source in inputs:
         if source and source.exists() and path.exists() and path.samefile(source):
             raise ValueError(

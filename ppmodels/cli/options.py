@@ -25,7 +25,10 @@ def option(name: str, metavar: str | None, help: str) -> Any:
 
 
 DataFile = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A table: CSV, TSV, spaced text or xlsx.")
+    Path,
+    typer.Argument(
+        metavar="DATA", help="A table: CSV or other text, xlsx, Parquet, Feather, Stata or ARFF."
+    ),
 ]
 Target = Annotated[
     str | None, option("--target", "COLUMN", "What to predict; the last column by default.")
@@ -62,7 +65,7 @@ Decimal = Annotated[
 ]
 Encoding = Annotated[str, option("--encoding", "NAME", "Of a text file; utf-8 by default.")]
 Sheet = Annotated[
-    str | None, option("--sheet", "NAME", "Of a workbook; the first with a table by default.")
+    str | None, option("--sheet", "NAME", "Of a workbook; the first visible table by default.")
 ]
 Symbols = Annotated[
     bool | None,

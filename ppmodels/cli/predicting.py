@@ -1,5 +1,6 @@
 """`ppmodels predict`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,30 @@ from ppmodels.estimators.encoding import SequenceEncoding
 from ppmodels.estimators.inspection import encoding_of
 from ppmodels.estimators.loading import load, read_notes
 from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
+from ppmodels.inference.errors import warn
 from ppmodels.tables.cells import as_text
-from ppmodels.tables.files.data import Features, read_later
+from ppmodels.tables.columns import Column
+from ppmodels.tables.files.later import read_later
+from ppmodels.tables.files.long_form import KEYS
 from ppmodels.tables.files.reading import Form, Reading
 
 
 def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
     """One row for each of the file's rows, or sequences, in their order."""
-    estimator = load(model)
-    encoding, notes = encoding_of(estimator), read_notes(model)
-    features, form = _features(encoding)
-    features = features._replace(spreads=_spreads(encoding, features.numbers))
-    later = read_later(path, reading, Form(**notes["file"]) if "file" in notes else form, features)
+    estimator, notes = load(model), read_notes(model)
+    encoding = encoding_of(estimator)
+    sequences, features = isinstance(encoding, SequenceEncoding), _features(encoding)
+    form = Form(**notes["file"]) if "file" in notes else _form(encoding)
+    later = read_later(path, reading, form, features, sequences)
     X = later.X
-    things = "sequences" if features.sequences else "rows"
-    for line in [f"Read {path}: {len(X)} {things}.", *later.notes]:
+    for line in [f"Read {path}: {len(X)} {'sequences' if sequences else 'rows'}.", *later.notes]:
         typer.echo(line, err=True)
-    if features.symbols:
-        symbols = dict(zip(features.symbols, encoding.alphabet, strict=True))
+    for doubt in later.doubts:
+        warn(doubt)
+    if encoding.alphabet:
+        symbols = dict(zip(features[0].categories, encoding.alphabet, strict=True))
         X = [[symbols.get(text, text) for text in steps.iloc[:, 0]] for steps in X]
-    elif not features.sequences and not encoding.named:
+    elif not sequences and not encoding.named:
         X = X.reindex(columns=form.columns[:-1]).to_numpy()
     table = (_classes if is_classifier(estimator) else _quantities)(estimator, X)
     if later.order is not None:
@@ -41,36 +46,32 @@ def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
     return table
 
 
-def _features(encoding: Any) -> tuple[Features, Form]:
-    """What the fit needs, and the form of a file for one that was saved from Python."""
+def _features(encoding: Any) -> list[Column]:
+    """The columns that the fit needs. A range that it did not record is told from its scaling."""
+    if encoding.alphabet:
+        symbols = as_text(pd.Series(encoding.alphabet, dtype=object))
+        return [Column(encoding.input_names[0], "category", categories=tuple(symbols))]
     if isinstance(encoding, SequenceEncoding):
-        names = encoding.input_names
-        symbols = as_text(pd.Series(encoding.alphabet or (), dtype=object)).tolist()
-        features = Features([], names, True, symbols) if symbols else Features(names, [], True)
-        return features, Form(["sequence", "step", *names, ""], bool(encoding.channels), "")
-    if encoding.columns is None:
+        columns = [Column(name, "number") for name in encoding.input_names]
+    elif encoding.columns is None:
         raise ValueError("This model's process prepares its own inputs. Use pp.load, in Python.")
-    numbers, texts = (
-        [column.name for column in encoding.columns if column.kind == kind]
-        for kind in ("number", "category")
-    )
+    else:
+        columns = [column for column in encoding.columns if column.kind != "dropped"]
+    scaling, inputs = encoding.scaling, encoding.input_columns
+    for place, column in enumerate(columns):
+        if column.kind == "number" and not column.extremes and scaling is not None:
+            i = inputs.index(column.name)
+            mean, reach = float(scaling.mean[i]), float(3 * scaling.scale[i] * ~scaling.constant[i])
+            columns[place] = replace(column, extremes=(mean - reach, mean + reach))
+    return columns
+
+
+def _form(encoding: Any) -> Form:
+    """The form of a file for a model that was saved from Python."""
+    if isinstance(encoding, SequenceEncoding):
+        return Form([*KEYS, *encoding.input_names, ""], bool(encoding.channels), "")
     names = [column.name for column in encoding.columns]
-    named = encoding.named and names != [str(i) for i in range(len(names))]
-    categories = [text for column in encoding.columns for text in column.categories]
-    return Features(numbers, texts, False, categories=categories), Form([*names, ""], named, "")
-
-
-def _spreads(encoding: Any, numbers: list[str]) -> dict[str, tuple[float, float]]:
-    """The mean and standard deviation in training of each number that varied."""
-    if (scaling := encoding.scaling) is None:
-        return {}
-    columns = encoding.input_columns
-    inputs = {name: columns.index(name) for name in numbers}
-    return {
-        name: (float(scaling.mean[i]), float(scaling.scale[i]))
-        for name, i in inputs.items()
-        if not scaling.constant[i]
-    }
+    return Form([*names, ""], encoding.named and names != [str(i) for i in range(len(names))], "")
 
 
 def _classes(classifier: Any, X: Any) -> pd.DataFrame:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ppmodels.comparison.leaks import note_copies, note_leaks
 from ppmodels.comparison.sequences import check_sequences, keep_unscorable_in_training
-from ppmodels.comparison.splits import Split, note_rare_classes, stratified_folds
+from ppmodels.comparison.splits import Split, note_copies, note_rare_classes, stratified_folds
 from ppmodels.frames import as_pandas
-from ppmodels.process.contract import Process
+from ppmodels.process.contract import Process, check_task
 from ppmodels.process.sequences import SequenceProcess
+from ppmodels.tables.doubts import note_leaks, note_sentinels
 from ppmodels.tables.inputs import check_table, join_targets
 from ppmodels.tables.targets import (
     as_classes,
@@ -70,9 +70,10 @@ def read_data(
     notes: list[str] = []
     inputs: Any
     if isinstance(first, SequenceProcess):
-        inputs, features = check_sequences(X, X_test, first._takes_symbols())
+        inputs, features = check_sequences(X, X_test)
     else:
-        inputs, notes = check_table(X, X_test)
+        by_position = not all(process.standardise_inputs for process in processes)
+        inputs, notes = check_table(X, X_test, by_position=by_position)
         features = list(inputs.columns)
 
     rows = len(X)
@@ -83,7 +84,7 @@ def read_data(
         task, assumption = choose_task(targets, processes)
         notes.insert(0, assumption)
     for process in processes:
-        process._check_task(task)
+        check_task(process, task)
     if test is not None:
         held_out = target_frame(y_test, len(inputs) - rows, "test", vectors=vectors)
         targets = join_targets(targets, held_out)
@@ -96,6 +97,7 @@ def read_data(
         values, classes, labels = as_quantities(targets), None, None
         if (values[:rows] == values[0]).all(0).any():
             raise ValueError("A target has one value in every row, so there is nothing to predict.")
+        notes += note_sentinels(targets.iloc[:rows])
 
     if test is not None:
         splits = [Split(np.arange(rows), np.arange(rows, len(inputs)))]

@@ -8,15 +8,15 @@ import numpy as np
 from ppmodels.comparison.splits import Split
 from ppmodels.estimators.encoding import learn_encoding
 from ppmodels.process.contract import Process
-from ppmodels.process.sequences import Alphabet, alphabet_of, channel_names, pack, read_sequences
+from ppmodels.process.padding import Alphabet, alphabet_of, channel_names, pack, read_sequences
 from ppmodels.process.sizes import Sizes
 
 _MOST_POSITION_FEATURES = 2000
 
 
-def check_sequences(X: Any, X_test: Any, symbolic: bool | None) -> tuple[np.ndarray, list[str]]:
+def check_sequences(X: Any, X_test: Any) -> tuple[np.ndarray, list[str]]:
     """Return the training and then the test sequences, as objects, and their channels' names."""
-    sequences, names = read_sequences(X, symbolic), channel_names(X)
+    sequences, names = read_sequences(X), channel_names(X)
     alphabet, channels = alphabet_of(sequences), sequences[0][:1].size
     if X_test is not None:
         try:
@@ -65,7 +65,7 @@ def _why_unscorable(
         return f"has the symbol {min(unseen)!r}, which no other fold has"
     if len(sequence) > (sizes.steps or 0):
         try:
-            process._check_inputs(pack([sequence], alphabet), sizes)
+            process.check_inputs(pack([sequence], alphabet), sizes)
         except ValueError:
             return "is longer than any in the other folds"
     return None

@@ -1,9 +1,13 @@
 """Which rows each fit learns from, and which it is scored on."""
 
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+_FEWEST_COPIES = 0.05  # as a share of the test rows
 
 
 class Split(NamedTuple):
@@ -47,4 +51,20 @@ def note_rare_classes(codes: np.ndarray, classes: list[str], folds: int) -> list
         else f"Class {name!r} has only {count} rows, so some of the {folds} folds test none of it."
         for name, count in zip(classes, np.bincount(codes), strict=True)
         if count < folds
+    ]
+
+
+def note_copies(X: Any, y: NDArray[Any], splits: list[Split]) -> list[str]:
+    """Count the test rows that their fit has seen, inputs and target alike."""
+    if not isinstance(X, pd.DataFrame):
+        X = pd.Series([str(np.asarray(sequence).tolist()) for sequence in X])
+    inputs = pd.util.hash_pandas_object(X, index=False).to_numpy()
+    rows = pd.util.hash_pandas_object(pd.DataFrame(y).assign(inputs=inputs), index=False).to_numpy()
+    seen = np.concatenate([np.isin(rows[test], rows[training]) for training, test in splits])
+    if seen.mean() < _FEWEST_COPIES:
+        return []
+    return [
+        f"{seen.sum():,} of the {len(seen):,} test rows also occur among their training rows. If "
+        "they are copies, and not separate cases that happen to agree, drop them: they flatter "
+        "whichever method memorises most."
     ]

@@ -1,5 +1,6 @@
 """From the user's X to a process's x, by what was learnt from the training data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,29 +12,23 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from ppmodels import limits
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.frames import as_pandas, unmasked
 from ppmodels.inference.errors import warn
 from ppmodels.process.contract import Process
-from ppmodels.process.sequences import (
+from ppmodels.process.padding import (
     Alphabet,
-    SequenceProcess,
     alphabet_of,
     channel_names,
     pack,
     read_sequences,
+    sequence_sizes,
 )
+from ppmodels.process.sequences import SequenceProcess
 from ppmodels.process.sizes import Sizes
-from ppmodels.tables.column_kinds import note_gaps, settle_columns
-from ppmodels.tables.columns import (
-    Column,
-    as_table,
-    encode_columns,
-    learn_columns,
-    note_pooling,
-)
-from ppmodels.tables.indexes import note_row_numbers
+from ppmodels.tables.columns import Column, encode_columns
+from ppmodels.tables.doubts import note_row_numbers
+from ppmodels.tables.inputs import as_table, learn_table
 
 
 @dataclass(frozen=True)
@@ -57,6 +52,11 @@ class TableEncoding:
         if self.columns is None:
             return self.input_names
         return [column.name for column in self.columns for _ in column.input_names]
+
+    def with_units(self, unit_of: Callable[[str], str]) -> "TableEncoding":
+        """The same encoding, for cells that are written with the unit of their column."""
+        columns = tuple(replace(c, unit=unit_of(c.name)) for c in self.columns or ())
+        return replace(self, columns=columns)
 
     def finds_by_name(self, X: Any) -> bool:
         """Whether X's columns are looked up by name, and not taken in their order."""
@@ -105,11 +105,10 @@ class SequenceEncoding:
 def learn_encoding(process: Process, X: Any) -> TableEncoding | SequenceEncoding:
     if not isinstance(process, SequenceProcess):
         return _learn_table(process, X)
-    X = as_pandas(X)
-    sequences = read_sequences(X, process._takes_symbols())
+    sequences = read_sequences(X)
     alphabet = alphabet_of(sequences)
     x = pack(sequences, alphabet)
-    sizes = replace(process._input_sizes(x), symbols=len(alphabet) if alphabet else None)
+    sizes = replace(sequence_sizes(x), symbols=len(alphabet) if alphabet else None)
     real_steps = x[x[..., -1] > 0][:, :-1]
     scaling = Scaling.of(real_steps) if process.standardise_inputs and not alphabet else None
     return SequenceEncoding(sizes, scaling, alphabet, channel_names(X))
@@ -119,7 +118,7 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
     """X as the process's x, with its columns recorded or else checked against the record."""
     encoding = estimator._encoding
     if isinstance(encoding, SequenceEncoding):
-        return encoding(as_pandas(X))
+        return encoding(X)
     if encoding.columns is None:
         x = estimator.process_.prepare(unmasked(X))
         X = as_pandas(X)
@@ -127,7 +126,11 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
         validate_data(estimator, shown, reset=reset, skip_check_array=True)
         return _scaled(x, encoding.scaling)
     table = as_table(X := as_pandas(X))
-    if reset or not encoding.finds_by_name(X):
+    # Columns that pandas numbered from 0 are not those that a file's reader named "1", "2", ...
+    is_unnamed = isinstance(getattr(X, "columns", None), pd.RangeIndex) and hasattr(
+        estimator, "feature_names_in_"
+    )
+    if reset or is_unnamed or not encoding.finds_by_name(X):
         shown = X if hasattr(X, "columns") else table.iloc[:0].to_numpy()
         validate_data(estimator, shown, reset=reset, skip_check_array=True)
         table = table.set_axis([column.name for column in encoding.columns], axis=1)
@@ -137,24 +140,18 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
 
 
 def _learn_table(process: Process, X: Any) -> TableEncoding:
+    given = as_pandas(X)
+    named = hasattr(given, "columns")
     if type(process).prepare is not Process.prepare:
         x = process.prepare(unmasked(X))
         scaling = Scaling.of(x) if process.standardise_inputs else None
-        return TableEncoding(
-            process._input_sizes(x), scaling, None, hasattr(as_pandas(X), "columns")
-        )
-    table = as_table(X := as_pandas(X))
-    limits.check_table(*table.shape)
-    settled, _, notes = settle_columns(table)
-    columns = learn_columns(settled, list(table.columns))
-    limits.check_table(len(table), sum(len(column.input_names) for column in columns))
-    if hasattr(X, "columns") and settled.shape[1] > 1:
-        notes += note_row_numbers(settled)
-    _warn(notes + note_gaps(settled) + note_pooling(columns))
-    inputs, _ = encode_columns(columns, table)
-    x = _as_tensor(inputs)
+        return TableEncoding(Sizes(x.shape[-1]), scaling, None, named)
+    table = as_table(given)
+    settled, columns, notes = learn_table(table, by_position=not process.standardise_inputs)
+    _warn(notes + (note_row_numbers(settled) if named and settled.shape[1] > 1 else []))
+    x = _as_tensor(encode_columns(columns, table)[0])
     scaling = Scaling.of_inputs(x) if process.standardise_inputs else None
-    return TableEncoding(process._input_sizes(x), scaling, columns, hasattr(X, "columns"))
+    return TableEncoding(Sizes(x.shape[-1]), scaling, columns, named)
 
 
 def _as_tensor(inputs: NDArray[Any]) -> Tensor:

@@ -12,12 +12,13 @@ from ppmodels.tables.targets import checked_target, class_numbers
 
 def check_kind(estimator: Any, *kinds: str) -> str:
     """Which of `kinds`, "classifier" or "regressor", this fitted estimator of ours is."""
+    from sklearn.base import is_classifier
     from sklearn.utils.validation import check_is_fitted
 
     from ppmodels.estimators.base import Estimator
 
     if isinstance(estimator, Estimator):
-        kind = "classifier" if estimator._task == "classify" else "regressor"
+        kind = "classifier" if is_classifier(estimator) else "regressor"
         if kind in kinds:
             check_is_fitted(estimator)
             return kind

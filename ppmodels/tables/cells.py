@@ -12,15 +12,30 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-# Among text, "None", "Na" and "-" are more often names than gaps.
-GAPS = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
-GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | {"-", "--", "–", "—", ".", "none", "n.a."}
+# Among text, "None", "Na" and "-" are more often names than missing values.
+MISSING = frozenset(
+    {"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+)
+MISSING_AMONG_NUMBERS = {text.lower() for text in MISSING} | {
+    "-",
+    "--",
+    "–",
+    "—",
+    ".",
+    "none",
+    "n.a.",
+}
 _NUMBER = re.compile(r"[-+]?(\d+,\d\d?|(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?)")
 _TRUTHS = {"true": "1", "false": "0"}
 
 
 def is_real(column: pd.Series) -> bool:
     return bool(types.is_numeric_dtype(column) and not types.is_complex_dtype(column))
+
+
+def is_categorical(column: pd.Series) -> bool:
+    """Whether the dtype declares categories, in pandas' own way or in Arrow's."""
+    return column.dtype.name.startswith(("category", "dictionary"))
 
 
 def as_text(column: pd.Series) -> pd.Series:
@@ -35,34 +50,18 @@ def as_text(column: pd.Series) -> pd.Series:
 
 
 def read_numbers(column: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """The cells as floats, with NaN for the rest; and which of the rest are words, not gaps."""
-    if is_real(column):
-        numbers = column.to_numpy(dtype=float, na_value=np.nan)
-        return pd.Series(numbers, column.index, name=column.name), pd.Series(False, column.index)
-    if types.infer_dtype(column, skipna=False) == "string" and column.notna().all():
-        cells = column.to_numpy(dtype=object)
-        with suppress(ValueError):  # the quick way, for a column of nothing but numbers
-            numbers = np.where(cells == "", "nan", cells).astype(float)
-            if "_" not in "".join(cells):  # which Python allows within a number
-                return read_numbers(pd.Series(numbers, column.index, name=column.name))
-    codes, distinct = pd.factorize(as_text(column).fillna(""))
-    text = pd.Series(distinct, dtype=object).str.strip().str.lower().replace(_TRUTHS)
-    is_number = pd.to_numeric(text, errors="coerce").notna()
-    is_word = ~is_number & ~text.isin(GAPS_AMONG_NUMBERS)
-    # `to_numeric` may be a digit out in the last place.
-    numbers = np.array([_float(cell) for cell in text.where(is_number, "nan")], dtype=float)
-    return (
-        pd.Series(numbers[codes], column.index, name=column.name),
-        pd.Series((is_word | (is_number & np.isnan(numbers))).to_numpy()[codes], column.index),
-    )
+    """The cells as floats, with NaN for the rest; and which of the rest are words."""
+    values, words = _numbers_and_words(column)
+    return pd.Series(values, column.index, name=column.name), pd.Series(words, column.index)
 
 
-def require_numbers(column: pd.Series, problem: str) -> pd.Series:
-    """The cells as floats, with NaN for gaps. Words and infinities are refused."""
-    numbers, words = read_numbers(column)
-    refuse_cells(column, words, problem)
-    refuse_cells(column, np.isinf(numbers), "is not finite. Correct it, or leave it empty")
-    return numbers
+def as_categories(column: pd.Series, *, verbatim: bool = False) -> pd.Series:
+    """The cells as text. Unless `verbatim`, outer spaces go, and "NA" and its like are missing."""
+
+    def tidied(text: str) -> str | None:
+        return text if verbatim else None if text.strip() in MISSING else text.strip()
+
+    return map_distinct(as_text(column), lambda texts: [tidied(composed(text)) for text in texts])
 
 
 def match_categories(column: pd.Series, categories: Iterable[str]) -> pd.Series:
@@ -74,23 +73,15 @@ def match_categories(column: pd.Series, categories: Iterable[str]) -> pd.Series:
         by_value.setdefault(_value(name), []).append(name)
 
     def match(text: str) -> str | None:
-        if text in known:
-            return text
-        if text.strip() in GAPS:
+        for spelling in (text, composed(text.strip())):
+            if spelling in known:
+                return spelling
+        if text.strip() in MISSING:
             return None
         equal = [] if (value := _value(text)) is None else by_value.get(value, [])
         return by_key.get(loosely(text), equal[0] if len(equal) == 1 else text)
 
     return map_distinct(as_text(column), lambda texts: [match(text) for text in texts])
-
-
-def merge_spellings(text: pd.Series) -> tuple[pd.Series, list[list[str]]]:
-    """Give names that differ only in case or spaces their commonest spelling, and list them."""
-    counts = text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    groups = list(spellings(counts.index).values())
-    usual = {name: names[0] for names in groups for name in names}
-    merged = map_distinct(text, lambda names: [usual[name] for name in names])
-    return merged, [names for names in groups if len(names) > 1]
 
 
 def spellings(names: Iterable[str]) -> dict[str, list[str]]:
@@ -99,6 +90,26 @@ def spellings(names: Iterable[str]) -> dict[str, list[str]]:
     for name in names:
         groups.setdefault(loosely(name), []).append(name)
     return groups
+
+
+def find_column(cells: pd.DataFrame, name: str) -> str | None:
+    """The column of that name, whatever its case and spaces if that leaves no doubt."""
+    if name in cells:
+        return name
+    alike = [other for other in cells if loosely(other) == loosely(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def select_columns(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """The columns that training had, under the names that they had there."""
+    found = {name: find_column(table, name) for name in names}
+    # A column that is there under its own name cannot also stand for another.
+    if absent := [n for n, own in found.items() if own is None or (own != n and own in found)]:
+        raise ValueError(
+            f"The data lack the columns {listed(absent)}, which were used in training. They have "
+            f"{listed(table, 30)}."
+        )
+    return table[list(found.values())].set_axis(names, axis=1)
 
 
 def map_distinct(column: pd.Series, function: Callable[[Any], Iterable[Any]]) -> pd.Series:
@@ -111,9 +122,10 @@ def map_distinct(column: pd.Series, function: Callable[[Any], Iterable[Any]]) ->
 def refuse_cells(column: pd.Series, bad: Any, problem: str) -> None:
     if np.any(bad):
         first = int(np.argmax(bad))
+        cell = "" if column.isna().iloc[first] else str(column.iloc[first])
         raise ValueError(
             f"Column {column.name!r}, {column.index.name or 'row'} {column.index[first]}: "
-            f"{str(column.iloc[first])[:60]!r} {problem}."
+            f"{cell[:60]!r} {problem}."
         )
 
 
@@ -121,6 +133,27 @@ def listed(names: Iterable[Any], most: int = 5) -> str:
     """A few of the names, for a message."""
     shown = [repr(name[:40] if isinstance(name, str) else name) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
+
+
+def name_rows(index: pd.Index) -> str:
+    """Such as "lines 3, 7", for a message."""
+    return f"{index.name}{'s' * (len(index) > 1)} {listed(index.tolist())}"
+
+
+def _numbers_and_words(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    if is_real(column):
+        return column.to_numpy(dtype=float, na_value=np.nan), np.zeros(len(column), bool)
+    if types.infer_dtype(column) == "string":
+        cells = column.to_numpy(dtype=object, na_value="nan")
+        with suppress(ValueError):  # the quick way, for a column of nothing but numbers
+            numbers = cells.astype(float)
+            if "_" not in "".join(cells):  # which Python allows within a number
+                return numbers, np.zeros(len(column), bool)
+    codes, distinct = pd.factorize(as_text(column).to_numpy())
+    texts = [*(text.strip().lower() for text in distinct), ""]
+    numbers = np.array([_float(_TRUTHS.get(text, text)) for text in texts])
+    words = np.isnan(numbers) & np.array([text not in MISSING_AMONG_NUMBERS for text in texts])
+    return numbers[codes], words[codes]
 
 
 def _spelling(value: Any) -> str:
@@ -136,7 +169,7 @@ def _value(text: str) -> Decimal | None:
 
 def _float(text: str) -> float:
     try:
-        return float(text)
+        return np.nan if "_" in text else float(text)
     except ValueError:
         return np.nan
 
@@ -147,6 +180,6 @@ def composed(cell: Any) -> Any:
 
 
 def loosely(name: str) -> str:
-    """What is left of a name when case, spaces and a word's full stop are ignored."""
-    key = "".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """What is left of a name when case, spaces, single quotes and a full stop are ignored."""
+    key = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip("'")
     return key[:-1] if key.endswith(".") and key[:-1].isalpha() else key

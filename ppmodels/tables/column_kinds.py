@@ -8,16 +8,16 @@ import pandas as pd
 from pandas.api import types
 
 from ppmodels.tables.cells import (
-    GAPS,
+    as_categories,
     as_text,
+    is_categorical,
     is_real,
     listed,
-    map_distinct,
-    merge_spellings,
     read_numbers,
-    require_numbers,
+    spellings,
 )
 from ppmodels.tables.indexes import ID_NAME, is_saved_index
+from ppmodels.tables.notation import FEW, Amounts, Marks, is_varied, read_amounts
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 # With no year beside it, a month must be spelt right: "2 decks" is no date.
@@ -40,125 +40,123 @@ _DATE = re.compile(
     | \d\d?:\d\d(:\d\d(\.\d+)?)?(\ ?[ap]m)?(\ ?(z|utc|gmt|[-+]\d\d:?\d\d))?""",
     re.IGNORECASE | re.VERBOSE,
 )
-_DECORATED_NUMBER = re.compile(r"[-+(<>~]?[$€£¥]? ?-?\d[\d,.' ]*(%|\)| ?[^\W\d]{1,5}| ?[$€£¥%])?")
+_MEASUREMENT = re.compile(r"(\D{0,8}[^\w.,])?\d[\d,]*[.,]\d+\D{0,15}|[<>~≤≥≈] ?\d+\D{0,15}")
 _SERIAL = re.compile(r"[^\W\d]*[-_ #]?\d+|[\da-fA-F-]{8,}")
-_FEW = 10
 _WORDS_IN_FREE_TEXT = 4
-_IN_PANDAS = "give it the dtype 'category'"
+_MOST_UNITS = 5
+_MOST_CODES = 20
 
 
 class Settled(NamedTuple):
     table: pd.DataFrame  # the columns that are kept: numbers, or the dtype "category"
-    dropped: dict[str, str]  # what each of the others holds
+    units: dict[str, str]  # of the numbers that were written with one
     notes: list[str]
 
 
 def settle_columns(
-    table: pd.DataFrame, remedy: str = _IN_PANDAS, gap_remedy: str = "make it NaN"
+    table: pd.DataFrame, marks: Marks | None = None, *, keep_numbers: bool = False
 ) -> Settled:
     """Type every column. One that already has the dtype "category" is taken as it is.
 
-    `remedy` says how the user declares the column `{name}` to be categories, and `gap_remedy`
-    how they declare a cell to be missing.
+    `marks` are those of the file that the cells come from. With `keep_numbers`, no column of
+    numbers is dropped.
     """
-    kept, dropped, notes = {}, {}, []
-    for name, column in table.items():
-        how = remedy.format(name=repr(name))
-        column, remarks = _typed(column, how, gap_remedy)
-        if holds := _unusable(column):
-            dropped[name] = holds
-            advice = "" if column.nunique() < 2 else f" To use it as categories, {how}."
-            notes.append(f"Dropped column {name!r}, which holds {holds}.{advice}")
-        else:
-            kept[name] = column if is_real(column) else column.astype("category")
-            notes += remarks
-    for name in [name for name, column in kept.items() if is_saved_index(column)]:
-        if len(kept) > 1:
-            del kept[name]
-            dropped[name] = "a saved index"
-            notes.append(
-                f"Dropped column {name!r}, which holds a saved index. To use it, rename it."
-            )
+    kept, units, notes = {}, {}, []
+    for name, cells in table.items():
+        column, unit, remarks = _typed(cells, marks)
+        holds = _unusable(column, is_alone=table.shape[1] == 1)
+        if holds and not (keep_numbers and is_real(column)):
+            notes.append(f"Dropped column {name!r}, which holds {holds}.")
+            if column.nunique() > 1:
+                remedy = "rename it" if is_real(column) else _declare(column)
+                notes[-1] += f" To use it, {remedy}."
+            continue
+        kept[name] = column if is_real(column) else column.astype("category")
+        notes += remarks
+        if unit:
+            units[name] = unit
     if not kept:
         raise ValueError(f"No column can be used as a feature. {' '.join(notes[:3])}".strip())
-    return Settled(pd.DataFrame(kept, copy=False), dropped, notes)
+    return Settled(pd.DataFrame(kept, copy=False), units, notes)
 
 
-def note_gaps(table: pd.DataFrame) -> list[str]:
-    """Say what is done about the missing values of a settled table."""
-    notes = []
-    gaps = table.isna().sum()
-    for real, treatment in [
-        (True, "were imputed by the column's median and, unless few, marked in a further input"),
-        (False, "were taken as a category of their own"),
-    ]:
-        counts = [f"{n!r} ({c})" for n, c in gaps[gaps > 0].items() if is_real(table[n]) == real]
-        if counts:
-            more = f" and {len(counts) - _FEW} more columns" if counts[_FEW:] else ""
-            notes.append(f"Missing values in {', '.join(counts[:_FEW])}{more} {treatment}.")
-    return notes
+def spells_a_number_twice(column: pd.Series, numbers: pd.Series) -> bool:
+    """Whether a few codes such as 1.1 and 1.10, or 1 and 01, would be merged as numbers."""
+    if is_real(column) or numbers.nunique() > _MOST_CODES:
+        return False
+    text = as_categories(column).str.replace(r"[.,]0*$", "", regex=True)
+    is_code = text.str.fullmatch(r"\d+([.,]\d+)?", na=False)
+    return bool(text[is_code].nunique() > numbers[is_code.to_numpy()].nunique() > 0)
 
 
-def _typed(column: pd.Series, how: str, gap_remedy: str) -> tuple[pd.Series, list[str]]:
-    """The column as numbers, as text, or in its own dtype for categories and times."""
+def _typed(column: pd.Series, marks: Marks | None) -> tuple[pd.Series, str, list[str]]:
+    """The column as numbers, text, categories or times; the unit of its numbers; and notes."""
     if types.is_complex_dtype(column):
         raise ValueError(f"Complex data not supported, as in column {column.name!r}.")
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return as_text(column).astype("category"), []
+    if is_categorical(column):
+        return as_categories(column, verbatim=True).astype("category"), "", []
     if _is_temporal(column) or (
         is_real(column) and np.isfinite(column.to_numpy(float, na_value=np.nan)).all()
     ):
-        return column, []
-    numbers, words = read_numbers(column)
-    if not words.any() or _is_mistyped(numbers, column[words]):
-        problem = (
-            f"is text among numbers. Correct it; or if it is a gap, {gap_remedy}; or if the column "
-            f"holds categories, {how}"
+        return column, "", []
+    amounts = read_amounts(column, marks)
+    if marks is None and not is_varied(column):
+        # In a data frame, a few values such as "10%" or "1,2" were left as text on purpose.
+        amounts = Amounts(column, *read_numbers(column))
+    if _holds_numbers(amounts):
+        numbers = amounts.numbers(
+            "is text among numbers. Correct it; or if it is a missing value, make it NaN or name "
+            f"it with --missing; or if the column holds categories, {_declare(column)}"
         )
-        return require_numbers(column, problem), []
-    text = map_distinct(as_text(column), lambda ts: [None if t.strip() in GAPS else t for t in ts])
-    text, groups = merge_spellings(text)
+        how = "per cents, as fractions" if amounts.unit == "%" else f"numbers in {amounts.unit!r}"
+        notes = [f"Column {column.name!r} was read as {how}."] * bool(amounts.unit)
+        return numbers, amounts.unit, notes
+    text = as_categories(column)
     notes = [
-        f"In column {column.name!r}, {listed(names)} were taken as one category. To keep them "
-        f"apart, {how}."
-        for names in groups[:3]
-    ]
-    if numbers.notna().any():
+        f"In column {column.name!r}, {listed(names)} were taken as different categories. If they "
+        "are one, spell them alike."
+        for names in spellings(text.dropna().unique()).values()
+        if len(names) > 1
+    ][:3]
+    taken = f"Column {column.name!r} was taken as categories"
+    if not amounts.words.any():
+        notes.append(f"{taken}, since it spells a number in two ways, as 1.1 and 1.10 would.")
+    elif amounts.values.notna().any():
         notes.append(
-            f"Column {column.name!r} mixes numbers with text such as {column[words].iloc[0]!r}, "
-            "and was taken as categories."
-        )
-    elif text.nunique() > _FEW and _share(text, _DECORATED_NUMBER) == 1:
-        notes.append(
-            f"Column {column.name!r} was taken as categories, such as {text.dropna().iloc[0]!r}. "
-            "If they are amounts, write them as plain numbers."
+            f"{taken}: it mixes numbers with text such as {column[amounts.words].iloc[0]!r}."
         )
     elif ID_NAME.fullmatch(str(column.name)) or (
-        text.nunique() > _FEW and _share(text, _SERIAL) == 1
+        text.nunique() > FEW and _share(text, _SERIAL) == 1
     ):
-        notes.append(
-            f"Column {column.name!r} was taken as categories, such as {text.dropna().iloc[0]!r}. "
-            "Drop it if it is an identifier."
-        )
-    return text, notes
+        notes.append(f"{taken}, such as {text.dropna().iloc[0]!r}. Drop it if it is an identifier.")
+    return text, "", notes
 
 
-def _is_mistyped(numbers: pd.Series, words: pd.Series) -> bool:
-    """Whether the words are slips among numbers, and not levels as in 1, 2, "3+"."""
-    if numbers.nunique() <= _FEW and words.value_counts().min() >= max(3, len(numbers) / 50):
+def _holds_numbers(amounts: Amounts) -> bool:
+    """Whether the column is meant to be numbers. Words in it are then slips, and not levels."""
+    column, numbers = amounts.cells, amounts.values
+    if not amounts.words.any():
+        return not spells_a_number_twice(column, numbers)
+    words = as_text(column[amounts.words])
+    if _share(words, _DATE) >= 0.8 and len(words) > len(column) / 2:
         return False
+    is_mixed = amounts.unit and 0 < len(amounts.other_units) < _MOST_UNITS
+    if words.nunique() > FEW and (is_mixed or _share(words, _MEASUREMENT) >= 0.8):
+        return True
+    if numbers.nunique() <= FEW and words.value_counts().min() >= max(3, len(numbers) / 50):
+        return False  # as in 1, 2, "3+"
     share = numbers.count() / (numbers.count() + len(words))
     return bool(share >= 0.8 or (share >= 0.5 and words.nunique() <= 3))
 
 
-def _unusable(column: pd.Series) -> str | None:
+def _unusable(column: pd.Series, is_alone: bool) -> str | None:
     if column.isna().all():
         return "no values"
     if is_real(column):
-        return None
+        return "a saved index" if not is_alone and is_saved_index(column) else None
     if column.nunique(dropna=False) == 1:
         return "one value"
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    if is_categorical(column):
         return None
     if _is_temporal(column) or _share(column, _DATE) >= 0.8:
         return "dates or times"
@@ -167,11 +165,14 @@ def _unusable(column: pd.Series) -> str | None:
     words = sum(len(text.split()) for text in counts.index) / distinct
     if words >= _WORDS_IN_FREE_TEXT and lone >= max(2, distinct / 4):
         return "free text"
-    named = distinct > _FEW and ID_NAME.fullmatch(str(column.name))
-    if named or (distinct > max(_FEW, counts.sum() / 2)) or 4 < lone == len(column):
-        amounts = _share(column, _DECORATED_NUMBER) >= 0.8
-        return "identifiers, or numbers that are not written plainly" if amounts else "identifiers"
+    named = distinct > FEW and ID_NAME.fullmatch(str(column.name))
+    if named or (distinct > max(FEW, counts.sum() / 2)) or 4 < lone == len(column):
+        return "identifiers"
     return None
+
+
+def _declare(column: pd.Series) -> str:
+    return f"give it the dtype 'category' or add --categorical {column.name!r}"
 
 
 def _is_temporal(column: pd.Series) -> bool:

@@ -6,14 +6,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.preprocessing import OneHotEncoder
-from sklearn.utils import check_array
 
-from ppmodels.frames import as_pandas
-from ppmodels.tables.cells import is_real, listed, match_categories, require_numbers
+from ppmodels.tables.cells import (
+    as_categories,
+    is_real,
+    listed,
+    match_categories,
+    name_rows,
+    read_numbers,
+    select_columns,
+)
+from ppmodels.tables.notation import Marks, read_amounts
 
 MOST_CATEGORIES = 64
-_FEWEST_GAPS, _LEAST_SHARE_OF_GAPS = 5, 0.1
+_FAR = 4  # times the range in training, from its middle
+_FEWEST_MISSING, _LEAST_SHARE_MISSING = 5, 0.1
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Column:
 
     name: str
     kind: str  # "number", "category" or "dropped"
-    has_gaps: bool = False
+    has_gaps: bool = False  # whether an input marks the missing values
     median: float = 0.0
     categories: tuple[str, ...] = ()
     pools: bool = False
@@ -35,21 +42,24 @@ class Column:
     extremes: tuple[float, ...] = ()  # a number's least and greatest value
 
     @classmethod
-    def of(cls, column: pd.Series) -> "Column":
-        """Learn from a settled column."""
-        name, gaps = str(column.name), int(column.isna().sum())
+    def of(cls, column: pd.Series, unit: str = "", *, may_mark: bool = True) -> "Column":
+        """Learn from a settled column. A number is one input unless it `may_mark` missing ones."""
+        name, missing = str(column.name), int(column.isna().sum())
         if is_real(column):
-            # A value that occurred, so that counts stay whole.
             values = column.dropna().to_numpy(dtype=float)
-            median = np.quantile(values, 0.5, method="lower") if len(values) else 0.0
-            # A marker for a stray gap or two would only memorise their targets.
-            is_marked = gaps >= min(_FEWEST_GAPS, _LEAST_SHARE_OF_GAPS * len(column))
-            return cls(name, "number", is_marked, float(median))
+            # Values that occurred, so that counts stay whole.
+            found = np.quantile(values if len(values) else [0], [0, 0.5, 1], method="lower")
+            low, median, high = map(float, found)
+            # A marker for a stray missing value or two would only memorise their targets.
+            is_marked = missing >= min(_FEWEST_MISSING, _LEAST_SHARE_MISSING * len(column))
+            return cls(
+                name, "number", is_marked and may_mark, median, unit=unit, extremes=(low, high)
+            )
         counts = column.astype(object).value_counts().sort_index()
         common = counts.nlargest(MOST_CATEGORIES).sort_index()
         pooled = int(counts.sum() - common.sum())
-        frequencies = tuple(n / len(column) for n in [*common.tolist(), pooled, gaps] if n)
-        return cls(name, "category", gaps > 0, 0.0, tuple(common.index), pooled > 0, frequencies)
+        shares = tuple(n / len(column) for n in [*common.tolist(), pooled, missing] if n)
+        return cls(name, "category", missing > 0, 0.0, tuple(common.index), pooled > 0, shares)
 
     @property
     def input_names(self) -> list[str]:
@@ -64,52 +74,82 @@ class Column:
         """(rows, inputs), and notes on whatever training did not show."""
         return self._imputed(cells) if self.kind == "number" else self._one_hot(cells)
 
-    def _imputed(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
-        numbers = require_numbers(cells, "is not a number, unlike the column in training")
-        gaps = numbers.isna()
-        inputs = np.column_stack([numbers.fillna(self.median), *[gaps] * self.has_gaps])
-        if self.has_gaps or not gaps.any():
-            return inputs, []
-        return inputs, [
-            f"Missing values in {self.name!r} ({gaps.sum()}), which had few or none in training, "
-            "were imputed by its median there."
+    def numbers(self, cells: pd.Series, marks: Marks | None = None) -> pd.Series:
+        """Later cells of a "number", read as those of training were."""
+        return read_amounts(cells, marks, self.unit).numbers(
+            "is not a number, unlike the column in training. If it is a missing value, make it NaN "
+            "or name it with --missing"
+        )
+
+    def share_outside(self, numbers: NDArray[Any]) -> float:
+        """Of the numbers, beyond those of training. A few must be well beyond them to count."""
+        known, (low, high) = numbers[~np.isnan(numbers)], self.extremes or (0, 0)
+        if low == high or not len(known):
+            return 0.0
+        margin = (high - low) / (2 * len(known))
+        return float(np.mean((known < low - margin) | (known > high + margin)))
+
+    def note_outside(self, numbers: NDArray[Any]) -> list[str]:
+        if self.share_outside(numbers) <= 0.5:
+            return []
+        return [
+            f"Column {self.name!r} lies mostly outside its range in training, "
+            f"{self.extremes[0]:.4g} to {self.extremes[1]:.4g}: its median is "
+            f"{np.nanmedian(numbers.astype(float)):.4g}. Check its units, its decimal mark "
+            "(--decimal) and its code for a missing value (--missing)."
         ]
+
+    def note_far(self, numbers: pd.Series) -> list[str]:
+        """Name the rows whose numbers are far from all those of training."""
+        low, high = self.extremes or (0, 0)
+        far = numbers[(numbers - (low + high) / 2).abs() > _FAR * (high - low)]
+        if far.empty or low == high:
+            return []
+        return [
+            f"Column {self.name!r}, {name_rows(far.index)}: {far.iloc[0]:g} is far outside the "
+            f"range in training, {low:.4g} to {high:.4g}. Check its units, or see --missing."
+        ]
+
+    def note_respelt(self, cells: pd.Series, matched: pd.Series) -> list[str]:
+        """Say which cells were taken for a category that is spelt otherwise. 2.0 is simply 2."""
+        pairs = pd.DataFrame({"cell": cells.array, "match": matched.array}).drop_duplicates()
+        cell, match = (as_categories(pairs[name]) for name in pairs)
+        differs = match.notna() & (cell != match) & (read_numbers(cell)[0] % 1 != 0)
+        return [
+            f"In column {self.name!r}, {cell[row]!r} was not seen in training, and was taken for "
+            f"{match[row]!r}."
+            for row in pairs.index[differs][:3]
+        ]
+
+    def _imputed(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
+        numbers = self.numbers(cells)
+        missing, notes = numbers.isna(), self.note_outside(numbers.to_numpy())
+        if missing.any() and not self.has_gaps:
+            notes.append(
+                f"Missing values in {self.name!r} ({missing.sum()}) were imputed by its median in "
+                "training."
+            )
+        return np.column_stack([numbers.fillna(self.median), *[missing] * self.has_gaps]), notes
 
     def _one_hot(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
         text = match_categories(cells, self.categories)
         levels = pd.Index(self.categories, dtype=object).get_indexer(text)
-        gaps = text.isna().to_numpy()
+        missing, count = text.isna().to_numpy(), len(self.frequencies)
         if self.pools:
-            levels[(levels < 0) & ~gaps] = len(self.categories)
+            levels[(levels < 0) & ~missing] = len(self.categories)
         if self.has_gaps:
-            levels[gaps] = len(self.frequencies) - 1
-        every_level = np.arange(len(self.frequencies))[:, None]
-        rows = OneHotEncoder(drop="if_binary", sparse_output=False).fit_transform(every_level)
+            levels[missing] = count - 1
+        rows = np.eye(count)[:, int(count == 2) :]
         # Level -1 is one that training lacked: the mean row favours none of the others.
         inputs = np.vstack([rows, np.array(self.frequencies) @ rows])[levels]
-        if (levels >= 0).all():
-            return inputs, []
-        unseen = text[levels < 0].fillna("(missing)")
-        return inputs, [
-            f"Column {self.name!r} has categories that were not seen in training, in "
-            f"{len(unseen)} of the rows: {listed(unseen.unique())}. They were taken as its average."
-        ]
-
-
-def learn_columns(settled: pd.DataFrame, names: list[str]) -> tuple[Column, ...]:
-    """One for each of the names. Those that the settled table lacks are dropped."""
-    return tuple(
-        Column.of(settled[name]) if name in settled else Column(name, "dropped") for name in names
-    )
-
-
-def note_pooling(columns: tuple[Column, ...]) -> list[str]:
-    return [
-        f"Column {column.name!r} has more than {MOST_CATEGORIES} categories: the rarer ones were "
-        "taken as one. Drop it if it is an identifier."
-        for column in columns
-        if column.pools
-    ]
+        notes = self.note_respelt(cells, text)
+        if len(unseen := text[levels < 0].fillna("(missing)")):
+            notes.append(
+                f"Column {self.name!r} has categories that were not seen in training, in "
+                f"{len(unseen)} of the rows: {listed(unseen.unique())}. They were taken as its "
+                "average."
+            )
+        return inputs, notes
 
 
 def encode_columns(
@@ -117,16 +157,12 @@ def encode_columns(
 ) -> tuple[NDArray[Any], list[str]]:
     """(rows, inputs) from the columns of those names, and notes."""
     used = [column for column in columns if column.kind != "dropped"]
-    if absent := [column.name for column in used if column.name not in table]:
-        raise ValueError(
-            f"The data lack the columns {listed(absent)}, which were used in training. They have "
-            f"{listed(table.columns, 20)}."
-        )
-    table = table[[column.name for column in used]]
+    table = select_columns(table, [column.name for column in used])
     if all(column.kind == "number" and not column.has_gaps for column in used):
         numbers = table.to_numpy()
         if numbers.dtype.kind in "biuf" and np.isfinite(numbers).all():
-            return numbers, []
+            pairs = zip(used, numbers.T, strict=True)
+            return numbers, [note for column, own in pairs for note in column.note_outside(own)]
     inputs = np.empty((len(table), sum(len(column.input_names) for column in used)))
     start, notes = 0, list[str]()
     for column in used:
@@ -134,21 +170,3 @@ def encode_columns(
         inputs[:, start : start + block.shape[1]] = block
         start, notes = start + block.shape[1], notes + remarks
     return inputs, notes
-
-
-def as_table(X: Any) -> pd.DataFrame:
-    """Any dense table as a data frame whose columns have distinct strings for names."""
-    if isinstance(X := as_pandas(X), pd.DataFrame):
-        table = X
-    else:
-        if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
-            X = np.asarray(X, dtype=object)  # or one text cell would turn every number into text
-        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
-        table = pd.DataFrame(cells, copy=False)
-    if table.empty:
-        raise ValueError(f"X needs a row and a column, but its shape is {table.shape}.")
-    table = table.set_axis([str(name) for name in table.columns], axis=1)
-    if table.columns.has_duplicates:
-        name = table.columns[table.columns.duplicated()][0]
-        raise ValueError(f"The data have two columns named {name!r}.")
-    return table

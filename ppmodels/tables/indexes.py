@@ -5,12 +5,23 @@ import re
 import numpy as np
 import pandas as pd
 
-from ppmodels.tables.cells import is_real
+from ppmodels.tables.cells import is_real, read_numbers
 
 ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|uuid|key))|.*[a-z]I[dD]")
 SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|\.\.\.1")
 _INDEX_LEVEL = re.compile(r"Unnamed: \d+|level_\d|index|rownames")
-_FEWEST_ROWS = 5  # in fewer, a real feature may count up by chance
+_INDEX_NAME = re.compile(r"#|idx|index|level_0|no\.?|row[ _.]?(names?|num|number)?|obs", re.I)
+# These may also be measurements, so they must count the rows.
+_COUNTER_NAME = re.compile(
+    r"X|(?i:(sample|subject|case|record|patient|participant|observation|item|instance|entry)"
+    r"([ _.]?(no|nr|num|number)\.?)?|nr\.?)"
+)
+_AXIS_NAME = re.compile(
+    r"(.*[\W_])?([tx]|time\w*|date|age|ms|(sec|second|min|minute|hour|day|week|month|quarter|year"
+    r"|step|epoch|period|cycle|frame|lag|iteration|generation)s?)([\W_].*)?",
+    re.IGNORECASE,
+)
+_SURE_COUNT = 10  # rows from 0, whatever the column's name
 
 
 def counts_rows(numbers: pd.Series) -> bool:
@@ -39,14 +50,28 @@ def is_saved_index(column: pd.Series) -> bool:
     return resembles_index(column, dense=not SAVED_INDEX.fullmatch(name))
 
 
-def note_row_numbers(settled: pd.DataFrame) -> list[str]:
-    """In a table sorted by its target, a row number or an identifier gives the answer away."""
-    notes = []
-    for name, column in settled.items():
-        if not is_real(column) or len(column) < _FEWEST_ROWS:
-            continue
-        if counts_rows(column[:_FEWEST_ROWS]) and counts_rows(column):
-            notes.append(f"Column {name!r} counts the rows. Drop it unless it is a real feature.")
-        elif ID_NAME.fullmatch(str(name)) and column.nunique() > 2:
-            notes.append(f"Column {name!r} was taken as numbers. Drop it if it is an identifier.")
-    return notes
+def may_be_identifier(numbers: pd.Series) -> bool:
+    """By its name, or because it holds large whole numbers that hardly repeat."""
+    if is_saved_index(numbers) or ID_NAME.fullmatch(str(numbers.name)):
+        return numbers.nunique() > 2
+    values = numbers.dropna().to_numpy(float)
+    is_large = len(values) >= 20 and values.min() > 10**4 and np.median(values) > 10**6
+    return bool(is_large and not (values % 1).any() and numbers.nunique() >= 0.9 * len(values))
+
+
+def labels_rows(column: pd.Series, *, is_first: bool, is_named: bool) -> bool:
+    """Whether a file's column is an index or identifier, by its name and its cells together."""
+    name = str(column.name)
+    if len(column) < 3 or not is_named:
+        return is_first and len(column) > 2 and counts_from_start(column)
+    if any(pattern.fullmatch(name) for pattern in (SAVED_INDEX, _INDEX_NAME, ID_NAME)):
+        numbers, words = read_numbers(column)
+        return bool(column.nunique() >= 0.9 * len(column) and (words | (numbers % 1 == 0)).all())
+    as_in_pandas = is_first and len(column) >= _SURE_COUNT and column.iloc[0] in ("0", 0)
+    may_count = _COUNTER_NAME.fullmatch(name) or (as_in_pandas and not _AXIS_NAME.fullmatch(name))
+    return bool(may_count) and counts_from_start(column)
+
+
+def counts_from_start(column: pd.Series) -> bool:
+    numbers = read_numbers(column)[0]
+    return numbers.iloc[0] in (0, 1) and counts_rows(numbers)

@@ -1,62 +1,108 @@
-"""Check the user's inputs and targets before any time is spent on fitting."""
+"""Check the user's X before any time is spent on fitting, and learn how to encode its columns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from ppmodels import limits
-from ppmodels.tables.cells import is_real, match_categories, require_numbers
-from ppmodels.tables.column_kinds import note_gaps, settle_columns
-from ppmodels.tables.columns import as_table, encode_columns, learn_columns, note_pooling
-from ppmodels.tables.indexes import note_row_numbers
+from ppmodels.frames import as_pandas
+from ppmodels.tables.cells import is_real, match_categories
+from ppmodels.tables.column_kinds import settle_columns
+from ppmodels.tables.columns import MOST_CATEGORIES, Column, encode_columns
+from ppmodels.tables.doubts import note_row_numbers, note_sentinels
+
+_MOST_LISTED = 10
 
 
-def check_table(X: Any, X_test: Any) -> tuple[pd.DataFrame, list[str]]:
-    """Return the training and then the test rows, and notes on their columns.
+class LearntTable(NamedTuple):
+    table: pd.DataFrame  # the columns that are kept: numbers, or the dtype "category"
+    columns: tuple[Column, ...]  # the dropped ones too
+    notes: list[str]
+
+
+def as_table(X: Any) -> pd.DataFrame:
+    """Any dense table as a data frame whose columns have distinct strings for names."""
+    if not isinstance(X := as_pandas(X), pd.DataFrame):
+        from sklearn.utils import check_array  # slow to import
+
+        if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
+            X = np.asarray(X, dtype=object)  # or one text cell would turn every number into text
+        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+        X = pd.DataFrame(cells, copy=False)
+    if X.empty:
+        raise ValueError(f"X needs a row and a column, but its shape is {X.shape}.")
+    table = X.set_axis([str(name) for name in X.columns], axis=1)
+    if table.columns.has_duplicates:
+        name = table.columns[table.columns.duplicated()][0]
+        raise ValueError(f"The data have two columns named {name!r}.")
+    return table
+
+
+def learn_table(table: pd.DataFrame, *, by_position: bool = False) -> LearntTable:
+    """Settle what each column of the training rows is, and say what was assumed.
+
+    For a process that finds its inputs `by_position`, each column of numbers is exactly one input.
+    """
+    limits.check_table(*table.shape)
+    settled, units, notes = settle_columns(table, keep_numbers=by_position)
+    columns = tuple(
+        Column.of(settled[name], units.get(name, ""), may_mark=not by_position)
+        if name in settled
+        else Column(name, "dropped")
+        for name in table
+    )
+    limits.check_table(len(table), sum(len(column.input_names) for column in columns))
+    notes += _note_missing(settled, columns) + note_sentinels(settled)
+    notes += [
+        f"Column {column.name!r} has more than {MOST_CATEGORIES} categories: the rarer ones were "
+        "taken as one. Drop it if it is an identifier."
+        for column in columns
+        if column.pools
+    ]
+    return LearntTable(settled, columns, notes)
+
+
+def check_table(
+    X: Any, X_test: Any, *, by_position: bool = False
+) -> tuple[pd.DataFrame, list[str]]:
+    """Return a comparison's training and then its test rows, and notes on their columns.
 
     The training rows settle which columns are kept, and which are numbers and which categories,
     so that every fold treats a column alike.
     """
-    given = _check_inputs(X, "training")
-    limits.check_table(*given.shape)
-    training, _, notes = settle_columns(given)
-    columns = learn_columns(training, list(training.columns))
-    limits.check_table(len(given), sum(len(column.input_names) for column in columns))
-    notes += note_gaps(training) + note_pooling(columns) + _note_idle_columns(training)
+    given = _compared(X, "training")
+    training, columns, notes = learn_table(given, by_position=by_position)
+    constant = [name for name, column in training.items() if column.nunique(dropna=False) == 1]
+    notes += [f"Column {name!r} is constant, so it tells nothing." for name in constant]
+    notes += note_row_numbers(training)
     if X_test is None:
         return training.reset_index(drop=True), notes
-    test = _check_inputs(X_test, "test")
+    test = _compared(X_test, "test")
     if not (hasattr(X, "columns") and hasattr(X_test, "columns")):
         test = _match_columns(test, given, by_name=False)
+    for name in training.columns.difference(test.columns):
+        raise ValueError(f"Column {name!r} is only in the training data.")
     try:
-        test = read_like(test, training)
+        notes += [f"In the test data: {note}" for note in encode_columns(columns, test)[1]]
     except ValueError as error:
         raise ValueError(f"In the test data: {error}") from None
-    notes += [f"In the test data: {note}" for note in encode_columns(columns, test)[1]]
+    read = {
+        column.name: column.numbers(test[column.name])
+        if column.kind == "number"
+        else match_categories(test[column.name], training[column.name].cat.categories)
+        for column in columns
+        if column.kind != "dropped"
+    }
     kinds = {name: float if is_real(column) else object for name, column in training.items()}
-    joined = pd.concat([training.astype(kinds), test], ignore_index=True)
+    joined = pd.concat([training.astype(kinds), pd.DataFrame(read)], ignore_index=True)
     return joined.astype({n: "category" for n, kind in kinds.items() if kind is object}), notes
-
-
-def read_like(table: pd.DataFrame, settled: pd.DataFrame) -> pd.DataFrame:
-    """The columns that the settled table has, as numbers or text just as they are there."""
-    read = {}
-    for name, column in settled.items():
-        if name not in table:
-            raise ValueError(f"Column {name!r} is only in the training data.")
-        read[name] = (
-            require_numbers(table[name], "is not a number, unlike the column in training")
-            if is_real(column)
-            else match_categories(table[name], column.cat.categories)
-        )
-    return pd.DataFrame(read)
 
 
 def encode_fold(table: pd.DataFrame, training: NDArray[Any]) -> NDArray[np.float64]:
     """Every row of a checked table as finite numbers, by what the training rows show. Unscaled."""
-    columns = learn_columns(table.iloc[training], list(table.columns))
+    columns = tuple(Column.of(column) for _, column in table.iloc[training].items())
     return np.asarray(encode_columns(columns, table)[0], dtype=float)
 
 
@@ -73,7 +119,7 @@ def join_targets(training: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([training, _match_columns(test, training, by_name=by_name)])
 
 
-def _check_inputs(X: Any, part: str) -> pd.DataFrame:
+def _compared(X: Any, part: str) -> pd.DataFrame:
     if np.ndim(X) != 2:
         raise ValueError(f"The {part} inputs must be a dense table of shape (rows, features).")
     if np.shape(X)[0] < 2 or np.shape(X)[1] < 1:
@@ -96,7 +142,16 @@ def _match_columns(test: pd.DataFrame, training: pd.DataFrame, *, by_name: bool)
     return test[training.columns]
 
 
-def _note_idle_columns(table: pd.DataFrame) -> list[str]:
-    constant = [name for name, column in table.items() if column.nunique(dropna=False) == 1]
-    notes = [f"Column {name!r} is constant, so it tells nothing." for name in constant]
-    return notes + note_row_numbers(table)
+def _note_missing(settled: pd.DataFrame, columns: tuple[Column, ...]) -> list[str]:
+    counts = settled.isna().sum()
+    treated: dict[str, list[str]] = {}
+    for column in columns:
+        if counts.get(column.name):
+            imputed = "imputed by the median" + " and marked in a further input" * column.has_gaps
+            how = imputed if column.kind == "number" else "taken as a category of their own"
+            treated.setdefault(how, []).append(f"{column.name!r} ({counts[column.name]})")
+    return [
+        f"Missing values in {', '.join(names[:_MOST_LISTED])}"
+        f"{' and more columns' * (len(names) > _MOST_LISTED)} were {how}."
+        for how, names in treated.items()
+    ]

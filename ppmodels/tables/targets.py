@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pandas.api import types
 
 from ppmodels.frames import as_pandas
-from ppmodels.tables.cells import composed, is_real, listed, spellings
+from ppmodels.tables.cells import composed, is_categorical, is_real, listed, spellings
 
 if TYPE_CHECKING:
     from ppmodels.process.contract import Process
@@ -118,7 +118,7 @@ def note_similar_classes(classes: Iterable[Any]) -> list[str]:
 def infer_task(targets: pd.Series, remedy: str = "Set the task") -> tuple[str, str]:
     """Return the task, and a note that says what was assumed."""
     distinct = targets.nunique()
-    if types.is_bool_dtype(targets) or isinstance(targets.dtype, pd.CategoricalDtype):
+    if types.is_bool_dtype(targets) or is_categorical(targets):
         return "classify", "Assumed classification, because the target holds categories."
     if not is_real(targets):
         words = targets[pd.to_numeric(targets, errors="coerce").isna()]

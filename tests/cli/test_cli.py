@@ -1,6 +1,7 @@
 """The commands, mostly in this process. tests/tables/test_reading.py covers the forms of a file."""
 
 import csv
+import errno
 import io
 import json
 import os
@@ -58,6 +59,7 @@ def features(table):
 READ = ["--target", "kind", "--categorical", "code"]
 
 
+@pytest.mark.long
 def test_json_agrees_with_the_library_and_is_alone_on_standard_output():
     training, test = simulate(40, 0), simulate(30, 1)
     training.to_csv("training.csv")
@@ -81,6 +83,7 @@ def test_json_agrees_with_the_library_and_is_alone_on_standard_output():
         assert sum(note.startswith(words) for note in printed["notes"]) == 1
 
 
+@pytest.mark.long
 def test_several_models_and_methods_with_a_report():
     table = simulate(40, 0)
     table.assign(echo=table["kind"]).to_csv("data.csv", index=False)
@@ -94,6 +97,7 @@ def test_several_models_and_methods_with_a_report():
     assert "noise=0.5" in Path("page.html").read_text()
 
 
+@pytest.mark.long
 def test_the_demo_writes_the_report_after_the_result(monkeypatch):
     def failing(result, path, command):
         raise OSError(f"{path} is full after {result.rows} rows.")
@@ -148,6 +152,7 @@ def test_row_order_and_batching_change_no_prediction(saved, seed):
         np.testing.assert_allclose(found, whole.iloc[rows], atol=1e-12)
 
 
+@pytest.mark.long
 def test_a_regression_without_a_header_and_a_model_saved_from_python(seed):
     X = np.random.default_rng(seed).normal(size=(30, 2))
     y = X @ [1, -2] - 50 + X[::-1, 0] / 3
@@ -163,7 +168,9 @@ def test_a_regression_without_a_header_and_a_model_saved_from_python(seed):
         assert list(found) == ["prediction", "std", "lower", "upper"]
         np.testing.assert_allclose(found, expected, rtol=1e-8)
     np.savetxt("new.txt", [[0.5, 0.5], [0.5, 500]])
-    assert "column '2', line 2: 500 is over 20" in ppmodels("predict", "model", "new.txt").stderr
+    assert (
+        "Column '2', line 2: 500 is far outside" in ppmodels("predict", "model", "new.txt").stderr
+    )
 
 
 def test_sequences_are_predicted_in_the_order_of_the_file(seed):
@@ -232,7 +239,7 @@ def test_jobs_and_a_scheduler_reach_the_fit(monkeypatch):
     [
         ("compare absent.csv", "absent.csv: It cannot be read"),
         ("compare data.csv --test .", "cannot be read"),
-        ("compare data.xls", "Save it as CSV or xlsx"),
+        ("compare data.xls", "Save it as CSV"),
         ("compare data.csv --test data.csv --folds 2", "--test or --folds"),
         ("compare data.csv --folds 1", "folds must be"),
         ("compare data.csv --seed -1", "--seed must be"),
@@ -240,7 +247,7 @@ def test_jobs_and_a_scheduler_reach_the_fit(monkeypatch):
         ("compare data.csv --jobs 2 --scheduler somewhere", "--jobs or --scheduler"),
         ("compare data.csv --scheduler :", "not a scheduler's address"),
         ("compare data.csv --test other.csv", "'c' is only in the test data"),
-        ("compare data.csv --test long.csv", "long.csv: There is no column 'v'"),
+        ("compare data.csv --test long.csv", "long.csv: The data lack the columns 'v'"),
         ("compare data.csv --target u --task classify", "most occur once"),
         ("compare data.csv --set hiden=3", "For network: activation, hidden"),
         ("compare data.csv --set hidden=wide --folds 2", "hidden must be"),
@@ -249,15 +256,17 @@ def test_jobs_and_a_scheduler_reach_the_fit(monkeypatch):
         ("compare data.csv --method best --folds 2", "best"),
         ("compare data.csv --model hmm", "takes sequences in long form"),
         ("compare long.csv --model network", "holds sequences"),
-        ("compare data.csv --report absent/page.html", "no folder absent"),
+        ("compare data.csv --report absent/page.html", "There is no folder"),
         ("compare data.csv --report data.csv", "would overwrite the input"),
-        ("demo --report .", "it is a folder"),
+        ("demo --report .", "is a folder"),
         ("fit data.csv -o link.csv", "would overwrite the input"),
+        ("fit data.csv -o broken", "There is no folder"),
+        (f"fit data.csv -o {os.devnull}", "a device"),
         ("fit data.csv -o model --method best", "no method 'best'"),
         ("fit data.csv -o model --model perceptron --target u --drop kind", "cannot regress"),
         ("predict MODEL data.csv -o link.csv", "would overwrite the input"),
         ("predict MODEL data.csv -o MODEL", "would overwrite the input"),
-        ("predict MODEL data.csv", "There is no column 'code'"),
+        ("predict MODEL data.csv", "lack the columns 'code'"),
         ("predict absent data.csv", "absent"),
         ("predict data.csv data.csv", "data.csv"),
     ],
@@ -266,6 +275,7 @@ def test_bad_input_exits_2_with_one_message(saved, command, message):
     for name, content in [("data", CLEAN), ("long", LONG), ("other", CLEAN.replace("b", "c"))]:
         Path(f"{name}.csv").write_text(content)
     os.link("data.csv", "link.csv")
+    os.symlink("absent/model", "broken")
     done = ppmodels(*(saved[0] if word == "MODEL" else word for word in command.split()), status=2)
     (line,) = done.stderr.splitlines()
     assert line.startswith("Error: ")
@@ -289,6 +299,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_ctrl_c_during_a_fit_exits_without_a_traceback_or_a_model():
     simulate(500, 0).to_csv("data.csv", index=False)
     arguments = ["fit", "data.csv", "-o", "model", "--set", "num_warmup=100000", *READ]
@@ -309,3 +320,68 @@ def test_help_and_a_bad_file_do_not_wait_for_torch(arguments, status, unloaded):
     assert done.returncode == status
     assert "typer" in imported
     assert not imported & unloaded
+
+
+def column_of(kind, rng, rows):
+    amounts = rng.uniform(1, 3000, rows).round(1)
+    if "{" in kind:
+        cells = np.array([kind.format(amount) for amount in amounts], dtype=object)
+    else:
+        cells = rng.permutation(np.resize(np.array(kind.split("|"), dtype=object), rows))
+    cells[rng.integers(rows)] = ""
+    return cells
+
+
+KINDS = [
+    *["{}", "{} mm", "{}%", "${:,.2f}", "{:.3e}", "-{}°C"],
+    *["10%|50%|control", "$10|$20|free", "1-|2-|2+", "AA|Aa|aa", "1.1|1.10|2", "1,5|2,5|x"],
+    *["é|e\u0301|e", "TRUE|false", "01|02|A3", "size 'L'|a, b|say \"c\"", "10%|50%", "1a|2a"],
+]
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Missing values")
+@pytest.mark.parametrize("separator", ",;")
+def test_predicting_the_training_file_equals_predicting_its_frame(separator, seed):
+    rng = np.random.default_rng(seed)
+    kinds = rng.permutation(KINDS)
+    table = pd.DataFrame({f"é\u0301 {n} ": column_of(k, rng, 40) for n, k in enumerate(kinds)})
+    table.assign(y=rng.normal(size=40)).to_csv("data.csv", sep=separator, index=False)
+    ppmodels("fit", "data.csv", "-o", "model", "--model", "linear", "--method", "map")
+    done, model = ppmodels("predict", "model", "data.csv"), pp.load("model")
+    assert "not seen" not in done.stderr
+    assert len(model.feature_names_in_) == len(KINDS)
+    numbers = {name for name in model.input_names_ if "=" not in name and "missing" not in name}
+    assert len(numbers) == 8
+    found = pd.read_csv(io.StringIO(done.stdout))["prediction"]
+    versions = table.columns[list(kinds).index("1.1|1.10|2")]  # which pandas would merge
+    for dtype in (str, {versions: str}):
+        frame = pd.read_csv("data.csv", sep=separator, dtype=dtype)
+        np.testing.assert_allclose(model.predict(frame), found, atol=1e-10)
+
+
+def test_a_later_column_in_other_units_is_named_once(saved):
+    table = simulate(10, 1)
+    table.assign(u=table["u"] - 7).to_csv("new.csv")
+    said = ppmodels("predict", saved[0], "new.csv").stderr
+    assert said.count("Warning: Column 'u' lies mostly outside its range in training") == 1
+
+
+def test_a_failed_write_leaves_the_old_predictions(saved, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    simulate(10, 1).to_csv("new.csv")
+    Path("out.csv").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert (
+        "out.csv: No space"
+        in ppmodels("predict", saved[0], "new.csv", "-o", "out.csv", status=2).stderr
+    )
+    assert (Path("out.csv").read_text(), sorted(os.listdir())) == ("old", ["new.csv", "out.csv"])
+
+
+def test_a_model_of_format_1_reads_a_file_by_the_notes_that_it_was_saved_with():
+    folder = Path(__file__).parent / "format_1"
+    found = predictions(str(folder / "model.safetensors"), str(folder / "data.csv"))
+    pd.testing.assert_frame_equal(found, pd.read_csv(folder / "predictions.csv"), atol=1e-12)

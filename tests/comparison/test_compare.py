@@ -239,7 +239,7 @@ def test_rare_classes_give_a_result_and_notes():
     assert np.isnan(losses[30])
     assert result.methods["committee"].log_loss == pytest.approx(losses[:30].mean())
     assert (result.rows, result.test_rows) == (31, 30)
-    for note in ["'pair' has only 2", "'lone' has one row", "'line' counts", "'A' and 'a'"]:
+    for note in ["'pair' has only 2", "'lone' has one row", "'line' counts", "'A', 'a'"]:
         assert note in str(result)
 
 
@@ -291,10 +291,10 @@ def test_folds_over_sequences_set_aside_those_that_cannot_be_scored():
 
 def test_test_sequences_are_matched_by_channel_and_refused_by_index():
     frame = pd.DataFrame({"u": [1.0, 2.0], "v": [5.0, 3.0]})
-    (training, test), names = check_sequences([frame], [frame[["v", "u"]]], None)
+    (training, test), names = check_sequences([frame], [frame[["v", "u"]]])
     assert names == ["u", "v"] and np.array_equal(training, test)
     with pytest.raises(ValueError, match="'v' is only in the training data"):
-        check_sequences([frame], [frame[["u"]]], None)
+        check_sequences([frame], [frame[["u"]]])
     with pytest.raises(ValueError, match="test data: Sequence 1 has the symbol 'c'"):
         pp.compare(pp.HMM(), ["ab", "ba"], [0, 1], test=(["a", "ac"], [0, 1]))
 

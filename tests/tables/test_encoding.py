@@ -9,9 +9,9 @@ import torch
 from sklearn.exceptions import DataConversionWarning
 
 import ppmodels as pp
-from ppmodels.comparison.leaks import note_leaks
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.tables.column_kinds import settle_columns
+from ppmodels.tables.doubts import note_leaks
 from ppmodels.tables.inputs import check_table, encode_fold
 from ppmodels.tables.targets import checked_target
 
@@ -88,7 +88,7 @@ def test_columns_are_found_by_name_and_arrays_by_position():
 
 @pytest.mark.parametrize("gap", [None, np.nan, pd.NA, "NA", "?", " "])
 @quiet
-def test_every_spelling_of_a_gap_and_every_dtype_reads_alike(gap):
+def test_every_spelling_of_a_missing_value_and_every_dtype_reads_alike(gap):
     other = TABLE.assign(
         size=pd.Series([1, gap, " 2", "9e0"], dtype=object),
         colour=["red", "blue", "green", "red "],
@@ -106,7 +106,7 @@ def test_what_training_did_not_show_is_taken_as_typical_with_a_warning():
     with pytest.warns(DataConversionWarning, match="not seen in training.*('pink'|'top')"):
         x = encoding.x(table.assign(colour="pink", side="top"))
     np.testing.assert_allclose(x[:, 1:5], 0, atol=1e-15)
-    with pytest.warns(DataConversionWarning, match="had few or none in training"):
+    with pytest.warns(DataConversionWarning, match="imputed by its median in training"):
         x = encoding.x(table.assign(size=np.nan))
     np.testing.assert_array_equal(x, encoding.x(table.assign(size=2.0)))
 
@@ -139,7 +139,20 @@ def test_counts_stay_whole_and_a_process_may_prepare_its_own_inputs():
     counts = np.array([[1.0], [2.0], [np.nan]])
     with pytest.warns(DataConversionWarning):
         x = encoder(counts, pp.Perceptron(fit_intercept=False)).x(counts)
-    assert x.tolist() == [[1, 0], [2, 0], [1, 1]]
+    assert x.tolist() == [[1], [2], [1]]
+
+
+def test_a_process_in_its_own_units_gets_each_column_of_numbers_in_its_place():
+    class Own(pp.Network):
+        standardise_inputs = False
+
+    table = pd.DataFrame({"Unnamed: 0": [3, 0, 1, 2, 5, 4], "none": np.nan, "same": 7})
+    table = table.assign(u=[np.nan] * 3 + [1, 2, 3], side=list("ab") * 3)
+    with pytest.warns(DataConversionWarning) as told:
+        x = encoder(table, Own()).x(table)
+    assert x[:2].tolist() == [[3, 0, 7, 2, 0], [0, 0, 7, 2, 1]]
+    assert any("'Unnamed: 0' was taken as numbers" in str(w.message) for w in told)
+    assert list(check_table(table, None, by_position=True)[0]) == list(table)
 
 
 DAYS = pd.date_range("2021-03-01", periods=4).repeat(10)
@@ -150,7 +163,6 @@ REMARKS = ["Nest was never seen with a full clutch."] * 30 + ["No blood was take
     ("column", "holds"),
     [
         ([f"P{i}" for i in range(40)], "identifiers"),
-        ([f"${i},000" for i in range(40)], "identifiers, or numbers that are not written plainly"),
         (DAYS, "dates or times"),
         (DAYS.date, "dates or times"),
         *[
@@ -215,7 +227,8 @@ def test_a_saved_index_is_dropped_and_other_row_counters_are_pointed_out(seed):
 def test_a_category_that_is_a_number_is_found_by_its_value():
     table = pd.DataFrame({"dose": pd.Categorical([1.5, 2.0, 10])})
     encoding, later = encoder(table), pd.DataFrame({"dose": ["1,50", "2.0", "1e1"]})
-    np.testing.assert_array_equal(encoding.x(later), encoding.x(table))
+    with pytest.warns(DataConversionWarning, match="'1,50' was not seen.*taken for '1.5'"):
+        np.testing.assert_array_equal(encoding.x(later), encoding.x(table))
     with pytest.warns(DataConversionWarning, match="not seen in training"):
         encoder(pd.DataFrame({"dose": pd.Categorical(["01", "1"])})).x(later.assign(dose="1.0"))
 
@@ -237,17 +250,59 @@ def test_a_mistyped_number_is_an_error_but_a_recurring_level_is_a_note():
         encoder(TABLE[["ripe"]]).x(pd.DataFrame({"ripe": [1, "big"]}))
 
 
-def test_spellings_of_one_category_are_merged_with_a_warning():
-    with pytest.warns(DataConversionWarning, match="'male', 'MALE' were taken as one"):
-        encoding = encoder(pd.DataFrame({"sex": ["male", "MALE", "male", "female"]}))
-    assert encoding.learnt.input_names == ["sex=male"]
+@quiet
+def test_categories_that_differ_stay_different_and_an_accent_has_one_spelling():
+    table = pd.DataFrame({"g": ["AA", "Aa", "aa"] * 2, "v": ["é", "e\u0301", "e"] * 2})
+    with pytest.warns(DataConversionWarning, match="'AA', 'Aa', 'aa' were taken as different"):
+        encoding = encoder(table.assign(k=["1.1", "1.10"] * 3))
+    assert encoding.learnt.input_names == ["g=AA", "g=Aa", "g=aa", "v=é", "k=1.10"]
+
+
+@quiet
+@pytest.mark.parametrize("form", ["{} mm", "{}kg/m2", "{} °C", "€{}", "{:,.1f}", "{} µg"])
+def test_amounts_with_a_unit_are_numbers(form):
+    plain = pd.DataFrame({"v": np.random.default_rng(0).uniform(1, 2000, 40).round(1)})
+    written = plain.map(form.format)
+    encoding = encoder(written)
+    for table in (written, plain):
+        np.testing.assert_array_equal(encoding.x(table), encoder(plain).x(plain))
+    with pytest.raises(ValueError, match=r"Write them all in one unit|is not a number"):
+        encoding.x(plain.map("{} cm".format))
+
+
+@pytest.mark.parametrize("forms", [["{} mm", "{} cm"], ["about {}.5"], ["<{}"], ["{},000"]])
+def test_amounts_that_cannot_be_read_are_refused_and_not_dropped(forms):
+    cells = [forms[n % len(forms)].format(n + 1) for n in range(40)]
+    with pytest.raises(ValueError, match="Column 'v', row"):
+        encoder(pd.DataFrame({"u": np.arange(40) / 2, "v": cells}))
+
+
+@pytest.mark.parametrize("sentinel", [-200, -1, 999, -999.9, 9999])
+def test_a_repeated_sentinel_is_named(sentinel, seed):
+    X = np.random.default_rng(seed).uniform(5, 80, (50, 1))
+    X[:3] = sentinel
+    with pytest.warns(DataConversionWarning, match=f"--missing={sentinel}"):
+        encoder(X)
+
+
+@silent
+def test_a_later_column_mostly_outside_its_training_range_is_named(seed):
+    grams = pd.DataFrame({"mass": np.random.default_rng(seed).uniform(2700, 6300, 80)})
+    encoding = encoder(grams[:40])
+    encoding.x(grams[40:])
+    encoding.x(pd.DataFrame({"mass": [6400.0]}))
+    for rows in (1, 40):
+        with pytest.warns(DataConversionWarning, match="'mass' lies mostly outside its range"):
+            encoding.x(grams[:rows] / 1000)
 
 
 def test_a_comparison_settles_its_columns_once_and_encodes_a_fold_from_its_training_rows():
     named = TABLE.assign(day="2020-01-0" + pd.Series(list("1234")))
     table, notes = check_table(named, TABLE.iloc[:2, ::-1].assign(colour=["RED", "pink"]))
     assert table["colour"].tolist() == ["red", "blue", "green", "red", "red", "pink"]
-    for note, words in zip(notes, ["Dropped column 'day'", "imputed", "'pink'"], strict=True):
+    for note, words in zip(
+        notes, ["Dropped column 'day'", "imputed", "'RED'", "'pink'"], strict=True
+    ):
         assert words in note
     encoded = encode_fold(table[["size", "colour"]], np.array([0, 2]))
     np.testing.assert_array_equal(encoded[:4], [[1, 1], [1, 0.5], [2, 0], [9, 1]])

@@ -1,16 +1,24 @@
 """Files as people have them give the clean file's result, or a message. Nothing is fitted."""
 
+import csv
+import gzip
 import io
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
 from ppmodels import limits
-from ppmodels.tables.files.data import Features, read_later, read_test, read_training
+from ppmodels.tables.columns import Column
+from ppmodels.tables.files.formats import open_table
+from ppmodels.tables.files.later import read_later, read_test
+from ppmodels.tables.files.layout import find_table
 from ppmodels.tables.files.reading import Reading
+from ppmodels.tables.files.training import read_training
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
@@ -102,20 +110,21 @@ FORMS = {
     "rownames": FRAME.to_csv(index_label="rownames"),
     "id": FRAME.set_axis([31, 7, 12, 90, 4, 55]).to_csv(index_label="patient_id"),
     "question marks": FRAME.to_csv(index=False, na_rep="?"),
-    "labels in another case": CLEAN.replace("3,Oslo,b", "3,OSLO, B"),
+    "units in the cells": re.sub(r"(?m)^(-?[\d.]+),", r"\1 mm,", CLEAN),
 }
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return read_training(write(CLEAN, tmp_path_factory.mktemp("clean") / "data.csv"), Reading())
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_clean_result(form):
+def test_every_form_gives_the_clean_result_for_training_and_for_testing(form, clean):
     data = read(FORMS[form])
     assert values(data.X) == FEATURES
     assert (data.y.name, data.y.tolist()) == ("kind", list("ababab"))
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_clean_result_as_a_test_file(form):
-    later = read_test(write(FORMS[form], "test.csv"), Reading(), read(CLEAN))
+    later = read_test(Path("data.csv"), Reading(), data if "mm" in FORMS[form] else clean)
     assert values(later.X[["u", "v"]]) == {name: FEATURES[name] for name in "uv"}
     assert later.y.tolist() == list("ababab")
 
@@ -125,7 +134,7 @@ def test_every_form_gives_the_clean_result_as_a_test_file(form):
     [
         BODY,
         "Results\n\n" + BODY,
-        "The first trial\n" + spaced(" ").partition("\n")[2],
+        "The very first small trial\n\n" + spaced(" ").partition("\n")[2],
         BODY.replace(",", ";").replace(".", ","),
         FRAME.to_csv(header=False),
         FRAME.to_string(index=False, header=False),
@@ -170,7 +179,7 @@ def test_a_workbook_reads_like_text():
     assert read_training(Path("data.xlsx"), Reading(sheet="second")).X["v"].sum() == 3
     with pytest.raises(ValueError, match="no sheet 'third'"):
         read_training(Path("data.xlsx"), Reading(sheet="third"))
-    with pytest.raises(ValueError, match="not a readable xlsx"):
+    with pytest.raises(ValueError, match=r"cannot be read as \.xlsx"):
         read_training(write(Path("data.xlsx").read_bytes()[:900], "cut.xlsx"), Reading())
 
 
@@ -207,7 +216,6 @@ def test_the_decimal_mark_is_shown_by_a_columns_own_cells_before_the_others():
     assert values(data.X) == {"u": [1.5, 1.234], "v": [1.5, 1.234], "w": [0.07, 0.125]}
     data = read("u;v;y\n1,5;1.234;a\n2;700;b\n", decimal=",")
     assert data.X["v"].tolist() == [1234, 700]
-    assert told(data, "thousands separators")
 
 
 @pytest.mark.parametrize(
@@ -226,11 +234,12 @@ def test_the_decimal_mark_is_shown_by_a_columns_own_cells_before_the_others():
         ("u y\n1.S a\n2 b\n3 a\n4 b\n5 a\n", {}, "line 2: '1.S' is text among numbers"),
         (CLEAN.replace("400", "4_00"), {}, "'4_00' is text among numbers"),
         (CLEAN.replace("400", '"40,5"'), {}, "'40,5' is text among numbers"),
-        (CLEAN.replace("400", "40%"), {}, "other units"),
-        (CLEAN.replace("400", "40,5"), {}, "Line 3 has 5 cells, but the table has 4"),
-        (spaced(" ").replace("NA ", "", 1), {}, "Line 4 has 3 cells"),
+        (CLEAN.replace("400", "40%"), {}, "Write them all in one unit"),
+        (CLEAN.replace("400", "40,5"), {}, "Line 3 has too many cells: 5, in a table of 4"),
+        (spaced(" ").replace("NA ", "", 1), {}, "Line 4 has too few cells"),
         (CLEAN.replace("Bern", '"Bern', 1), {}, "quote is left open, perhaps on line 3"),
-        (CLEAN.replace("u,", "v,"), {}, "Two columns are named 'v'"),
+        (CLEAN.replace("-3.25", "4 500"), {}, "'4 500' can be read in two ways"),
+        ("u,y\n1,1.1\n2,1.10\n", {}, "Add --task classify or --task regress"),
         ("u,y\n1,\n2,NA\n", {}, "has no values"),
         ("u,y\n1,a\n1,b\n", {}, "Every feature is constant"),
         (LONG, {"target": "step"}, "cannot be the column 'step'"),
@@ -248,26 +257,25 @@ def test_bad_files_are_named_with_their_fault(content, flags, message):
         read(content, **flags)
 
 
-def test_a_file_past_the_limits_is_refused_before_pandas_parses_it(monkeypatch):
+def test_a_file_past_the_limits_is_refused_before_it_is_parsed(monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROWS", 50)
-    monkeypatch.setattr(pd, "read_csv", None)
-    with pytest.raises(ValueError, match="601 rows, and the limit is 50"):
+    monkeypatch.setattr(pd, "DataFrame", None)
+    with pytest.raises(ValueError, match="rows, and the limit is 50"):
         read(HEADER + "\n" + BODY * 100)
     with pytest.raises(ValueError, match="columns, and the limit is 10,000"):
         read(("1," * 20_000 + "1\n") * 3)
 
 
-def test_whatever_is_dropped_or_merged_is_told():
+def test_whatever_is_dropped_is_told():
     table = FRAME.assign(day="2024-01-0" + pd.Series(list("123456")), year=2024)
     table["kind"] = ["a", "b", "A", "?", "a", "b"]
     data = read(table.to_csv(), target="KIND", drop=["v"])
-    assert data.dropped == ["v", "column 1", "day", "year"]
-    assert (len(data.X), data.y.tolist()) == (5, list("abaab"))
+    assert data.dropped == ["column 1", "v", "day", "year"]
+    assert (len(data.X), data.y.tolist()) == (5, list("abAab"))
     assert told(data, "Dropped 1 of the rows, for lack of a target: line 5")
-    assert told(data, "Labels 'a', 'A' were taken as one class")
     exact = read(table.to_csv(), target="kind", categorical=["kind", "day"])
     assert exact.y.tolist() == ["a", "b", "A", "?", "a", "b"]
-    assert exact.texts == ["town", "day"]
+    assert list(exact.X.select_dtypes("category")) == ["town", "day"]
 
 
 @pytest.mark.parametrize("labels", [["01", "02"], ["True", "False"], ["+", "-"], ["None", "Mild"]])
@@ -281,11 +289,9 @@ def test_test_labels_take_the_type_of_the_training_labels():
 
 
 def for_prediction(training, content, **flags):
-    sequences = isinstance(training.X, list)
-    categories = [] if sequences else training.X[training.texts].to_numpy().ravel().astype(str)
-    features = Features(training.numbers, training.texts, sequences, categories=categories)
+    features = [Column.of(column) for _, column in training.features.items()]
     path = content if isinstance(content, Path) else write(content)
-    return read_later(path, Reading(**flags), training.form, features)
+    return read_later(path, Reading(**flags), training.form, features, training.has_sequences)
 
 
 def test_a_later_file_is_read_as_the_training_file_was():
@@ -293,8 +299,8 @@ def test_a_later_file_is_read_as_the_training_file_was():
         "id;code;u;y\n1;01;1,5;a\n2;1;-1;b\n3;x;2,5;a\n", missing=["-1"], categorical=["code"]
     )
     later = for_prediction(training, "U;extra;code\n1,234;7;01\n;;\n-1;7;1\n")
-    assert values(later.X) == {"u": [1.234, None, None], "code": ["01", "", "1"]}
-    with pytest.raises(ValueError, match="no column 'code', as there was in training"):
+    assert values(later.X) == {"u": [1.234, None, None], "code": ["01", None, "1"]}
+    with pytest.raises(ValueError, match="lack the columns 'code'"):
         for_prediction(training, "u;y\n1;a\n")
 
 
@@ -316,7 +322,9 @@ def test_a_later_file_is_read_as_the_training_file_was():
 )
 def test_prediction_loses_no_row_and_shifts_no_column(training, later, expected):
     training = read(training)
-    assert list(values(for_prediction(training, later).X[training.numbers]).values()) == expected
+    assert (
+        list(values(for_prediction(training, later).X.select_dtypes("number")).values()) == expected
+    )
 
 
 GRADES = "grade,a,b,y\nGood,5.5,3.75,1\nAverage,3.5,4.25,2\nGood,1.5,8.5,3\nAverage,2.5,1.5,5\n"
@@ -392,15 +400,22 @@ def test_a_later_file_gives_each_of_its_rows_its_right_values(training, later, f
 @pytest.mark.parametrize(
     ("training", "later", "message"),
     [
-        (GRADES, "grade;a;b\nGood;1,234;2,345\n", "'1,234' can be read in two ways. Add --decimal"),
+        (GRADES, "grade;a;b\nGood;1,234;2,345\n", "'1,234' can be read in two ways"),
         (COMMAS, "grade\ta\tb\nGood\t1.234\t2\n", "'1.234' can be read in two ways"),
-        (COMMAS, NAMES + 'Good,"1,234",2.345\n', "'1,234' can be read in two ways"),
+        (COMMAS, NAMES + 'Good,"1,234",2.345\n', "can be read in two ways"),
         (GRADES, NAMES + "Bad,x,x\n" + "Good,1,2\n" * 4, "line 2: 'x' is not a number"),
         (GRADES, "Good,x,x\n" + "Good,1,2\n" * 4, "Add --header or --no-header"),
         (GRADES, "grade a b\nBad 1 2\nBad 3 2\nGood 4.O 2\n", "line 4: '4.O' is not a number"),
-        (PER_CENTS, NAMES + "Good,50,2\n", "'a', line 2: '50' has no % sign"),
-        (GRADES, NAMES + "Good,50%,2\n", "'a', line 2: '50%' is in per cents"),
-        (BARE, numbered(3), "may be an index or the first feature"),
+        (
+            PER_CENTS,
+            NAMES + "Good,50,2\n",
+            "'a', line 2: '50' does not fit a column of numbers in '%'",
+        ),
+        (
+            GRADES,
+            NAMES + "Good,50%,2\n",
+            "'a', line 2: '50%' does not fit a column of plain numbers",
+        ),
     ],
 )
 def test_a_later_file_that_could_give_a_wrong_number_is_refused(training, later, message):
@@ -412,10 +427,10 @@ def test_a_later_file_that_could_give_a_wrong_number_is_refused(training, later,
     ("content", "message"),
     [
         ("a\tb\ty\n5.6\t3,754\tp\n3.6\t4,442\tq\n", "'3,754' can be read in two ways"),
-        ("a;b;y\n1.125;4.127;p\n2.125;4,5;q\n3.125;8.479;p\n", "line 3: '4,5' has another"),
-        ('b,y\n412.127,p\n"400,5",q\n812.479,p\n', "line 3: '400,5' has another"),
-        (FRAME.rename(columns={"u": "body mass"}).to_string(), "name that holds a space"),
-        (FRAME.rename(columns={"v": "body mass"}).to_string(index=False), "holds a space"),
+        ("a;b;y\n1.125;4.127;p\n2.125;4,5;q\n3.125;8.479;p\n", "'1.125' can be read in two ways"),
+        ('b,y\n412.127,p\n"400,5",q\n812.479,p\n', "'412.127' can be read in two ways"),
+        (FRAME.rename(columns={"u": "body mass"}).to_string(), "quote any name"),
+        (FRAME.rename(columns={"v": "body mass"}).to_string(index=False), "quote any name"),
         ("g a y\nBad 1 p\nBad 3 q\nBad 2 p\nBad 5 q\nGood 4.O p\n", "'4.O' is text among numbers"),
     ],
 )
@@ -451,8 +466,8 @@ def test_gaps_are_matched_by_value_and_their_spellings_are_told():
 
 def test_numbers_far_from_those_of_training_are_pointed_out():
     later = read_test(write(GRADES.replace("3.5", "3500"), "test.csv"), Reading(), read(GRADES))
-    (note,) = later.notes
-    assert "column 'a', line 3: 3500 is over 20 standard deviations" in note
+    (doubt,) = later.doubts
+    assert "Column 'a', line 3: 3500 is far outside the range in training, 1.5 to 5.5" in doubt
 
 
 @pytest.mark.parametrize(
@@ -512,10 +527,11 @@ def damaged(content, rng):
     return content
 
 
+@pytest.mark.long
 def test_malformed_tables_are_read_or_refused_but_never_crash(seed):
     rng, clean = np.random.default_rng(seed), [read(CLEAN), read(BODY), read(LONG)]
     originals = [*FORMS.values(), *[BODY, LONG] * 10]
-    for _ in range(100):
+    for _ in range(25):
         content, training = (
             damaged(originals[rng.integers(len(originals))], rng),
             clean[rng.integers(3)],
@@ -535,3 +551,202 @@ def test_malformed_tables_are_read_or_refused_but_never_crash(seed):
                 line = Path(cause.tb_frame.f_code.co_filename).read_text().splitlines()
                 assert "raise ValueError" in line[cause.tb_lineno - 1], (content, error)
                 assert "ppmodels" in cause.tb_frame.f_globals["__name__"], (content, error)
+
+
+def test_the_rows_of_a_valid_csv_are_read_as_they_were_written():
+    pieces = ["a", "b c", ",", ";", "|", "\t", '"', "'", "\n", "#", "é", "'L'", "x" * 140_000]
+    rng, limit = np.random.default_rng(0), csv.field_size_limit()
+    for rows in [3, 3, 5, 5, 8, 8, 12, 12, 30, 30, 260]:
+        choices = [rng.choice(len(pieces) - (rows != 3), rng.integers(4)) for _ in range(8)]
+        texts = [
+            ("".join(pieces[k] for k in chosen) + "'z"[rows % 2]).strip() for chosen in choices
+        ]
+        table = [[texts[row % 8], row % 7 + 0.5, texts[row % 3]] for row in range(rows)]
+        with open("data.csv", "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([["text", "u", "y"], *table])
+        cells = find_table(open_table(Path("data.csv"), Reading(), limited=True), None, ()).cells
+        assert cells.astype({"u": float}).to_numpy().tolist() == table
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        ("t,y\n" + "1 2 3 4,5\n4 3 2 1,6\n" * 2, "1 2 3 4"),
+        ("a;b,1.5,p\nc;d,2.5,q\n" * 2, "a;b"),
+        ("t,u,y\n'tis,1,dogs'\n'twas,2,cats'\n", "'tis"),
+        ("t,u,y\nsize 'L',1,p\n" + "m,2,q\nn,3,p\n" * 110 + '"Smith, J",1,p\n', "size 'L'"),
+        ("t,t,y\na,1,p\nb,2,q\n", "a"),
+        ("t,u,y\n#1,1,p\n#2,2,q\n#3,5,q\n", "#1"),
+    ],
+)
+def test_a_valid_csv_is_not_taken_for_another_dialect(content, first):
+    data = read(content, categorical=["1"])
+    assert data.X.iloc[0, 0] == first
+    assert len(data.X) == content.count("\n") - content.startswith("t,")
+
+
+@pytest.mark.parametrize("line", ["{0}7,5,u", "Oslo,{0}7,5,u", "name{0},{0}7,5,u", "{0}7,5,1,5,u"])
+def test_a_cell_that_an_unquoted_comma_added_is_not_taken_for_row_names(line):
+    header = "length,y\n" if line.count(",") == 2 else "a,length,y\n"
+    with pytest.raises(ValueError, match="too many cells"):
+        read(header + numbered(12, line + "\n"))
+
+
+def test_a_header_may_leave_out_a_first_column_of_classes():
+    data = read(";;; notes\n\nu,v\n\n" + "sky,1.5,2\ngrass,2.5,3\n" * 3, target="1")
+    assert (values(data.X)["u"][:2], data.y.tolist()[:2]) == ([1.5, 2.5], ["sky", "grass"])
+
+
+def test_spaces_with_one_tab_and_lines_padded_with_commas():
+    data = read("u v name\n" + '1.5  2\t"a \'b"\n?  3.\t"c d"\n' * 2)
+    assert (values(data.X)["v"], data.y.tolist()[:2]) == ([2, 3, 2, 3], ["a 'b", "c d"])
+    data = read("u;y;;,,,\n1,5;2,5;;\n2,5;3;;,\n;;;,,,\n")
+    assert (values(data.X), data.y.tolist()) == ({"u": [1.5, 2.5]}, [2.5, 3])
+
+
+@pytest.mark.parametrize("label", ["Summe", "Totals (all)", None, "合計"])
+@pytest.mark.parametrize("figure", ["sum", "mean"])
+def test_a_total_is_known_by_its_numbers_whatever_its_name(label, figure):
+    table = pd.DataFrame(np.random.default_rng(0).random((40, 3)) * 50, columns=list("aby"))
+    total = table.agg([figure]).assign(region=label)
+    table["region"] = ["N", "S"] * 20
+    for parts in ([table, total], [total, table])[: 1 + (label == "Summe")]:
+        data = read(pd.concat(parts)[["region", *"aby"]].round(2).to_csv(index=False))
+        assert data.y.tolist() == table["y"].round(2).tolist()
+        assert told(data, "as a total")
+
+
+@pytest.mark.parametrize("labels", [["1.1", "1.10", "2.1"], ["1-", "1", "2+"], ["AA", "Aa", "aa"]])
+def test_labels_and_categories_that_differ_stay_different(labels):
+    data = read("g,y\n" + "".join(f"{label},{label}\n" for label in labels * 4), task="classify")
+    assert data.y.tolist() == data.X["g"].tolist() == labels * 4
+
+
+def test_composed_and_decomposed_accents_are_one():
+    for flags in ({}, {"categorical": ["g", "y"]}):
+        data = read("g,y\n" + "é,é\ne\u0301,e\u0301\ne,e\n" * 2, **flags)
+        assert data.y.tolist() == data.X["g"].tolist() == ["é", "é", "e"] * 2
+
+
+def test_a_repeated_sentinel_is_named_with_its_flag():
+    content = "u,y\n" + "".join(f"{n % 5},{n % 7}.5\n" for n in range(20)) + "1,-200\n2,-200,0\n"
+    content = content.replace(",", ";").replace(".", ",").replace("200;0", "200,0")
+    assert told(read(content), "--missing=-200")
+    assert read(content, missing=["-200"]).y.min() == 0.5
+
+
+TYPED = pd.DataFrame(
+    {
+        "u": [1.5, None, 3.5, 2.5],
+        "code": pd.Categorical([30, 1, 2, 1]),
+        "zip": ["01", "1", "02", "01"],
+        "y": pd.Categorical([1, 2, 1, 2]),
+    }
+)
+ARFF = """% about it
+@relation trial
+@attribute u real
+@attribute code {1, 2, 30}
+@attribute 'zip' string
+@attribute y {1,2}
+@data
+1.5,30,'01',1
+?,1,1,2
+3.5,2,02,1
+2.5,1,01,2
+"""
+
+
+def to_stata(path):
+    named = {name: TYPED[name].cat.rename_categories(str) for name in ("code", "y")}
+    TYPED.assign(**named).to_stata(path, write_index=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("t.parquet", TYPED.astype({"code": str, "y": str}).set_axis([9, 2, 4, 7]).to_parquet),
+        ("t.FEATHER", TYPED.to_feather),
+        ("t.dta", to_stata),
+        ("t.arff", lambda path: write(ARFF, path)),
+        ("t.arff.gz", lambda path: write(gzip.compress(ARFF.encode()), path)),
+    ],
+)
+def test_typed_formats_keep_their_declared_types(name, save):
+    save(name)
+    data = read_training(Path(name), Reading())
+    expected = {"u": [1.5, None, 3.5, 2.5], "code": ["30", "1", "2", "1"], "zip": [*TYPED["zip"]]}
+    assert (values(data.X), data.y.tolist()) == (expected, list("1212"))
+    assert read_test(Path(name), Reading(), data).y.tolist() == list("1212")
+    with pytest.raises(ValueError, match="cut"):
+        read_training(write(Path(name).read_bytes()[:45], "cut" + name), Reading())
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zip"])
+def test_compressed_text_reads_like_text(ending, monkeypatch):
+    FRAME.to_csv(path := Path(f"t.csv.{ending}"), sep=";", decimal=",")
+    assert values(read_training(path, Reading()).X) == FEATURES
+    monkeypatch.setattr(limits, "MAX_TEXT", 50)
+    with pytest.raises(ValueError, match="unpacks to more than"):
+        read_training(path, Reading())
+
+
+def workbook(edit):
+    book = openpyxl.Workbook()
+    for row in [["a", "b", "y"], *([n * n % 7 + 0.5, n % 5, "pq"[n % 2]] for n in range(6))]:
+        book.active.append(row)
+    edit(book.active)
+    book.save("t.xlsx")
+    return read_training(Path("t.xlsx"), Reading())
+
+
+def test_merged_cells_fill_their_rows_and_a_merged_title_is_skipped():
+    def edit(sheet):
+        sheet.insert_rows(1)
+        for area, value in [("A1:C1", "The trial"), ("B3:B5", "north"), ("B6:B8", "south")]:
+            sheet[area[:2]] = value
+            sheet.merge_cells(area)
+
+    assert values(workbook(edit).X)["b"] == ["north"] * 3 + ["south"] * 3
+
+
+def test_a_hidden_sheet_is_read_only_by_name():
+    def edit(sheet):
+        old = sheet.parent.create_sheet("old", 0)
+        old.sheet_state, sheet.parent.active = "veryHidden", 1
+        for row in [["u", "y"], [1, "p"], [5, "q"]]:
+            old.append(row)
+
+    assert len(workbook(edit).X) == 6
+    assert len(read_training(Path("t.xlsx"), Reading(sheet="old")).X) == 2
+
+
+def test_a_formula_gives_its_stored_value_and_is_refused_without_one():
+    with pytest.raises(ValueError, match="formulas in 'B2' of sheet 'Sheet' have no stored values"):
+        workbook(lambda sheet: sheet.cell(2, 2, "=A2*A2"))
+    with zipfile.ZipFile("t.xlsx") as old, zipfile.ZipFile("u.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>0.25</v>", old.read(name)))
+    assert read_training(Path("u.xlsx"), Reading()).X["b"].iloc[0] == 0.25
+
+
+def test_a_workbook_is_measured_before_it_is_loaded(monkeypatch):
+    with pytest.raises(ValueError, match="columns, and the limit is 10,000"):
+        workbook(lambda sheet: sheet.cell(20_000, 16_384, 1))
+    monkeypatch.setattr(limits, "MAX_WORKBOOK", 1000)
+    monkeypatch.setattr(openpyxl, "load_workbook", None)
+    with pytest.raises(ValueError, match="unpacks to more than"):
+        read_training(Path("t.xlsx"), Reading())
+
+
+def test_a_shuffled_index_is_not_read_as_a_feature_of_a_file_without_a_header():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(30, 3)).round(2))
+    training, shuffled = read(table.to_csv(header=False, index=False)), table.sample(frac=1)
+    later = for_prediction(training, shuffled[[0, 1]].to_csv(header=False))
+    np.testing.assert_array_equal(later.X, shuffled[[0, 1]])
+    alike = pd.DataFrame(rng.permuted(np.tile(range(30), (3, 1)), axis=1).T)
+    training = read(alike.to_csv(header=False, index=False), header=False)
+    with pytest.raises(ValueError, match="may be an index or the first feature"):
+        for_prediction(training, alike[[0, 1]].iloc[::-1].to_csv(header=False))

@@ -1,160 +1,150 @@
-"""Find the table in a grid of cells: below any title, under its header, and above any footer."""
+"""Find the table among a file's cells: below any title, under its header, and above any footer."""
 
-import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppmodels.tables.cells import listed, loosely
-from ppmodels.tables.files.grid import Grid
-from ppmodels.tables.files.header import are_row_names, has_header, is_word, numeric_columns
-from ppmodels.tables.files.remarks import TOTAL, find_remarks, gives_units, shares_text
-from ppmodels.tables.files.titles import MOST_TITLE_LINES, count_titles
+from ppmodels.tables.cells import composed, loosely, name_rows
+from ppmodels.tables.files.rows import TOP_ROWS, Rows, is_word
+from ppmodels.tables.indexes import counts_from_start
+from ppmodels.tables.notation import looks_numeric
 
 
-class Layout(NamedTuple):
-    cells: pd.DataFrame  # text, under distinct names, and indexed by line
-    named: bool  # if not, the names are the columns' numbers, from 1
-    unnamed: list[str]  # columns that the header leaves out, which go by their numbers
+class RawCells(NamedTuple):
+    text: pd.DataFrame  # stripped, and indexed by line
+    widths: pd.Series  # how many cells each line was written with
+    separator: str | None  # None for a workbook
     notes: list[str]
+    stored: pd.DataFrame | None = None  # a workbook's cells, with its numbers as numbers
+
+
+class NamedCells(NamedTuple):
+    cells: pd.DataFrame  # under distinct names, indexed by line, and None where empty
+    notes: list[str]
+    separator: str | None = None
+    named: bool = True  # if not, the names are the columns' numbers, from 1
+    unnamed: Sequence[str] = ()  # the columns that the header leaves out
     units: Sequence[str] = ()  # the cells of a row of units that was skipped
 
 
+def padded(rows: list[list[Any]], filler: Any) -> np.ndarray:
+    cells = np.full((len(rows), max(map(len, rows), default=0)), filler, dtype=object)
+    for place, row in zip(cells, rows, strict=True):
+        place[: len(row)] = row
+    return cells
+
+
 def find_table(
-    grid: Grid,
+    raw: RawCells | pd.DataFrame,
     header: bool | None,
     missing: Sequence[str],
-    expected: Sequence[str] | None = None,
-    *,
-    every_row: bool = False,
-    units: Sequence[str] = (),
-) -> Layout:
-    """A row that holds most of the `expected` names is the header. They are None in training.
+    expected: Sequence[str] = (),
+    units: Sequence[str] | None = None,
+) -> NamedCells:
+    """A row that holds most of the `expected` names is the header.
 
-    With `every_row`, whatever could be data stays, even a row of empty cells, so that results line
-    up with the file. `units` are those that training skipped.
+    `units` is given for a file to predict, and holds the row of units that training skipped. Then
+    whatever could be data stays, even a row of empty cells, so that results line up with the file.
     """
-    notes = list(grid.notes)
-    written = grid.cells[(grid.cells != "").any(axis=1)]
-    # A row of the user's words for a gap must not look like a heading.
-    words = [text for text in missing if is_word(text)]
-    filled = written.mask(written.isin(words), "NA") if words else written
-    start = _row_of_names(written, expected) if expected and header is not False else None
-    if start is None:
-        start = count_titles(filled, grid, every_row)
-        numeric = numeric_columns(filled) if start else []
-        while every_row and start and shares_text(filled, filled.index[start - 1], numeric):
-            start -= 1
+    if isinstance(raw, pd.DataFrame):
+        return NamedCells(raw, [])
+    written, every_row = raw.text[(raw.text != "").any(axis=1)], units is not None
+    if written.empty:
+        raise ValueError("The file is empty.")
+    # A row of the user's words for a missing value must not look like a heading.
+    masked = written.mask(written.isin(list(filter(is_word, missing))), "NA")
+    rows = Rows(masked, raw.widths, is_spaced=raw.separator == " ")
+    wanted = {loosely(name) for name in expected if header is not False}
+    found = [len(wanted.intersection(map(loosely, row))) for row in written[:TOP_ROWS].to_numpy()]
+    if max(found) > len(wanted) / 2:
+        start, header = int(np.argmax(found)), True
     else:
-        header = True
-    if start:
-        notes.append(f"Skipped {_lines(filled[:start])}, above the table.")
-    rows = filled[start:]
-    named = has_header(rows) if header is None else header
-    names, body = (written.iloc[start], rows[1:]) if named else (None, rows)
-    remarks = find_remarks(body, rows.iloc[0] if named else None, grid, every_row)
-    has_units = named and len(body) > 1 and gives_units(body, units if every_row else None)
-    if has_units:
-        remarks.iloc[0], units = True, [str(cell) for cell in body.iloc[0] if cell]
-    if remarks.any():
-        notes.append(f"Skipped {_lines(body[remarks])}: a comment, total or further heading.")
-    body = written.loc[body.index[~remarks]]
-    notes += _note_total(body)
+        start = rows.count_titles()
+    named = rows.has_header(start) if header is None else header
+    names, body = written.iloc[start], written[start + named :]
+
+    skipped, row_of_units = [], []
+    if body.shape[1] > 1 and len(body) > 1:
+        comments = body.index[body[rows.used[0]].str.startswith("#")]
+        skipped = [line for line in comments if rows.is_remark(line, surely=every_row)]
+        skipped += takewhile(lambda line: rows.is_remark(line, surely=every_row), body.index[:0:-1])
+        if named and rows.numeric:
+            skipped += body.index[(body == names).all(axis=1)].tolist()
+        first = [cell for cell in body.iloc[0] if cell]
+        if named and (
+            first == units if units else not every_row and rows.gives_units(body.index[0])
+        ):
+            skipped, row_of_units = [*skipped, body.index[0]], first
+    remarks = body.index[body.index.isin(skipped)]
+    lines = body.index.difference(remarks)
     if every_row:
-        blank = grid.cells.index.difference(filled.index)
-        first = rows.index[0] if named or start else 0
-        body = grid.cells.loc[body.index.union(blank[blank > first])]
-    if body.empty:
+        blank = raw.text.index.difference(written.index)
+        lines = lines.union(blank[blank > (names.name if named or start else 0)])
+    if lines.empty:
         raise ValueError("There are no rows below the header.")
-    if names is not None:
-        names = _aligned(names, grid, body)
-        if grid.separator == " ":
-            _refuse_split_names(names, body, grid)
-    notes += _check_widths(body, names, grid)
-    return _named(body, names, notes, trim=expected is None)._replace(units=units)
+
+    notes = list(raw.notes)
+    notes += [f"Skipped {name_rows(written.index[:start])}, above the table."] * (start > 0)
+    notes += [f"Skipped {name_rows(remarks)}: a comment or further heading."] * (len(remarks) > 0)
+    body = raw.text.loc[lines]
+    names = _aligned(names, body, raw) if named else None
+    notes += _check_widths(body, names, raw)
+    cells = body.mask(body == "", None) if raw.stored is None else raw.stored.loc[lines]
+    cells, unnamed = _named(cells, names, trim=not every_row)
+    return NamedCells(cells, notes, raw.separator, named, unnamed, row_of_units)
 
 
-def _row_of_names(rows: pd.DataFrame, expected: Sequence[str]) -> int | None:
-    wanted = {loosely(name) for name in expected}
-    found = [len(wanted & set(map(loosely, row))) for row in rows[:MOST_TITLE_LINES].to_numpy()]
-    return int(np.argmax(found)) if max(found) > len(wanted) / 2 else None
-
-
-def _note_total(body: pd.DataFrame) -> list[str]:
-    if body.empty:
-        return []
-    first = body[(body.iloc[-1] != "").idxmax()]
-    if not TOTAL.fullmatch(first.iloc[-1]) or (first == first.iloc[-1]).sum() > 1:
-        return []
-    return [f"{_lines(body[-1:]).capitalize()} was not taken for a total. If it is one, remove it."]
-
-
-def _aligned(names: pd.Series, grid: Grid, body: pd.DataFrame) -> pd.Series:
+def _aligned(names: pd.Series, body: pd.DataFrame, raw: RawCells) -> pd.Series:
     """The header over its columns: R leaves out the row names' cell, and NumPy adds a #."""
-    widths = grid.widths
-    width, surplus = widths[names.name], body.iloc[:, min(widths[names.name], body.shape[1] - 1)]
-    if names[0] == "#" and (widths[body.index] == width - 1).all():
+    surplus = raw.widths[body.index] - raw.widths[names.name]
+    if names[0] == "#" and (surplus == -1).all():
         return names.shift(-1, fill_value="")
-    is_short = (width > 1 or grid.separator == " ") and (widths[body.index] == width + 1).all()
-    if is_short and (surplus != "").any() and are_row_names(body[0]):
-        return names.shift(1, fill_value="")
+    if (surplus == 1).all() and (body[raw.widths[names.name]] != "").any():
+        sample, first = body[:TOP_ROWS], body[0]
+        # An unquoted comma within a number also makes a cell more.
+        joined = (sample[c] + "," + sample[c + 1] for c in sample.columns[:-1])
+        is_split = raw.separator == "," and any(all(map(looks_numeric, pair)) for pair in joined)
+        is_index = first.is_unique and first.str.isdecimal().all() and raw.separator != ","
+        if counts_from_start(first) or is_index or (all(map(is_word, sample[0])) and not is_split):
+            return names.shift(1, fill_value="")
     return names.str.removeprefix("# ")
 
 
-def _refuse_split_names(names: pd.Series, body: pd.DataFrame, grid: Grid) -> None:
-    """Between spaces, a name of two words moves the later names over the wrong columns."""
-    is_split = (names != "").sum() > grid.widths[body.index].max()
-    lines = [grid.top[n - 1].rstrip() for n in (names.name, *body.index) if n <= len(grid.top)]
-    if len(lines) > 1 and names[0] != "" and len(set(map(len, lines))) == 1:
-        # In aligned text, an index with no name above it can make up for the extra word.
-        indent = len(lines[0]) - len(lines[0].lstrip())
-        is_split |= all(re.match(r"\s*\S+\s", line[:indent]) for line in lines[1:])
-    if is_split:
-        raise ValueError(
-            f"Line {names.name} has more names than there are columns below them. Spaces separate "
-            "the cells, so quote any name that holds a space, or save the table as CSV."
-        )
-
-
-def _check_widths(body: pd.DataFrame, names: pd.Series | None, grid: Grid) -> list[str]:
-    widths = grid.widths[body.index]
+def _check_widths(body: pd.DataFrame, names: pd.Series | None, raw: RawCells) -> list[str]:
+    widths = raw.widths[body.index]
     width = int(widths.mode().iloc[-1])
     if names is not None:
         named = int(np.flatnonzero(names != "").max(initial=0)) + 1
-        width = max(named, grid.widths[names.name] - (grid.separator == " "))
-    used = int(np.flatnonzero((body != "").any()).max(initial=0)) + 1
+        width = named if raw.separator == " " else max(named, raw.widths[names.name])
     long = (body.iloc[:, width:] != "").any(axis=1)
-    short = widths < min(width, used)
-    if long.any() or (short.any() and grid.separator == " "):
-        line = (long if long.any() else short).idxmax()
+    short = widths < min(width, widths.max())
+    # Between spaces, nothing shows which cell a short line lacks.
+    if (bad := long | ((widths < width) & (raw.separator == " "))).any():
+        line = bad.idxmax()
         raise ValueError(
-            f"Line {line} has {widths[line]} cells, but the table has {width} columns. Quote any "
-            "cell that holds the separator, and write NA for one that is missing."
+            f"Line {line} has too {'many' if long[line] else 'few'} cells: {widths[line]}, in a "
+            f"table of {width} columns. Name every column, quote any name or cell that holds the "
+            "separator, and write NA for a missing value."
         )
-    if not short.any():
-        return []
-    return [f"Too few cells on {_lines(body[short])}: the last ones were taken as missing."]
+    note = f"Too few cells on {name_rows(body.index[short])}: the last ones were taken as missing."
+    return [note] * bool(short.any())
 
 
-def _named(body: pd.DataFrame, names: pd.Series | None, notes: list[str], trim: bool) -> Layout:
+def _named(
+    cells: pd.DataFrame, names: pd.Series | None, trim: bool
+) -> tuple[pd.DataFrame, list[str]]:
+    """The cells under distinct names, and the names that had to be made up."""
+    is_used = cells.notna().any()
     if names is None:
-        used = np.flatnonzero((body != "").any())
-        body = body.iloc[:, used[0] : used[-1] + 1] if trim else body
-        numbers = [str(number + 1) for number in range(body.shape[1])]
-        return Layout(body.set_axis(numbers, axis=1), False, [], notes)
-    kept = (names != "") | (body != "").any()
-    written = [" ".join(name.split()) for name in names[kept].str.normalize("NFC")]
-    labels = pd.Index([name or f"column {n + 1}" for n, name in enumerate(written)])
-    if labels.has_duplicates:
-        raise ValueError(
-            f"Two columns are named {labels[labels.duplicated()][0]!r}. Rename one or, if "
-            f"{body.index.name} {names.name} is data, add --no-header."
-        )
+        cells = cells.loc[:, is_used.cummax() & is_used[::-1].cummax()] if trim else cells
+        return cells.set_axis([str(n + 1) for n in range(cells.shape[1])], axis=1), []
+    kept = (names != "") | is_used
+    written = [" ".join(composed(name).split()) for name in names[kept]]
+    labels = pd.Series([name or f"column {n + 1}" for n, name in enumerate(written)])
+    while (repeats := labels.groupby(labels).cumcount()).any():  # "a", "a.1", as pandas has them
+        labels = labels.mask(repeats > 0, labels + "." + repeats.astype(str))
     unnamed = [label for label, name in zip(labels, written, strict=True) if not name]
-    return Layout(body.loc[:, kept].set_axis(labels, axis=1), True, unnamed, notes)
-
-
-def _lines(rows: pd.DataFrame) -> str:
-    return f"{rows.index.name}{'s' * (len(rows) > 1)} {listed(rows.index.tolist())}"
+    return cells.loc[:, kept].set_axis(labels.tolist(), axis=1), unnamed

@@ -1,6 +1,6 @@
-"""What settles how a file is read: the user's flags, and what a training file was like."""
+"""What settles how a file is read: the user's flags, and what the training file was like."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,3 +32,7 @@ class Form(NamedTuple):
     per_cents: Sequence[str] = ()  # the columns that were written with %
     units: Sequence[str] = ()  # the cells of the row of units
     counted: bool = False  # whether the first column counted the rows
+    suffixes: Mapping[str, str] = {}  # the other columns that were written with a unit
+
+    def unit(self, name: str) -> str:
+        return "%" if name in self.per_cents else self.suffixes.get(name, "")

@@ -1,94 +1,135 @@
-"""A table whose rows are the cases, as features and a target."""
+"""Tell what a row of a file is, by how it differs from the lower rows, which are surely data."""
 
-import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from itertools import islice
 
+import numpy as np
 import pandas as pd
 
-from ppmodels.tables.cells import is_real, listed, require_numbers
-from ppmodels.tables.column_kinds import settle_columns
-from ppmodels.tables.files.labels import drop_unlabelled, read_target
-from ppmodels.tables.files.reading import Form, Reading
-from ppmodels.tables.files.table import Table
+from ppmodels.tables.cells import MISSING, MISSING_AMONG_NUMBERS
+from ppmodels.tables.notation import looks_numeric, read_amounts
 
-_REMEDY = "add --categorical {name}"
-_GAP_REMEDY = "name it with --missing"
-_FAR = 20  # standard deviations
-_DATE_NAME = re.compile(r"(.*[ _])?(date|timestamp)([ _].*)?", re.IGNORECASE)
+TOP_ROWS = 60  # that may be titles
+_MOST_HEADINGS = 8
+_SAMPLED_CELLS = 3000
 
 
-class Data(NamedTuple):
-    X: Any  # a settled table, or a list of one table for each sequence
-    y: pd.Series
-    form: Form
-    numbers: list[str]  # the features that are numbers
-    texts: list[str]  # and those that are categories or symbols
-    dropped: list[str]
-    notes: list[str]
+def is_word(cell: str) -> bool:
+    return cell.lower() not in MISSING_AMONG_NUMBERS and not looks_numeric(cell)
 
 
-def read_rows(table: Table, reading: Reading) -> Data:
-    target = str(table.form.target)
-    y, notes = read_target(table.cells[target], reading.task, target in table.categorical)
-    y, lost = drop_unlabelled(y, "rows")
-    X, dropped, remarks = read_features(table.cells.loc[y.index].drop(columns=target), table)
-    numbers = [name for name, column in X.items() if is_real(column)]
-    texts = [name for name in X if name not in numbers]
-    notes = table.notes + notes + lost + remarks
-    return Data(X, y, table.form, numbers, texts, table.dropped + dropped, notes)
+class Rows:
+    """The rows that are not empty, indexed by line, and how many cells each was written with."""
 
+    def __init__(self, rows: pd.DataFrame, widths: pd.Series, is_spaced: bool) -> None:
+        self.is_spaced = is_spaced
+        self.rows, self.widths, self._cells = rows, widths, rows.to_numpy()
+        lower = rows[min(len(rows) // 2, TOP_ROWS) :]
+        sample = lower[:: 1 + len(lower) // (20 + _SAMPLED_CELLS // rows.shape[1])]
+        self.sample, self.width = sample.to_numpy(), int(widths[sample.index].mode().iloc[-1])
+        self.used = [c for c in lower.columns[(lower != "").any()] if c < self.width] or [0]
+        self.numeric: list[int] = []
+        self.texts: list[int] = []
+        for c, cells in zip(self.used, self.sample.T[self.used], strict=True):
+            is_numeric = sum(map(looks_numeric, cells)) >= max(1, sum(map(is_word, cells)))
+            (self.numeric if is_numeric else self.texts).append(c)
 
-def read_features(cells: pd.DataFrame, table: Table) -> tuple[pd.DataFrame, list[str], list[str]]:
-    """The settled columns, the names of those that were dropped, and notes."""
-    declared = [name for name in cells if name in table.categorical]
-    given = cells.copy(deep=False)
-    for name in declared:
-        given[name] = cells[name].mask(cells[name] == "").astype("category")
-    X, dropped, notes = settle_columns(given, _REMEDY, _GAP_REMEDY)
-    constant = [name for name, column in X.items() if column.nunique(dropna=False) == 1]
-    if len(constant) == X.shape[1]:
-        raise ValueError("Every feature is constant, so there is nothing to learn from.")
-    notes += [f"Dropped column {name!r}, which holds one value." for name in constant]
-    X = X.drop(columns=constant)
-    for name, column in X.items():
-        if is_real(column) and (kind := _coded(cells[name], column, name == table.form.columns[0])):
-            notes.append(f"Column {name!r} was taken as numbers. If it holds {kind} {name!r}.")
-    return X, [*dropped, *constant], notes
+    def count_titles(self) -> int:
+        """How many rows come before the header or, without one, before the data."""
+        top = self.rows.index[:TOP_ROWS]
+        start, *others = list(islice(filter(self._is_full, top), _MOST_HEADINGS)) or [top[0]]
+        for line in filter(self._is_heading, others):
+            # Of two headings the lower names the columns, unless it gives the other's units.
+            replaces = line == start + 1 and self._is_heading(start) and self._gives_names(line)
+            if replaces or (line - 1 not in top and any(self._row(line) != self._row(start))):
+                start = line
+        count = top.get_loc(start)
+        if self._is_heading(start) or (count and not self.numeric and self.has_header(count)):
+            return count
+        # Names just above rows with more cells are a header that does not fit, and no title.
+        if start - 1 in top and self._is_heading(start - 1) and not self.is_spaced:
+            count -= self._row(start - 1)[1] != "" and "#" not in self._row(start - 1)[0]
+        return next((n for n in range(count) if not self.is_remark(top[n])), count)
 
+    def has_header(self, start: int) -> bool:
+        first, below = self.rows.iloc[start], self.rows.iloc[start + 1 :]
+        if below.empty:
+            return not any(map(looks_numeric, first))
+        over_numbers = first[self.numeric]
+        words = sum(map(is_word, over_numbers))
+        numbers = read_amounts(over_numbers).values.dropna()
+        if words:
+            below = below[(below != first).any(axis=1)]  # joined files, each with its header
+        texts = [below[c] for c in self.texts if first[c] not in MISSING]
+        recurring = sum(first[column.name] in column.array for column in texts)
+        novel = sum(first[c.name] not in c.array and c.nunique() <= len(c) / 2 for c in texts)
+        # Numbers may be names if they rise, as years, wavelengths and pandas' own names do.
+        steps = np.diff(numbers)
+        are_counted = len(steps) > 0 and (steps == 1).all()
+        may_be_names = are_counted or (len(steps) > 2 and (steps > 0).all())
+        from_pandas = are_counted and over_numbers[numbers.index[0]] == "0"
+        has_fractions = from_pandas and "." in "".join(self.sample.ravel())
+        in_favour = words + novel + has_fractions
+        against = 2 * recurring + (0 if may_be_names else sum(over_numbers != "") - words)
+        if in_favour > against or not (in_favour or against or len(numbers)):
+            return True
+        if not words and (against > in_favour or not (from_pandas or novel)):
+            return False
+        raise ValueError(
+            f"{self.rows.index.name.title()} {first.name} may be the names of the columns or a row "
+            f"of data: {', '.join(first[:6])[:100]}. Add --header or --no-header."
+        )
 
-def typed_rows(cells: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
-    """The cells of a later file, as numbers where training had numbers, and else as they are."""
-    problem = f"is not a number, unlike the column in training. If it is a gap, {_GAP_REMEDY}"
-    return pd.DataFrame(
-        {
-            name: require_numbers(column, problem) if name in numbers else column
-            for name, column in cells.items()
-        }
-    )
+    def gives_units(self, line: int) -> bool:
+        """Whether the row has words or dashes where the rows below have numbers."""
+        cells = self._row(line)[self.numeric]
+        words = sum(is_word(cell) or cell == "-" for cell in cells)
+        is_worded = words >= max(2, len(cells) / 2) and not any(map(looks_numeric, cells))
+        return len(self.rows) > 4 and is_worded and not self._shares_text(line)
 
+    def is_remark(self, line: int, *, surely: bool = False) -> bool:
+        """Whether a row is a comment or a line of prose. If `surely`, it cannot be data either."""
+        row, is_odd = self._row(line), self.widths[line] != self.width
+        first, *others = row[row != ""]
+        if not is_word(first) or self._shares_text(line):
+            return False
+        if is_odd and first.startswith("# " if surely else "#"):
+            return True
+        over_numbers = "".join(row[self.numeric])
+        is_misplaced = is_word(over_numbers) and not any(map(str.isdigit, over_numbers))
+        if not others and len(self.used) > 1:
+            return not surely or (is_misplaced and " " in first)
+        return is_misplaced and is_odd
 
-def note_far_numbers(X: pd.DataFrame, spreads: Mapping[str, tuple[float, float]]) -> list[str]:
-    """Point out numbers so far from those of training that their units may differ."""
-    notes = []
-    for name, (mean, deviation) in spreads.items():
-        far = X[name][(X[name] - mean).abs() > _FAR * deviation]
-        if deviation > 0 and len(far):
-            notes.append(
-                f"Warning: column {name!r}, {X.index.name} {listed(far.index.tolist())}: "
-                f"{far.iloc[0]:g} is over {_FAR} standard deviations from the training mean, "
-                f"{mean:.4g}. Check its units and its decimal mark."
-            )
-    return notes
+    def _is_full(self, line: int) -> bool:
+        """Whether a row has a cell over each column, or over all but an index."""
+        row = self._row(line)
+        count, is_empty = (row != "").sum(), row[self.used] == ""
+        if row[0].startswith("#"):
+            return count - (row[0] == "#") == len(self.used)
+        if count > len(self.used) and line + 1 not in self.rows.index:
+            return False
+        is_short = self.widths[line] == count == len(self.used) - 1 > 1 and is_word(row[count - 1])
+        is_indented = not is_empty[is_empty.argmin() :].any() and 2 * count >= len(self.used)
+        return is_indented or is_short
 
+    def _is_heading(self, line: int) -> bool:
+        words = sum(map(is_word, self._row(line)[self.numeric]))
+        return words > len(self.numeric) / 2 and not self._shares_text(line)
 
-def _coded(cells: pd.Series, numbers: pd.Series, is_first: bool) -> str | None:
-    """What else a column of whole numbers might be, and the flag for that."""
-    if not (numbers.dropna() % 1 == 0).all():
-        return None
-    if _DATE_NAME.fullmatch(str(numbers.name)) and numbers.min() > 10**4:
-        return "dates, add --drop"
-    is_varied = numbers.nunique() >= max(20, 0.9 * len(numbers))
-    if is_varied and numbers.min() >= 0 and numbers.median() >= (1000 if is_first else 10**7):
-        return "identifiers, add --drop"
-    return "codes, add --categorical" if cells.str.match(r"0\d").any() else None
+    def _gives_names(self, line: int) -> bool:
+        """Over numbers alone, the names of a row below a full heading may as well be units."""
+        cells = self._row(line)[self.used]
+        are_names = len(set(cells)) == len(cells) and all(
+            is_word(c) and c[0] not in "([" for c in cells[1:]
+        )
+        is_title = self.widths[line - 1] != self.widths[line] or "#" in self._row(line - 1)[0]
+        return is_title or (are_names and bool(self.texts))
+
+    def _row(self, line: int) -> np.ndarray:
+        return self._cells[self.rows.index.get_loc(line)]
+
+    def _shares_text(self, line: int) -> bool:
+        """Whether the row has a category that a different row has in the same column."""
+        row = self._row(line)
+        others = self.sample[(self.sample != row).any(axis=1)]
+        return any(is_word(row[c]) and row[c] in others[:, c] for c in self.texts)

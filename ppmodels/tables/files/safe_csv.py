@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from ppmodels.tables.cells import map_distinct
+from ppmodels.writing import write_atomically
 
 _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # A spreadsheet that expects another separator starts a cell after that one too.
@@ -23,8 +24,11 @@ def write_csv(table: pd.DataFrame, path: Path | None) -> None:
             for name, column in table.items()
         }
     )
-    file = sys.stdout.buffer if path is None else path
-    safe.to_csv(file, index=False, encoding="utf-8", compression=None)
+    content = safe.to_csv(index=False).encode()
+    if path is None:
+        sys.stdout.buffer.write(content)
+    else:
+        write_atomically(path, content)
 
 
 def _as_text(cell: str) -> str:

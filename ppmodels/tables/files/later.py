@@ -1,0 +1,174 @@
+"""Read a file to predict or to score on, just as the training file was read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppmodels.tables.cells import (
+    is_real,
+    loosely,
+    match_categories,
+    read_numbers,
+    select_columns,
+)
+from ppmodels.tables.columns import Column
+from ppmodels.tables.files.cleaning import (
+    drop_unlabelled,
+    find_marks,
+    without_missing,
+    without_totals,
+)
+from ppmodels.tables.files.formats import naming, open_table
+from ppmodels.tables.files.layout import NamedCells, find_table
+from ppmodels.tables.files.long_form import KEYS, gather, label_sequences, order_steps
+from ppmodels.tables.files.reading import Form, Reading
+from ppmodels.tables.files.training import TrainingFile
+from ppmodels.tables.indexes import counts_from_start, resembles_index
+from ppmodels.tables.notation import looks_numeric, read_amounts
+
+
+class LaterFile(NamedTuple):
+    X: Any
+    y: pd.Series | None
+    order: pd.Series | None  # for sequences: each one's place in X, by name, in the file's order
+    notes: list[str]
+    doubts: list[str]  # about numbers unlike those of training
+
+
+def read_test(path: Path, reading: Reading, training: TrainingFile) -> LaterFile:
+    features = [Column.of(column) for _, column in training.features.items()]
+    return read_later(path, reading, training.form, features, training.has_sequences, training.y)
+
+
+def read_later(
+    path: Path,
+    reading: Reading,
+    form: Form,
+    features: Sequence[Column],
+    sequences: bool,
+    labels: pd.Series | None = None,
+) -> LaterFile:
+    """The target is read if there are training `labels` to read it like. If not, no row goes."""
+    target = [] if labels is None else [Column.of(labels)]
+    keys = [Column(KEYS[0], "category"), Column(KEYS[1], "step")] * sequences
+    wanted = {
+        c.name: replace(c, unit=c.unit or form.unit(c.name)) for c in (*keys, *features, *target)
+    }
+    with naming(path):
+        table = _find(path, reading, form, wanted)
+        texts = [name for name, column in wanted.items() if column.kind == "category"]
+        marks = find_marks(
+            table.cells.drop(columns=texts), table.separator, reading.decimal, form.decimal
+        )
+        if not sequences:
+            numbers = [name for name in wanted if name not in texts]
+            table = without_totals(table, marks, None if target else numbers)
+        cells = without_missing(table.cells, (*form.missing, *reading.missing), marks, texts)
+        X, doubts = cells[[column.name for column in features]].copy(), []
+        for column in (wanted[name] for name in X if name not in texts):
+            X[column.name] = values = column.numbers(cells[column.name], marks)
+            doubts += column.note_outside(values.to_numpy()) or column.note_far(values)
+        y, notes = None, table.notes
+        if labels is not None and is_real(labels):
+            y = wanted[str(labels.name)].numbers(cells[labels.name], marks)
+        elif labels is not None:
+            y = match_categories(cells[labels.name], labels.unique())
+            notes += target[0].note_respelt(cells[labels.name], y)
+        if not sequences:
+            if y is not None:
+                y, lost = drop_unlabelled(y, "rows")
+                X, notes = X.loc[y.index], notes + lost
+            return LaterFile(X, y, None, notes, doubts)
+        steps, jumps = order_steps(cells.dropna(how="all"), marks)
+        if y is not None:
+            y, lost = drop_unlabelled(label_sequences(y, steps), "sequences")
+            steps, notes = steps[steps["sequence"].isin(y.index)], notes + lost
+        if (symbols := features[0]).kind == "category":
+            X = match_categories(X[symbols.name], symbols.categories).to_frame()
+        X, filled = gather(X, steps)
+        names = steps["sequence"].unique()
+        order = pd.Series(range(len(names)), names)[steps["sequence"].sort_index().unique()]
+        return LaterFile(X, y, order, notes + jumps + filled, doubts)
+
+
+def _find(path: Path, reading: Reading, form: Form, wanted: dict[str, Column]) -> NamedCells:
+    """The table with just the wanted columns, under their names in training."""
+
+    def is_lone(line: str) -> bool:
+        """Whether a first line is the one feature's name or value, so no line is to be cut."""
+        first, *others = wanted.values()
+        known = [*[first.name] * (form.named and line[0] != " "), *first.categories]
+        is_number = "," in (reading.decimal, form.decimal) and looks_numeric(line.strip())
+        return not others and (is_number or loosely(line).strip('"') in map(loosely, known))
+
+    raw = open_table(path, reading, limited=False, is_lone=is_lone)
+    header = reading.header
+    if (
+        header is None
+        and not form.named
+        and not isinstance(raw, pd.DataFrame)
+        and len(raw.text) == 1
+    ):
+        header = False
+    units = None if form.target in wanted else form.units
+    table = find_table(
+        raw, header, (*form.missing, *reading.missing), [*wanted] * form.named, units
+    )
+    if not (table.named and form.named):
+        return _by_position(table, form, wanted)
+    return table._replace(cells=select_columns(table.cells, list(wanted)))
+
+
+def _by_position(table: NamedCells, form: Form, wanted: dict[str, Column]) -> NamedCells:
+    """Without a header in both files, the columns are those that fit in number and in range."""
+    cells, names = table.cells, list(form.columns)
+    orders = {"those of training": names}
+    orders |= {"those of training, without the first": names[1:]}
+    orders |= {
+        f"{k}, less the target": [n for n in o if n != form.target] for k, o in orders.items()
+    }
+    orders |= {"the features": [name for name in names if name in wanted]}
+    first = read_numbers(cells.iloc[:, 0])[0]
+    if (first % 1 == 0).all() and (first.is_unique or resembles_index(first)):
+        orders |= {
+            f"an index, then {k}": ["", *o] for k, o in orders.items() if o and o[0] in wanted
+        }
+    filled = np.flatnonzero(cells.notna().any()).max(initial=-1) + 1
+    fitting = {
+        meaning: cells.iloc[:, : len(order)].set_axis(order, axis=1)
+        for meaning, order in orders.items()
+        if len(order) in (filled, cells.shape[1]) and set(wanted) <= set(order)
+    }
+    if not fitting:
+        raise ValueError(
+            f"There are {cells.shape[1]} columns, but training had {len(names)}, and without a "
+            "header in both files they cannot be matched by name."
+        )
+    misfits = {meaning: _misfits(found, wanted) for meaning, found in fitting.items()}
+    best, *ties = [meaning for meaning in misfits if misfits[meaning] == min(misfits.values())]
+    could_be_index = counts_from_start(first) or (len(first) > 4 and resembles_index(first))
+    is_feature = fitting[best].columns[0] in wanted and not form.counted
+    if could_be_index and is_feature and any("" in fitting[meaning] for meaning in ties):
+        raise ValueError(
+            "The first column may be an index or the first feature. Remove it or, if it is a "
+            "feature, remove the target's column."
+        )
+    notes = table.notes + ["The first row was taken as a header (see --no-header)."] * table.named
+    notes.append(f"The columns were taken by position, as {best}.")
+    return table._replace(cells=fitting[best][list(wanted)], notes=notes)
+
+
+def _misfits(cells: pd.DataFrame, wanted: dict[str, Column]) -> int:
+    """How many of the columns are mostly unlike those of training."""
+
+    def share(column: Column, own: pd.Series) -> float:
+        if column.kind == "category":
+            return 1 - match_categories(own, column.categories).isin(column.categories).mean()
+        amounts = read_amounts(own, unit=column.unit)
+        return amounts.words.mean() + column.share_outside(amounts.values.to_numpy())
+
+    return sum(share(column, cells[name].dropna()) > 0.5 for name, column in wanted.items())
