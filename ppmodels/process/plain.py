@@ -52,8 +52,9 @@ def as_process(given: Any) -> Process:
 
 
 class PlainModel(Process):
-    """`task` and `targets` say what y is. None leaves them to the data."""
+    """`task` and `targets` say what y is. A fit fills them in."""
 
+    tasks = ("classify", "regress")
     objectives = ("conditional",)
     vector_targets = True
 
@@ -66,10 +67,6 @@ class PlainModel(Process):
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         return _name(self.program)
-
-    @property
-    def tasks(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (self.task,) if self.task else ("classify", "regress")
 
     def prior(self, sizes: Sizes) -> Theta:
         return self._run(_any_rows(sizes)).theta
@@ -114,11 +111,11 @@ class PlainModel(Process):
         }
 
     def with_task(self, x: Tensor, y: Tensor) -> Self:
-        """With the task that the model's own distribution for y implies."""
+        """A copy that offers only the task which the model's own distribution for y implies."""
         with in_float64(seed=0):
             fn = unwrapped(self._run(x, y).observed["fn"])
         is_class = isinstance(fn, _CLASS_HEADS) and y.ndim == 1
-        return with_settings(self, task="classify" if is_class else "regress")
+        return with_settings(self, tasks=("classify" if is_class else "regress",))
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
         process = with_settings(self, task=sizes.task, targets=sizes.targets)

@@ -81,17 +81,20 @@ def test_laplace_is_exact_for_a_line_however_it_is_written(model, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "method", ["committee", "map", "ensemble", "variational", "early_stopping"]
-)
+@pytest.mark.parametrize("method", ["committee", "map", "ensemble", "variational"])
 def test_every_method_finds_the_line(method):
     mean, std, _ = exact_line()
     options = SHORT if method == "committee" else QUIET | {"autoguide": "full"}
     fit = pp.Regressor(lambda x, y=None: line(x, y), method, **options).fit(X, Y)
     found, spread = fit.predict(NEW, return_std=True)
-    assert (abs(found - mean) < (1 if method == "early_stopping" else 0.15) * std).all()
+    assert (abs(found - mean) < 0.15 * std).all()
     if method in ("committee", "variational"):
         np.testing.assert_allclose(spread, std, rtol=0.08)
+
+
+def test_early_stopping_comes_within_the_noise_of_the_line():
+    fit = pp.Regressor(line, "early_stopping", **QUIET).fit(X, Y)
+    assert np.mean((fit.predict(X) - 70 - X @ [2.0, -1.0]) ** 2) < 2.0**2
 
 
 def logistic(x, y=None):
@@ -129,7 +132,7 @@ def test_a_categorical_mode_is_the_dirichlet_mode():
 
 
 @pytest.mark.long
-def test_compare_takes_a_count_model_as_a_regression(small_forests):
+def test_compare_takes_a_count_model_as_a_regression(small_forests, tmp_path):
     y, test = np.random.default_rng(0).poisson(2.0, (2, 40))
     lengths = {name: SHORT[name] for name in ("num_chains", "num_warmup", "num_samples")}
     result = pp.compare(counts, X, y, test=(X + 1, test), progress=False, **lengths)
@@ -140,6 +143,10 @@ def test_compare_takes_a_count_model_as_a_regression(small_forests):
     assert result.methods["laplace"].log_loss == pytest.approx(exact, abs=0.02)
     at_mode = -stats.poisson.logpmf(test, (shape - 1) / rate).mean()
     assert result.methods["map"].log_loss == pytest.approx(at_mode, abs=1e-3)
+    result.methods["map"].estimator.save(tmp_path / "counts")
+    assert pp.load(tmp_path / "counts", counts).predict(NEW) == pytest.approx(
+        (shape - 1) / rate, 1e-3
+    )
 
 
 @pytest.mark.long
