@@ -253,12 +253,6 @@ class Process(BaseEstimator):
             return replace(sizes, targets=c.shape[1] if c.ndim == 2 else None)
         return replace(sizes, classes=max(int(c.max()) + 1, 2))
 
-    def _check_task(self, task: str) -> None:
-        check_task(self, task)
-
-    def _check_inputs(self, x: Tensor, sizes: Sizes) -> None:
-        self.check_inputs(x, sizes)
-
     def _row_effect(self, c: Tensor, theta: Theta, x: Tensor | None) -> Distribution:
         effect = self.effect(c, theta)
         if not effect.event_shape or (x is not None and len(effect.event_shape) != x.ndim - 1):

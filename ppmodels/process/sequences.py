@@ -7,9 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ppmodels.process.contract import Process
-from ppmodels.process.padding import Alphabet as Alphabet
 from ppmodels.process.padding import alphabet_of, pack, read_sequences, sequence_sizes, unpack
-from ppmodels.process.padding import channel_names as channel_names
 from ppmodels.process.sizes import Sizes
 
 
@@ -27,9 +25,6 @@ class SequenceProcess(Process):
         """
         sequences = read_sequences(X, True if alphabet is not None else None)
         return pack(sequences, alphabet_of(sequences) if alphabet is None else tuple(alphabet))
-
-    def _takes_symbols(self) -> bool | None:
-        return None
 
     def _unprepared(self, x: Tensor) -> Any:
         return unpack(x)
