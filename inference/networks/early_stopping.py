@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..methods.modes import jump_advice
 from ..model.joint import LogJoint
 from ..model.sites import is_data
 from ..optimisers.adam import Adam
@@ -87,7 +88,7 @@ def stop_early(
                 value, index = scores.max(0)
                 if value > best_score + max(_GAIN / len(held_out[0]), _GAIN_A_ROW):
                     best, best_score, best_step = positions[index], float(value), step
-    advice = []
+    advice = jump_advice(density)
     if not best_step:
         raise ValueError("No network gave the validation rows a finite score. Try method='map'.")
     if step - best_step < _PATIENCE:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..methods.modes import jump_advice
 from ..optimisers.climb import climb
 from ..optimisers.curvature import coordinate_scales
 from ..optimisers.lbfgs import Lbfgs
@@ -109,7 +110,7 @@ class ModeSearch:
 
     def posterior(self, modes: Modes, z: Tensor, widening: float = 1.0, *doubts: str) -> Posterior:
         """The points z, which stand for the best of these modes, each as a chain of one draw."""
-        advice = list(doubts)
+        advice = [*doubts, *jump_advice(self.chains.density)]
         if not modes.last_gain < 0.5 + 1e-3 * len(self.model.rows[0]):
             advice.append(
                 f"The network was still improving when training stopped (by {modes.last_gain:.2g} "

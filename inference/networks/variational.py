@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..methods.gaussian import Gaussian
+from ..methods.modes import jump_advice
 from ..methods.variational import fit_gaussian, is_rising
 from ..model.joint import LogJoint
 from ..model.sites import is_data
@@ -59,7 +60,7 @@ def fit_guide(
             log_joint, start, covariance, steps, particles, generator, spread, bar
         )
 
-    last, advice = elbos[-max(steps // 10, 1) :], []
+    last, advice = elbos[-max(steps // 10, 1) :], jump_advice(density)
     if last.isnan().double().mean() > 0.5:
         advice.append(
             "Most draws from the guide had no finite density. Put any hard limit into a site's "

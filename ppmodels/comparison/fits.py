@@ -1,24 +1,31 @@
 """Each fit to one split as a job of its own, and the running of many under one progress bar."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.exceptions import DataConversionWarning
+from torch import Tensor
 
 from ppmodels.comparison.baselines import as_features, predict_baseline
-from ppmodels.comparison.held_out import predict_held_out
+from ppmodels.comparison.predictions import INTERVAL, Predictions, class_predictions
 from ppmodels.comparison.scores import Fold
 from ppmodels.comparison.splits import Split
 from ppmodels.estimators.base import refined
-from ppmodels.estimators.inspection import map_search_of
+from ppmodels.estimators.fits import log_mean_exp
+from ppmodels.estimators.inspection import map_search_of, member_log_densities
 from ppmodels.estimators.methods import method_of
-from ppmodels.inference.errors import ConvergenceWarning, advise
-from ppmodels.inference.parallel.hearing import Heard, heard_warnings
+from ppmodels.estimators.uncertainty import (
+    noise_and_ignorance,
+    predictive_cdf,
+    predictive_quantiles,
+)
+from ppmodels.inference.errors import ConvergenceWarning, HeldWarning, held_warnings, warn
 from ppmodels.inference.parallel.progress import progress_bar, reporting_to
 from ppmodels.inference.parallel.tasks import run_tasks, worker_count
 from ppmodels.process.contract import Process
@@ -95,7 +102,7 @@ def _fit(
 ) -> dict[str, Fold]:
     """The `later` methods build on this one's fit, and their times include its time."""
     training, test = ((take(X, rows, estimator.process), y[rows]) for rows in split)
-    with heard_warnings() as heard:
+    with held_warnings() as held:
         start = time.perf_counter()
         fitted = clone(estimator).set_params(method=method, progress=False).fit(*training)
         seconds = time.perf_counter() - start
@@ -104,7 +111,7 @@ def _fit(
             start = time.perf_counter() - seconds
             further = refined(fitted, name, *training)
             folds[name] = _fold(further, *test, time.perf_counter() - start, keep)
-    return folds | {method: replace(folds[method], warnings=heard)}
+    return folds | {method: replace(folds[method], warnings=held)}
 
 
 def _fold(fitted: Any, X: Any, y: np.ndarray, seconds: float, keep: bool) -> Fold:
@@ -119,6 +126,37 @@ def _fold(fitted: Any, X: Any, y: np.ndarray, seconds: float, keep: bool) -> Fol
     )
 
 
+def predict_held_out(fitted: Any, X: Any, y: np.ndarray) -> Predictions:
+    if is_classifier(fitted):
+        found = class_predictions(fitted.predict_log_proba(X), y)
+    else:
+        lower, upper = predictive_quantiles(fitted, X, INTERVAL)
+        found = Predictions(
+            row_losses=-fitted.log_predictive(X, y),
+            predictions=fitted.predict(X),
+            lower=lower,
+            upper=upper,
+            pit=predictive_cdf(fitted, X, y),
+        )
+    noise, ignorance = noise_and_ignorance(fitted, X)
+    found = replace(found, noise=noise, ignorance=ignorance)
+    if (search := map_search_of(fitted)) is not None:
+        return replace(found, _restart_losses=_chain_losses(fitted, search.restarts, X, y))
+    samples = fitted.posterior_.samples
+    if min(next(iter(samples.values())).shape[:2]) > 1:  # several chains, of several draws
+        return replace(found, _chain_losses=_chain_losses(fitted, samples, X, y))
+    return found
+
+
+def _chain_losses(fitted: Any, samples: Mapping[str, Tensor], X: Any, y: np.ndarray) -> np.ndarray:
+    chains, draws = next(iter(samples.values())).shape[:2]
+    losses = [
+        -log_mean_exp(chunk.unflatten(0, (chains, draws)).movedim(1, 0)).T.numpy()
+        for chunk in member_log_densities(fitted, samples, X, y)
+    ]
+    return np.concatenate(losses)
+
+
 def _fit_baselines(
     names: Sequence[str], X: Any, y: np.ndarray, split: Split, seed: int
 ) -> dict[str, Fold]:
@@ -126,23 +164,20 @@ def _fit_baselines(
     folds = {}
     for name in names:
         start = time.perf_counter()
-        with heard_warnings() as heard:
-            found = predict_baseline(name, x, y[split.training], x_test, y[split.test], seed)
-        folds[name] = Fold(found, time.perf_counter() - start, warnings=heard)
+        found = predict_baseline(name, x, y[split.training], x_test, y[split.test], seed)
+        folds[name] = Fold(found, time.perf_counter() - start)
     return folds
 
 
 def _warn_once(folds: list[tuple[str, Fold]]) -> None:
     """Advice quotes each fit's own figures, so only a method's most doubtful fit gives its own."""
-    advice: dict[str, list[Heard]] = {}
-    others: dict[tuple[str, type], Heard] = {}
+    advice: dict[str, list[HeldWarning]] = {}
+    others = []
     for method, fold in folds:
         doubts = [each for each in fold.warnings if issubclass(each.category, ConvergenceWarning)]
         advice[method] = max(advice.get(method, []), doubts, key=len)
+        others += [each for each in fold.warnings if each not in doubts]
+    for each in dict.fromkeys(chain(others, *advice.values())):
         # What there is to say about the columns is in the result's notes.
-        for each in fold.warnings:
-            if not issubclass(each.category, ConvergenceWarning | DataConversionWarning):
-                others.setdefault((each.message, each.category), each)
-    advise(list(dict.fromkeys(each.message for doubts in advice.values() for each in doubts)))
-    for each in others.values():
-        each.repeat()
+        if not issubclass(each.category, DataConversionWarning):
+            warn(*each)

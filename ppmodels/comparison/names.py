@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ppmodels.estimators.encoding import learn_encoding
-from ppmodels.inference.parallel.hearing import heard_warnings
+from ppmodels.inference.errors import held_warnings
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import PlainModel, as_process
 
@@ -38,7 +38,7 @@ def _with_task(process: Process, X: Any, y: Any) -> Process:
     """A plain model's own distribution for y says more than y does: counts look like classes."""
     if isinstance(process, PlainModel):
         # Whatever is wrong with the data or the model is told better by the checks that follow.
-        with suppress(ValueError, RuntimeError, IndexError), heard_warnings():
+        with suppress(ValueError, RuntimeError, IndexError), held_warnings():
             x = torch.ones(len(X), learn_encoding(process, X).sizes.inputs)
             return process.with_task(x, torch.ones(np.shape(y), dtype=torch.int64).squeeze(-1))
     return process

@@ -9,7 +9,7 @@ from scipy import special
 
 from ppmodels.comparison.predictions import Predictions, floored, joined
 from ppmodels.comparison.splits import Split
-from ppmodels.inference.parallel.hearing import Heard
+from ppmodels.inference.errors import HeldWarning
 
 _CALIBRATION_BINS = 10
 
@@ -24,7 +24,7 @@ class Fold:
     diagnostics: dict[str, Any] | None = None
     estimator: Any = None
     restart_log_posteriors: np.ndarray | None = None
-    warnings: list[Heard] = field(default_factory=list)
+    warnings: list[HeldWarning] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

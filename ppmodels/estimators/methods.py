@@ -18,6 +18,7 @@ from ppmodels.inference.networks.early_stopping import stop_early, validation_ro
 from ppmodels.inference.networks.modes import ModeSearch, searching
 from ppmodels.inference.networks.variational import fit_guide
 from ppmodels.inference.options import check_choice
+from ppmodels.inference.results.runs import check_size
 from ppmodels.process.contract import Process
 from ppmodels.processes.perceptron import is_a_cone
 
@@ -164,9 +165,13 @@ class OnACone(Method):
         settings = training.settings
         if settings.device != "cpu":
             raise ValueError("A Perceptron is fitted on the CPU: leave device at 'cpu'.")
+        model = training.row_model()
+        check_size(joint := model.joint(), settings.num_chains or 1, settings.num_samples or 1)
         counts = settings.num_chains, settings.num_warmup, settings.num_samples
         data = training.x.numpy(), training.c.numpy(), process.fit_intercept, process.noise
-        posterior = fit(*data, settings.method, *counts, settings.seed, settings.progress)
+        found = fit(*data, settings.method, *counts, settings.seed, settings.progress)
+        z = torch.cat([found.samples[name][..., None].flatten(2) for name in joint.latents], -1)
+        posterior = model.posterior(joint, z, found.backend, found.diagnostics, [])
         return Fit(process, training.sizes, posterior)
 
 

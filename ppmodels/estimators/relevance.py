@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ppmodels.estimators.members import member_thetas
 from ppmodels.estimators.training import Training
+from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.networks.curvature import fisher_outputs
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import in_float64
 
-ROWS_USED, ROWS_AT_ONCE = 4096, 64
+ROWS_USED = 4096
 
 
 def squared_slopes(training: Training, mode: Mapping[str, Tensor]) -> Tensor | None:
@@ -26,7 +27,7 @@ def squared_slopes(training: Training, mode: Mapping[str, Tensor]) -> Tensor | N
     theta = {name: values[0] for name, values in member_thetas(process, sizes, mode).items()}
     used = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:ROWS_USED]
     total, fisher = x.new_zeros(x.shape[-1]), likelihood_of(process, sizes).fisher
-    for rows in used.split(ROWS_AT_ONCE):
+    for rows in used.split(at_once(1024 * x[0].numel())):  # as if each input met so many units
         with in_float64(), torch.enable_grad():
             inputs = x[rows].requires_grad_()
             parts = fisher_outputs(fisher, process.head(inputs, theta), c[rows])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-_VALUES_AT_ONCE = 2**18
+from ppmodels.inference.model.chunks import at_once
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Scaling:
 
 def _mean(table: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """The mean of a function of the rows, in blocks so that the table is never copied."""
-    blocks = table.split(max(1, _VALUES_AT_ONCE // table.shape[1]))
+    blocks = table.split(at_once(16 * table.shape[1]))
     total = torch.zeros(table.shape[1], dtype=torch.float64, device=table.device)
     for rows in blocks:
         total += function(rows.double()).sum(0)

@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
-from ppmodels.inference.parallel.hearing import heard_warnings
+from ppmodels.inference.errors import held_warnings
 from ppmodels.process.contract import Process, in_float64
 from ppmodels.process.sizes import Sizes
 from ppmodels.saving.families import WrongProcess
@@ -70,7 +70,7 @@ def _shaped(shape: tuple[int, ...] | None) -> str:
 
 
 def _quietly(outputs: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    with heard_warnings():  # about rows that are not the user's
+    with held_warnings():  # about rows that are not the user's
         return outputs(x)
 
 

@@ -88,6 +88,13 @@ def test_a_long_table_exports_every_row(method, monkeypatch):
     assert np.isclose(found[:, None], fitted.log_predictive(X, Y > 1600)).any(1).all()
 
 
+@pytest.mark.long
+def test_a_perceptron_exports_its_likelihood_too():
+    fitted = pp.Classifier(pp.Perceptron(noise=0.5), **SHORT).fit(X, Y > 1600)
+    found = pointwise_log_predictive(fitted.posterior_)
+    np.testing.assert_allclose(found, fitted.log_predictive(X, Y > 1600), atol=1e-9)
+
+
 def test_predictive_draws_take_x_and_give_y_in_their_own_units(line):
     mean, std = line.predict(X[:5], return_std=True)
     for drawn in (line.posterior_.predictive(X[:5]), line.posterior_.predictive()):
@@ -171,6 +178,8 @@ def test_a_density_with_a_jump_is_sampled_exactly():
     fitted = pp.Regressor(stepped, progress=False, random_state=0).fit(X[:2], np.ones(2))
     found = fitted.posterior_.diagnostics
     assert found["sampler"] == "nuts"
+    single = pp.Regressor(stepped, "map", progress=False, random_state=0).fit(X[:2], np.ones(2))
+    assert "may jump" in single.posterior_.diagnostics["advice"][0]
     share = (fitted.posterior_.samples["w"][..., 0] > 0).double().mean()
     assert share == pytest.approx(special.expit(1), abs=4.5 * 0.45 / found["ess"] ** 0.5)
 

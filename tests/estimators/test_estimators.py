@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import re
+from contextlib import suppress
+from unittest import SkipTest
 
 import numpy as np
 import pandas as pd
@@ -15,7 +18,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import get_tags
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from ppmodels.estimators import members, methods
 from ppmodels.estimators.classifier import Classifier
@@ -504,7 +507,23 @@ def test_a_constant_target_is_predicted(table, seed, value):
     assert np.isfinite(regressor.log_predictive(X, y)).all()
 
 
+# These look at what a fit has learnt. The others look at how its inputs are taken.
+CHECKS_OF_LEARNING = re.compile("_train|_int$|idempotent|1sample|1feature|_classes|_multioutput")
+
+
 @short_runs
-@pytest.mark.parametrize("estimator", [Classifier, Regressor])
-def test_scikit_learns_checks(estimator):
-    check_estimator(estimator(Network(3), **SHORT), on_skip=None)
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+@pytest.mark.parametrize("learns", [True, False], ids=["learning", "inputs"])
+def test_scikit_learns_checks(kind, learns, request):
+    if not learns:
+        request.getfixturevalue("known_draws")
+    checks = [
+        (estimator, check)
+        for estimator, check in estimator_checks_generator(kind(Network(3), **SHORT))
+        if bool(CHECKS_OF_LEARNING.search(check.func.__name__)) == learns
+    ]
+    assert len(checks) > 5
+    for estimator, check in checks:
+        with suppress(SkipTest):
+            check(estimator)

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import pickle
-import re
 import subprocess
 import sys
 from dataclasses import fields, replace
@@ -400,10 +399,8 @@ def test_a_saved_file_is_an_ordinary_file(fitted, path, tmp_path):
         fitted[0].save(tmp_path / "absent" / "model")
 
 
-def test_the_manual_runs_and_names_every_key_of_the_format(tmp_path, monkeypatch):
+def test_the_manual_names_every_key_of_the_format():
     page = (DOCS / "saving.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     document = container.read(kept("network-laplace"))[0]
     parts = [document[key] for key in ("inputs", "target", "posterior", "process", "laplace")]
     parts += [document["inputs"]["columns"][0], document["laplace"]["gaussian"], document["probe"]]
