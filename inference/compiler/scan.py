@@ -74,6 +74,9 @@ def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tupl
         tracer.variable(x[0], is_shared=array.is_shared)
         for x, array in zip(sequences, arrays, strict=True)
     ]
+    for (_, slot), array in zip(slices, arrays, strict=True):
+        if array.is_constant:  # so that the loop need not check an index
+            slot.node.extremes = array.node.detail.min(), array.node.detail.max()
     x = tree_unflatten([tensor for tensor, _ in slices], x_layout)
     requirements = tracer.lowering.requirements
     earlier = len(requirements)

@@ -87,11 +87,10 @@ def _has_spoilt_gradient(density: Density, points: Tensor) -> bool:
     """Whether a NaN that the value does not use, as in a masked row, reaches the gradient."""
     if density.backend == "eager":
         return False  # it looks at every call
-    for z in (points, -points):
+    for z in (torch.cat([points, -points]), points):  # the first may be out of an index's range
         with suppress(RuntimeError, IndexError):
             values, gradients = density(z)
-            if (values.isfinite() & ~gradients.isfinite().all(1)).any():
-                return True
+            return bool((values.isfinite() & ~gradients.isfinite().all(1)).any())
     return False
 
 

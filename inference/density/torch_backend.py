@@ -26,8 +26,7 @@ from ..errors import FallbackWarning, warn
 from ..model.isolation import isolated
 from ..model.tape import DispatchMode, Replay, record
 from ..parallel.threads import all_threads
-
-Function = Callable[[Tensor], Tensor]
+from .verification import Function
 
 _CALLS_BEFORE_RECORDING = 3  # with this many chains; a recording costs as much as dozens of calls
 _MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot")

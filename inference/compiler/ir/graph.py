@@ -68,6 +68,7 @@ class Node:
     dtype: DType
     detail: Any = None
     term: Any = None  # what a `dot` adds up
+    extremes: tuple[float, float] | None = None  # of a placeholder that runs over data
     exactness: Exactness = Exactness.NONE
     as_written: Callable[[], Array] | None = None  # if it is a faster form that rounds differently
 

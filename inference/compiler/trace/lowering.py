@@ -1,5 +1,6 @@
 """One call of a declared operation, as nodes of the graph, with torch's rules for dtypes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,12 +45,12 @@ class Lowering:
             if isinstance(x, list | tuple):
                 return [convert(item) for item in x]
             if not isinstance(x, Tensor):
-                return x
-            if operation.in_range and not x.is_floating_point():
-                return arrays[id(x)]
-            is_promoted = x.dtype != torch.bool and working != torch.bool
-            is_promoted &= working.is_floating_point or _is_integer(x.dtype)
-            is_cast = converts_all or (is_promoted and (working.is_floating_point or not x.ndim))
+                is_cut = isinstance(x, float) and _is_integer(working) and math.isfinite(x)
+                return math.trunc(x) if is_cut else x
+            is_index = operation.in_range is not None and not x.is_floating_point()
+            is_number = torch.bool not in (x.dtype, working) and not is_index
+            # Integers of a narrower type need no cast, but a lone number takes the tensor's type.
+            is_cast = converts_all or (is_number and (working.is_floating_point or not x.ndim))
             return self._cast(arrays[id(x)], x.dtype, working) if is_cast else arrays[id(x)]
 
         operands, options = convert(args), {key: convert(value) for key, value in kwargs.items()}

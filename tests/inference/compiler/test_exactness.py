@@ -57,6 +57,7 @@ def integers(z):
             byte == k[0],
             (byte / 7).floor(),
         ),
+        *(k.clone().fill_(2.7), k.masked_fill(z > 0, z[0] * 9), k.clone().fill_(z[1] * 9)),
         *(k // 7, k % -7, k.fmod(7), k.div(-7, rounding_mode="trunc"), k // (2 * k[0] + 1), k**2),
         *((z.abs() * 30).to(torch.uint8), z.bool(), (z > 0) + (z > 1), (z > 0) * 200, k * 0.5 > 3),
         *(k + 2**40 + 1 > 2**40 + 1, (k + 2**24).float(), k + 2**24 == float(2**24), byte.max()),
@@ -132,6 +133,7 @@ INDEXED = {
     "index_fill": lambda x, k: x.index_fill(0, k, 5.0) * TABLE,
     "index_copy": lambda x, k: x.index_copy(0, k, x[:1]) * TABLE,
     "in a scan": lambda x, k: pp.scan(lambda j, y: (j - 1, x[j] * y), k, TABLE[:3])[1],
+    "by a slice": lambda x, k: pp.scan(lambda _, j: ((), x[j + k]), (), torch.arange(2))[1],
     "divisor": lambda x, k: x * (20 // (k - 10)),
 }
 

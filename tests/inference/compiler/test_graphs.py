@@ -93,13 +93,19 @@ def _operation(rng, x, y, length):
     return choices[rng.integers(len(choices))]()
 
 
-@pytest.mark.parametrize("number", range(100))
+def numbers(start, usual, in_all):
+    """The first few always run, and the rest with the studies."""
+    later = range(start + usual, start + in_all)
+    return [*range(start, start + usual), *(pytest.param(k, marks=pytest.mark.slow) for k in later)]
+
+
+@pytest.mark.parametrize("number", numbers(0, 30, 100))
 def test_random_graphs(number, seed):
     program, shapes = random_program(1000 * seed + number)
     assert_like_torch(program, *shapes, chains=1 + number % 6, tolerance=1e-8)
 
 
-@pytest.mark.parametrize("number", range(100, 125))
+@pytest.mark.parametrize("number", numbers(100, 8, 25))
 def test_random_graphs_on_the_torch_back_end(number, seed):
     function, size = weighted(*random_program(1000 * seed + number))
     density, points = TorchDensity(function, normal(size, seed=1)), normal(2, size)

@@ -74,6 +74,7 @@ class Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sampler", [Mclmc(), Nuts()])
 def test_only_a_batch_of_steps_asks_the_host(sampler):
     def masked():

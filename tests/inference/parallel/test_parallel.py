@@ -66,7 +66,10 @@ def client():
         yield client
 
 
-@pytest.fixture(params=["serial", "threading", "loky", "dask"])
+IN_PROCESSES = [pytest.param(backend, marks=pytest.mark.long) for backend in ("loky", "dask")]
+
+
+@pytest.fixture(params=["serial", "threading", *IN_PROCESSES])
 def n_jobs(request):
     if request.param == "serial":
         yield None
@@ -120,6 +123,7 @@ def test_warnings_reach_the_caller_and_obey_the_callers_filters(n_jobs):
             run_tasks(tasks, n_jobs)
 
 
+@pytest.mark.long
 def test_another_librarys_warning_in_every_local_worker_is_shown_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
@@ -210,6 +214,7 @@ def test_numpys_own_blas_is_held_to_one_thread():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.long
 def test_a_forked_child_predicts_after_its_parent_has_used_two_threads():
     X, y = table(3000, 8)
     with thread_counts(2):
@@ -262,15 +267,16 @@ def test_a_cluster_too_small_for_joblib_to_use_is_pointed_out():
         assert run_tasks([threads.dask_worker], None) == [None]
 
 
+@pytest.mark.long
 def test_a_scheduler_that_is_lost_midway_is_an_error():
     options = {"processes": False, "protocol": "tcp", "silence_logs": 50, **LOOPBACK}
     with (
-        dask.config.set({"distributed.comm.timeouts.connect": "3s"}),  # or closing takes 30
+        dask.config.set({"distributed.comm.timeouts.connect": "1s"}),  # or closing takes 30
         LocalCluster(n_workers=1, threads_per_worker=2, **options) as local,
         pytest.raises(ConnectionError, match="connection to its scheduler was lost"),
         dask_cluster(local.scheduler_address),
     ):
-        run_tasks([int, lambda: time.sleep(2)], None, lambda _: local.sync(local.scheduler.close))
+        run_tasks([int, lambda: time.sleep(1)], None, lambda _: local.sync(local.scheduler.close))
 
 
 def compared(process, n_jobs):
@@ -317,7 +323,16 @@ def own_network(note, doomed=()):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("work", [compared, ranked, swept, committee])
+@pytest.mark.parametrize("work", [ranked, swept, committee])
+def test_a_cluster_gives_the_serial_results(work, client, tmp_path):
+    expected = work(own_network(tmp_path), None)
+    with joblib.parallel_config(backend="dask", client=client):
+        np.testing.assert_equal(work(own_network(tmp_path), None), expected)
+    assert len(list(tmp_path.iterdir())) > 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("work", [compared, pytest.param(committee, marks=pytest.mark.slow)])
 def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(work, client, tmp_path):
     expected = work(own_network(tmp_path), None)
     assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
@@ -330,12 +345,14 @@ def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(work, cli
     assert len(workers - set(client.run(os.getpid).values())) == 1
 
 
+@pytest.mark.long
 def test_local_processes_give_the_serial_results(tmp_path):
     process = own_network(tmp_path)
     np.testing.assert_equal(committee(process, 2), committee(process, 1))
     assert len(list(tmp_path.iterdir())) > 1
 
 
+@pytest.mark.long
 def test_a_fit_does_not_depend_on_the_thread_counts():
     """Wide enough that LAPACK, k-means and torch's sums all split their work."""
     X, y = table(600, 60)
@@ -353,6 +370,7 @@ def test_a_fit_does_not_depend_on_the_thread_counts():
         assert counts_now() == before
 
 
+@pytest.mark.long
 def test_fits_and_predictions_from_several_threads_are_the_serial_ones():
     X, y = table()
 

@@ -22,7 +22,7 @@ from ppmodels.inference.model.starts import prior_draws
 from ppmodels.inference.samplers.driver import Chains
 from ppmodels.inference.samplers.nuts import Nuts
 
-REPLICATIONS, DRAWS, THIN = 320, 15, 10
+DRAWS, THIN = 15, 10
 X = torch.linspace(-2, 2, 8, dtype=torch.float64)[:, None]
 NETWORK, SIZES = pp.Network(hidden=(2,), prior_scale=1.0), pp.Sizes(inputs=1, classes=None)
 
@@ -65,11 +65,11 @@ def of_network(theta):
     return torch.stack([head.mean[3], head.mean[-1], head.stddev[0], misfit])
 
 
-def least_p_value(model, quantities, heat, seed):
+def least_p_value(model, quantities, heat, seed, replications=320):
     joint = LogJoint(model, ())
     is_free = torch.ones(joint.size, dtype=torch.float64)
     is_free[joint.latents["c"].span] = 0
-    truth, other = prior_draws(joint, 2 * REPLICATIONS, seed).chunk(2)
+    truth, other = prior_draws(joint, 2 * replications, seed).chunk(2)
     sampler = GivenData(target_accept_prob=0.9, is_free=is_free, heat=heat)
     density, starts = build_density(joint, truth[:3], "native"), truth.where(is_free == 0, other)
     chains = Chains(density, sampler, starts, np.random.SeedSequence(seed))
@@ -83,11 +83,18 @@ def least_p_value(model, quantities, heat, seed):
     return min(stats.chisquare((rank // 2).bincount(minlength=8)).pvalue for rank in ranks.T)
 
 
-@pytest.mark.parametrize(
-    ("model", "quantities"),
-    [(hierarchy, of_hierarchy), (partial(NETWORK.conditional, X, sizes=SIZES), of_network)],
-    ids=["hierarchy", "network"],
-)
-def test_ranks_are_uniform_unless_the_sampler_is_broken(model, quantities, seed):
-    assert least_p_value(model, quantities, 1.0, seed) > 1e-4
-    assert least_p_value(model, quantities, 1.25, seed) < 1e-4
+MODELS = {
+    "hierarchy": (hierarchy, of_hierarchy),
+    "network": (partial(NETWORK.conditional, X, sizes=SIZES), of_network),
+}
+
+
+@pytest.mark.parametrize("name", ["hierarchy", pytest.param("network", marks=pytest.mark.slow)])
+def test_ranks_are_uniform_unless_the_sampler_is_broken(name, seed):
+    assert least_p_value(*MODELS[name], 1.0, seed) > 1e-4
+    assert least_p_value(*MODELS[name], 1.25, seed) < 1e-4
+
+
+@pytest.mark.long
+def test_ranks_are_uniform_for_a_network(seed):
+    assert least_p_value(*MODELS["network"], 1.0, seed, replications=96) > 1e-4
