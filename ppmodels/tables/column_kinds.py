@@ -40,7 +40,12 @@ _DATE = re.compile(
     | \d\d?:\d\d(:\d\d(\.\d+)?)?(\ ?[ap]m)?(\ ?(z|utc|gmt|[-+]\d\d:?\d\d))?""",
     re.IGNORECASE | re.VERBOSE,
 )
-_MEASUREMENT = re.compile(r"(\D{0,8}[^\w.,])?\d[\d,]*[.,]\d+\D{0,15}|[<>~≤≥≈] ?\d+\D{0,15}")
+_MEASUREMENT = re.compile(
+    r"""(\D{0,8}[^\w.,])?\d[\d,]*[.,]\d+\D{0,15}  # about 2.5 mm
+    | [<>~≤≥≈]\ ?\d+\D{0,15}
+    | \d+\ ?[^\W\d]+(\ \d+\ ?[^\W\d]+)+  # 5 ft 3 in""",
+    re.VERBOSE,
+)
 _SERIAL = re.compile(r"[^\W\d]*[-_ #]?\d+|[\da-fA-F-]{8,}")
 _WORDS_IN_FREE_TEXT = 4
 _MOST_UNITS = 5
@@ -135,11 +140,11 @@ def _typed(column: pd.Series, marks: Marks | None) -> tuple[pd.Series, str, list
 def _holds_numbers(amounts: Amounts) -> bool:
     """Whether the column is meant to be numbers. Words in it are then slips, and not levels."""
     column, numbers = amounts.cells, amounts.values
+    if (amounts.unit or amounts.words.any()) and _share(as_text(column), _DATE) >= 0.8:
+        return False
     if not amounts.words.any():
         return not spells_a_number_twice(column, numbers)
     words = as_text(column[amounts.words])
-    if _share(words, _DATE) >= 0.8 and len(words) > len(column) / 2:
-        return False
     is_mixed = amounts.unit and 0 < len(amounts.other_units) < _MOST_UNITS
     if words.nunique() > FEW and (is_mixed or _share(words, _MEASUREMENT) >= 0.8):
         return True

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ppmodels.tables.cells import is_real, listed
 from ppmodels.tables.indexes import counts_rows, may_be_identifier
 
+_DATE_NAME = re.compile(r"(.*[ _])?(date|timestamp)([ _].*)?", re.IGNORECASE)
 _FEWEST_ROWS = 5  # in fewer, a real feature may count up by chance
 _FEWEST_PAIRS = 15
 _MOST_ROWS = 5000
@@ -25,6 +26,8 @@ def note_row_numbers(table: pd.DataFrame) -> list[str]:
             continue
         if counts_rows(column.iloc[:_FEWEST_ROWS]) and counts_rows(column):
             notes.append(f"Column {name!r} counts the rows. Drop it unless it is a real feature.")
+        elif _DATE_NAME.fullmatch(str(name)) and column.min() > 10**4:
+            notes.append(f"Column {name!r} was taken as numbers. Drop it if it holds dates.")
         elif may_be_identifier(column):
             notes.append(f"Column {name!r} was taken as numbers. Drop it if it is an identifier.")
     return notes

@@ -16,9 +16,10 @@ _SYMBOLS = _CURRENCIES | {"", "%"}
 _WRITTEN = re.compile(
     r"(?P<sign>[-+−–]?|\((?=.*\)$)) ?(?P<before>[$€£¥₹]?) ?(?P<late_sign>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,'’\s]*\d)?\.?)(?:[eE](?P<exponent>[-+]?\d+))?"
-    r"(?P<last_sign>-?)\s?(?P<after>[$€£¥₹%]|(?:[^\W\d_]|[°‰℃℉/]\D?)[\w/°^·.%]{0,11}|)"
-    r"\)?"
+    r"(?P<last_sign>-?)\s?"
+    r"(?P<after>[$€£¥₹%]|/?(?:[^\W\d_]|[°‰℃℉])[\w/°^·.%]{0,11}(?: [a-z]{1,5})?|)\)?"
 )
+_DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})")
 _DIGITS = [
     re.compile(
         rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?:[{other}'’\s]\d\d\d?)*[{other}'’\s]\d{{3}})"
@@ -70,14 +71,19 @@ def read_amounts(column: pd.Series, marks: Marks | None = None, unit: str | None
     if is_real(column) or (not words.any() and unit != "%" and given != "," and usual == "."):
         return Amounts(column, plain, words)
     codes, distinct = pd.factorize(column.to_numpy(dtype=object))
-    point, comma, units, is_grouped, is_spaced = (
+    point, comma, units, is_grouped, is_spaced, may_be_grade = (
         np.array(field)[codes] for field in zip(*map(_read, distinct), _NO_NUMBER, strict=True)
     )
     is_written = ~(np.isnan(point) & np.isnan(comma))
     if not is_written.any():
         return Amounts(column, plain, words)
     counts = Counter(units[is_written].tolist())
-    unit = _usual_unit(counts, is_varied(column)) if unit is None else unit
+    if unit is None:
+        # Among a few values, "1a" and "1-" are names, and not numbers with a unit or a sign.
+        varied = is_varied(column)
+        units_seen = [seen for seen in counts if varied or seen in _SYMBOLS]
+        unit = max(units_seen, key=counts.__getitem__, default="")
+        point[may_be_grade & (not varied)] = comma[may_be_grade & (not varied)] = np.nan
     other_units = _other_units(set(counts), unit)
     is_foreign = np.isin(units, other_units)
     point[is_foreign] = comma[is_foreign] = np.nan
@@ -116,23 +122,25 @@ class _Written(NamedTuple):
     unit: str = ""
     is_grouped: bool = False  # by points or commas
     is_spaced: bool = False
+    may_be_grade: bool = False  # such as "1-", which an accountant means for -1
 
 
 _NO_NUMBER = _Written()
 
 
 def _read(cell: object) -> _Written:
+    if isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell):  # common, so worth a quick way
+        return _Written(comma=float(cell.replace(",", ".")))
     found = isinstance(cell, str) and len(cell) < 100 and _WRITTEN.fullmatch(cell.strip())
     if not found or (found["sign"] == "(") != found.string.endswith(")"):
         return _NO_NUMBER
     signs = (found["sign"] + found["late_sign"] + found["last_sign"]).replace("+", "")
-    unit = found["before"] + found["after"]
+    unit = found["before"] + re.sub(r"(?<=[a-z]{3})s$", "", found["after"])  # "days" is "day"
     exponent = int(found["exponent"] or 0) - 2 * (unit == "%")
 
     def value(pattern: re.Pattern[str]) -> float:
         digits = pattern.fullmatch(found["digits"])
-        # Accountants write "3.25-", but "1-" is a grade.
-        if not digits or len(signs) > 1 or (found["last_sign"] and not digits["fraction"]):
+        if not digits or len(signs) > 1:
             return np.nan
         whole = re.sub(r"\D", "", digits["whole"])
         if found["exponent"] and whole != digits["whole"]:
@@ -143,13 +151,8 @@ def _read(cell: object) -> _Written:
     if np.isnan(point) and np.isnan(comma):
         return _NO_NUMBER
     is_grouped = len(re.findall("[.,]", found["digits"])) > 1
-    return _Written(point, comma, unit, is_grouped, " " in found["digits"])
-
-
-def _usual_unit(counts: Counter[str], may_be_a_word: bool) -> str:
-    """Among few values, "1a" and "2a" are names, and not amounts of some unit."""
-    units = [unit for unit in counts if may_be_a_word or unit in _SYMBOLS]
-    return max(units, key=counts.__getitem__, default="")
+    may_be_grade = bool(found["last_sign"]) and found["digits"].isdecimal()
+    return _Written(point, comma, unit, is_grouped, " " in found["digits"], may_be_grade)
 
 
 def _other_units(found: set[str], unit: str) -> tuple[str, ...]:

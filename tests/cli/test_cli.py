@@ -262,6 +262,8 @@ def test_jobs_and_a_scheduler_reach_the_fit(monkeypatch):
         ("fit data.csv -o link.csv", "would overwrite the input"),
         ("fit data.csv -o broken", "There is no folder"),
         (f"fit data.csv -o {os.devnull}", "a device"),
+        ("fit data.csv -o model --set num_samples=1000000000", "num_samples"),
+        ("compare data.csv --folds 2 --set num_chains=1000000000", "num_chains"),
         ("fit data.csv -o model --method best", "no method 'best'"),
         ("fit data.csv -o model --model perceptron --target u --drop kind", "cannot regress"),
         ("predict MODEL data.csv -o link.csv", "would overwrite the input"),
@@ -340,7 +342,6 @@ KINDS = [
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:Missing values")
 @pytest.mark.parametrize("separator", ",;")
 def test_predicting_the_training_file_equals_predicting_its_frame(separator, seed):
     rng = np.random.default_rng(seed)
@@ -357,7 +358,8 @@ def test_predicting_the_training_file_equals_predicting_its_frame(separator, see
     versions = table.columns[list(kinds).index("1.1|1.10|2")]  # which pandas would merge
     for dtype in (str, {versions: str}):
         frame = pd.read_csv("data.csv", sep=separator, dtype=dtype)
-        np.testing.assert_allclose(model.predict(frame), found, atol=1e-10)
+        with pytest.warns(UserWarning, match="Missing values"):
+            np.testing.assert_allclose(model.predict(frame), found, atol=1e-10)
 
 
 def test_a_later_column_in_other_units_is_named_once(saved):

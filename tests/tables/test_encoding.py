@@ -172,7 +172,15 @@ REMARKS = ["Nest was never seen with a full clutch."] * 30 + ["No blood was take
         ([*REMARKS, "It rained all day long.", "The bird left early.", "Lost"], "free text"),
         *[
             (DAYS.strftime(form), "dates or times")
-            for form in ("%d-%b", "%B %d", "%a %b %d %H:%M:%S %Y", "%Y-%b-%d", "%Y-W%d", "%d/%m")
+            for form in (
+                "%d-%b",
+                "%d %b",
+                "%B %d",
+                "%a %b %d %H:%M:%S %Y",
+                "%Y-%b-%d",
+                "%Y-W%d",
+                "%d/%m",
+            )
         ],
         (["same"] * 40, "one value"),
         ([np.nan] * 40, "no values"),
@@ -259,7 +267,9 @@ def test_categories_that_differ_stay_different_and_an_accent_has_one_spelling():
 
 
 @quiet
-@pytest.mark.parametrize("form", ["{} mm", "{}kg/m2", "{} °C", "€{}", "{:,.1f}", "{} µg"])
+@pytest.mark.parametrize(
+    "form", ["{} mm", "{}kg/m2", "{} °C", "€{}", "{:,.1f}", "{} µg", "{} sq ft"]
+)
 def test_amounts_with_a_unit_are_numbers(form):
     plain = pd.DataFrame({"v": np.random.default_rng(0).uniform(1, 2000, 40).round(1)})
     written = plain.map(form.format)
@@ -270,7 +280,19 @@ def test_amounts_with_a_unit_are_numbers(form):
         encoding.x(plain.map("{} cm".format))
 
 
-@pytest.mark.parametrize("forms", [["{} mm", "{} cm"], ["about {}.5"], ["<{}"], ["{},000"]])
+@quiet
+def test_plural_units_trailing_signs_and_varied_dates():
+    days = pd.date_range("2021-03-01", periods=20)
+    table = pd.DataFrame({"age": ["1 year", *(f"{n} years" for n in range(2, 21))]})
+    table = table.assign(debt=[f"{n}-" for n in range(1, 21)])
+    table = table.assign(day=days.strftime("%d/%m/%Y"), short=days.strftime("%d %b"))
+    x = encoder(table).x(table)
+    np.testing.assert_allclose(x, (np.arange(20) - 9.5)[:, None] / np.arange(20).std() * [1, -1])
+
+
+@pytest.mark.parametrize(
+    "forms", [["{} mm", "{} cm"], ["about {}.5"], ["<{}"], ["{} ft 3 in"], ["{},000"]]
+)
 def test_amounts_that_cannot_be_read_are_refused_and_not_dropped(forms):
     cells = [forms[n % len(forms)].format(n + 1) for n in range(40)]
     with pytest.raises(ValueError, match="Column 'v', row"):

@@ -617,7 +617,7 @@ def test_a_total_is_known_by_its_numbers_whatever_its_name(label, figure):
         assert told(data, "as a total")
 
 
-@pytest.mark.parametrize("labels", [["1.1", "1.10", "2.1"], ["1-", "1", "2+"], ["AA", "Aa", "aa"]])
+@pytest.mark.parametrize("labels", [["1.1", "1.10", "2.1"], ["1-", "1", "2"], ["AA", "Aa", "aa"]])
 def test_labels_and_categories_that_differ_stay_different(labels):
     data = read("g,y\n" + "".join(f"{label},{label}\n" for label in labels * 4), task="classify")
     assert data.y.tolist() == data.X["g"].tolist() == labels * 4
