@@ -1,5 +1,6 @@
 """`ppmodels predict`."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import pandas as pd
 import typer
 from scipy.special import entr
 from sklearn.base import is_classifier
+from sklearn.exceptions import DataConversionWarning
 
 from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
@@ -32,14 +34,16 @@ def predict_file(model: Path, path: Path, reading: Reading) -> pd.DataFrame:
     X = later.X
     for line in [f"Read {path}: {len(X)} {'sequences' if sequences else 'rows'}.", *later.notes]:
         typer.echo(line, err=True)
-    for doubt in later.doubts:
-        warn(doubt)
     if encoding.alphabet:
         symbols = dict(zip(features[0].categories, encoding.alphabet, strict=True))
         X = [[symbols.get(text, text) for text in steps.iloc[:, 0]] for steps in X]
     elif not sequences and not encoding.named:
         X = X.reindex(columns=form.columns[:-1]).to_numpy()
-    table = (_classes if is_classifier(estimator) else _quantities)(estimator, X)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", DataConversionWarning)  # they are part of the output
+        for doubt in later.doubts:
+            warn(doubt, DataConversionWarning)
+        table = (_classes if is_classifier(estimator) else _quantities)(estimator, X)
     if later.order is not None:
         table = table.iloc[later.order.to_numpy()]
         table.insert(0, "sequence", later.order.index)

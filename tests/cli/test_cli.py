@@ -362,6 +362,7 @@ def test_predicting_the_training_file_equals_predicting_its_frame(separator, see
             np.testing.assert_allclose(model.predict(frame), found, atol=1e-10)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_later_column_in_other_units_is_named_once(saved):
     table = simulate(10, 1)
     table.assign(u=table["u"] - 7).to_csv("new.csv")

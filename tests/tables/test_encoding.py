@@ -58,9 +58,9 @@ def test_numbers_are_imputed_and_categories_are_indicators_two_apart():
     assert encoding.learnt.input_columns == ["size"] * 2 + ["colour"] * 3 + ["side", "ripe"]
 
 
-@pytest.mark.parametrize(("rows", "gaps", "inputs"), [(100, 4, 1), (100, 5, 2), (20, 2, 2)])
-def test_stray_gaps_are_imputed_but_not_marked(rows, gaps, inputs):
-    X = pd.DataFrame({"size": np.r_[[np.nan] * gaps, np.sqrt(np.arange(rows - gaps))]})
+@pytest.mark.parametrize(("rows", "missing", "inputs"), [(100, 4, 1), (100, 5, 2), (20, 2, 2)])
+def test_stray_missing_values_are_imputed_but_not_marked(rows, missing, inputs):
+    X = pd.DataFrame({"size": np.r_[[np.nan] * missing, np.sqrt(np.arange(rows - missing))]})
     with pytest.warns(DataConversionWarning, match="were imputed") as heard:
         assert encoder(X).learnt.sizes.inputs == inputs
     assert len(heard) == 1
@@ -86,11 +86,11 @@ def test_columns_are_found_by_name_and_arrays_by_position():
     np.testing.assert_array_equal(encoding.x(numbered[[1, 0]]), encoding.x(numbered))
 
 
-@pytest.mark.parametrize("gap", [None, np.nan, pd.NA, "NA", "?", " "])
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA, "NA", "?", " "])
 @quiet
-def test_every_spelling_of_a_missing_value_and_every_dtype_reads_alike(gap):
+def test_every_spelling_of_a_missing_value_and_every_dtype_reads_alike(missing):
     other = TABLE.assign(
-        size=pd.Series([1, gap, " 2", "9e0"], dtype=object),
+        size=pd.Series([1, missing, " 2", "9e0"], dtype=object),
         colour=["red", "blue", "green", "red "],
         ripe=["TRUE", "false", "False", "false"],
     )

@@ -330,7 +330,7 @@ def test_prediction_loses_no_row_and_shifts_no_column(training, later, expected)
 GRADES = "grade,a,b,y\nGood,5.5,3.75,1\nAverage,3.5,4.25,2\nGood,1.5,8.5,3\nAverage,2.5,1.5,5\n"
 COMMAS = GRADES.replace(",", ";").replace(".", ",")
 NAMES = "grade,a,b\n"
-UNITS = GRADES.replace("y\n", "y\n,kg,m/s,\n")
+UNITS = GRADES.replace("y\n", "y\n,kg,m/s,mm\n")
 PER_CENTS = GRADES.replace(".5,3", ".5%,3", 1).replace("3.5", "3%").replace("1.5,8", "1%,8")
 PER_CENTS = PER_CENTS.replace("2.5", "2%")
 BARE = "5.5,3.75,1\n3.5,4.25,2\n1.5,8.5,3\n"
@@ -457,7 +457,7 @@ def test_a_row_is_a_total_only_if_its_numbers_or_its_target_say_so(last, rows):
     assert len(read(COMMAS + last.replace(",", ";").replace(".", ",")).y) == rows
 
 
-def test_gaps_are_matched_by_value_and_their_spellings_are_told():
+def test_missing_values_are_matched_by_value_and_their_spellings_are_told():
     data = read("u,y\n-999.0,EU\n2,NA\n3,AS\n4,EU\n", missing=["-999", "-99"])
     assert values(data.X) == {"u": [None, 3, 4]}
     assert [n for n in data.notes if "No cell" in n] == ["No cell matches --missing '-99'."]
@@ -509,7 +509,7 @@ def test_a_lone_channel_of_text_or_of_a_few_whole_numbers_holds_symbols():
     assert sequences(whole, symbols=False)[0][0] == [2.0]
 
 
-def test_gaps_in_a_sequence_are_interpolated_and_missing_steps_pointed_out():
+def test_missing_values_in_a_sequence_are_interpolated_and_missing_steps_pointed_out():
     data = read(LONG + "10,11,NA,a\n10,12,4.5,a\n10,15,,a\n")
     assert data.X[-1]["u"].tolist() == [0.5, 1.5, 3, 4.5, 4.5]
     assert told(data, "Missing values in 'u' (2) were interpolated")
@@ -615,6 +615,11 @@ def test_a_total_is_known_by_its_numbers_whatever_its_name(label, figure):
         data = read(pd.concat(parts)[["region", *"aby"]].round(2).to_csv(index=False))
         assert data.y.tolist() == table["y"].round(2).tolist()
         assert told(data, "as a total")
+
+
+def test_the_centre_point_of_a_designed_experiment_is_no_total():
+    corners = [f"{a},{b},{a // 100 + b % 7}\n" for a in (100, 300) for b in (500, 1000, 1500)]
+    assert len(read("a,b,y\n" + "".join(corners) + "200,1000,19\n").y) == 7
 
 
 @pytest.mark.parametrize("labels", [["1.1", "1.10", "2.1"], ["1-", "1", "2"], ["AA", "Aa", "aa"]])

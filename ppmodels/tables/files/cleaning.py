@@ -17,7 +17,7 @@ _MOST_SUMMED_COLUMNS = 20
 
 
 def find_marks(
-    cells: pd.DataFrame, separator: str | None, given: str | None, usual: str | None
+    cells: pd.DataFrame, separator: str | None, given: str | None, usual: str | None = None
 ) -> Marks:
     """The decimal mark that the user has `given`, and the one that the file's numbers show.
 
@@ -88,10 +88,11 @@ def _adds_up(row: np.ndarray, rest: np.ndarray, says_total: bool) -> bool:
     weights = 2 * (abs(row) > 2 * largest) + (100 * rounding < np.nanstd(rest, 0))
     are_sums = abs(row - np.nansum(rest, 0)) <= rounding * np.sqrt(len(rest))
     are_means = abs(row - np.nanmean(rest, 0)) <= rounding
-    return any(
-        2 * matches.sum() > len(row) and (says_total or (len(rest) > 4 and weights @ matches > 1))
-        for matches in (are_sums, are_means)
-    )
+    if says_total or len(rest) < 5:
+        return says_total and 2 * (are_sums | are_means).sum() > len(row)
+    # Most numbers of a row may be means because they were imputed, but not all of them.
+    is_sum = 2 * are_sums.sum() > len(row) and weights @ are_sums > 1
+    return bool(is_sum or (are_means.all() and weights.sum() > 1))
 
 
 def drop_unlabelled(target: pd.Series, things: str) -> tuple[pd.Series, list[str]]:

@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppmodels.tables.cells import (
-    is_real,
-    loosely,
-    match_categories,
-    read_numbers,
-    select_columns,
-)
+from ppmodels.tables.cells import is_real, loosely, match_categories, read_numbers, select_columns
 from ppmodels.tables.columns import Column
 from ppmodels.tables.files.cleaning import (
     drop_unlabelled,

@@ -74,9 +74,8 @@ def find_table(
         if named and rows.numeric:
             skipped += body.index[(body == names).all(axis=1)].tolist()
         first = [cell for cell in body.iloc[0] if cell]
-        if named and (
-            first == units if units else not every_row and rows.gives_units(body.index[0])
-        ):
+        as_in_training = any(map(is_word, first)) and set(first) <= set(units or ())
+        if named and (as_in_training if every_row else rows.gives_units(body.index[0])):
             skipped, row_of_units = [*skipped, body.index[0]], first
     remarks = body.index[body.index.isin(skipped)]
     lines = body.index.difference(remarks)

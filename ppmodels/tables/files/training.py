@@ -74,9 +74,7 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
     if target not in candidates:
         raise ValueError(f"The target cannot be the column {target!r}.")
 
-    marks = find_marks(
-        table.cells.drop(columns=drop + declared), table.separator, reading.decimal, None
-    )
+    marks = find_marks(table.cells.drop(columns=drop + declared), table.separator, reading.decimal)
     table = table if keys else without_totals(table, marks)
     notes = list(table.notes)
     if not table.named:
@@ -92,14 +90,10 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
     ]
     cells = table.cells.drop(columns=drop + labels)
     for text in reading.missing:
-        before, cells = (
-            cells.count().sum(),
-            without_missing(cells, [text], marks, declared + keys[:1]),
-        )
+        before = cells.count().sum()
+        cells = without_missing(cells, [text], marks, declared + keys[:1])
         notes += [f"No cell matches --missing {text!r}."] * bool(cells.count().sum() == before)
-    cells = cells.astype(
-        {name: "category" for name in declared if name in cells and name not in keys}
-    )
+    cells = cells.astype(dict.fromkeys(set(declared) - {*drop, *keys}, "category"))
 
     y, unit, remarks = _read_target(cells[target], reading.task, marks)
     if keys:
