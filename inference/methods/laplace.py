@@ -9,7 +9,7 @@ from ..results.runs import Run
 from .base import Method, Options
 from .engine import Engine
 from .importance import first_draws, weighted_draws
-from .modes import describe, find_modes, jump_advice, other_modes_advice
+from .modes import describe, find_modes, jump_advice, other_modes_advice, restarts
 
 LARGEST = 3000  # dimensions
 
@@ -21,8 +21,8 @@ class Laplace(Method):
                 f"Laplace's method needs the whole Hessian, and its limit is {LARGEST:,} latent "
                 f"numbers; this model has {engine.joint.size:,}. Use method='variational'."
             )
-        density, starts = engine.prepare(options.num_chains)
-        modes = find_modes(density, starts, options, LARGEST)
+        density, starts = engine.prepare(restarts(engine, options.num_chains))
+        modes = find_modes(engine.joint, density, starts, options, LARGEST)
         mode = next((mode for mode in modes if mode.laplace), modes[0])
         if mode.laplace is None:
             fault = "The density has a kink at its mode, or no curvature."

@@ -11,7 +11,7 @@ from ..results.runs import Run
 from .base import Method, Options
 from .engine import Engine
 from .gaussian import Gaussian, standard_normal
-from .modes import describe, find_modes, jump_advice
+from .modes import describe, find_modes, jump_advice, restarts
 
 _PROBES = 64
 _TYPICAL_WITHIN = 3.0  # standard deviations
@@ -22,8 +22,8 @@ class Map(Method):
         return replace(super().checked(options), num_samples=1)
 
     def run(self, engine: Engine, options: Options) -> Run:
-        density, starts = engine.prepare(options.num_chains, engine.without_jacobian)
-        modes = find_modes(density, starts, options)
+        density, starts = engine.prepare(restarts(engine, options.num_chains), engine.without_jacobian)
+        modes = find_modes(engine.joint, density, starts, options)
         # The neck of a funnel rises without end. A true mode below it is the better answer.
         best = next((mode for mode in modes if mode.is_level), modes[0])
         rivals = [mode for mode in modes if mode is not best and (mode.is_peak or mode.is_rising)]

@@ -1,6 +1,8 @@
 """Climb from several starts, and tell which modes they reached and whether those are peaks."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -17,6 +19,8 @@ from ..optimisers.curvature import coordinate_scales, evaluate
 from ..optimisers.lbfgs import LbfgsState
 from ..parallel.progress import progress_bar
 from .base import Options
+from ..model.starts import ImproperPrior, first_points, prior_draws
+from .engine import Engine
 from .gaussian import Gaussian
 
 DENSE_UP_TO = 1000  # dimensions, for a whole Hessian
@@ -55,7 +59,17 @@ class Mode:
         )
 
 
+def restarts(engine: Engine, count: int) -> Tensor:
+    """Proposed starts. Every second one is from the prior, which knows the model's units."""
+    z = first_points(engine.joint, count, engine.seed, engine.init_values)
+    if count > 1 and not engine.init_values:
+        with suppress(ImproperPrior):
+            z[1::2] = prior_draws(engine.joint, count // 2, engine.seed)
+    return z
+
+
 def find_modes(
+    joint: LogJoint,
     density: Density,
     starts: Tensor,
     options: Options,
@@ -71,7 +85,7 @@ def find_modes(
                 watch(last.state)
     modes: list[Mode] = []
     for restart in last.state.log_density.argsort(descending=True, stable=True).tolist():
-        z = last.state.position[restart]
+        z = _on_one_circle(joint, last.state.position[restart])
         if (mode := _on_the_hill_of(density, z, modes)) is None:
             scale, gain = last.state.variance[restart].sqrt(), float(last.gains[restart])
             found = _finish(density, z, scale, gain, newton_steps * (density.size <= dense_up_to))
@@ -79,6 +93,13 @@ def find_modes(
                 modes.append(mode := found)
         mode.restarts.append(restart)
     return sorted(modes, key=lambda mode: -mode.log_density)
+
+
+def _on_one_circle(joint: LogJoint, z: Tensor) -> Tensor:
+    """Angles that differ by whole turns are one mode."""
+    values = joint.latent_values(z)
+    turns = (z - joint.unconstrain(lambda site: values[site["name"]])) / (2 * math.pi)
+    return torch.where((turns - turns.round()).abs() < 1e-9, z - 2 * math.pi * turns.round(), z)
 
 
 def _on_the_hill_of(density: Density, z: Tensor, modes: list[Mode]) -> Mode | None:

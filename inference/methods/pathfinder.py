@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from ..compiler.contract import Density
+from ..model.joint import LogJoint
 from ..optimisers.lbfgs import LbfgsState
 from ..results.runs import Run
 from .base import Method, Options
 from .engine import Engine
 from .gaussian import Gaussian, standard_normal
 from .importance import elbo, weighted_draws
-from .modes import Mode, describe, find_modes, jump_advice
+from .modes import Mode, describe, find_modes, jump_advice, restarts
 
 _ELBO_DRAWS = 64
 _HOPELESS = 20.0  # nats of ELBO below the best path's
@@ -27,9 +28,9 @@ _LEAST_EFFECTIVE = 100  # draws
 
 class Pathfinder(Method):
     def run(self, engine: Engine, options: Options) -> Run:
-        density, starts = engine.prepare(options.num_chains)
+        density, starts = engine.prepare(restarts(engine, options.num_chains))
         paths, generator = Paths(density, engine.seed), np.random.default_rng(engine.seed)
-        modes = paths.follow(starts, options)
+        modes = paths.follow(engine.joint, starts, options)
         draws = weighted_draws(density, paths.promising(), options, generator)
         count = options.num_chains * options.num_samples
         marks = (generator.permutation(count) + generator.random()) / count  # systematic
@@ -58,9 +59,9 @@ class Paths:
         self._heights: dict[int, float] = {}
         self.best: dict[int, tuple[float, Gaussian]] = {}  # each path's ELBO and Gaussian
 
-    def follow(self, starts: Tensor, options: Options) -> list[Mode]:
+    def follow(self, joint: LogJoint, starts: Tensor, options: Options) -> list[Mode]:
         """Climb to the modes, where the Gaussians of the true curvature compete too."""
-        modes = find_modes(self._density, starts, options, watch=self.watch)
+        modes = find_modes(joint, self._density, starts, options, watch=self.watch)
         for mode in modes:
             if mode.laplace:
                 # The others are each the best of many noisy estimates, so a near tie goes to it.

@@ -21,7 +21,7 @@ from .base import Method, Options
 from .engine import Engine
 from .gaussian import Gaussian, standard_normal
 from .importance import elbo, first_draws, weighted_draws
-from .modes import describe, jump_advice, other_modes_advice
+from .modes import describe, jump_advice, other_modes_advice, restarts
 from .pathfinder import Paths
 
 COVARIANCES = ("diagonal", "low_rank", "full")
@@ -33,9 +33,9 @@ _FIRST_RATE, _LAST_RATE = 0.03, 0.001
 
 class Variational(Method):
     def run(self, engine: Engine, options: Options) -> Run:
-        density, starts = engine.prepare(options.num_chains)
+        density, starts = engine.prepare(restarts(engine, options.num_chains))
         paths, generator = Paths(density, engine.seed), np.random.default_rng(engine.seed)
-        modes = paths.follow(starts, options)
+        modes = paths.follow(engine.joint, starts, options)
         fit = paths.promising()[0]
         covariance = "full" if density.size <= _FULL_UP_TO else "low_rank"
         noise = standard_normal(_JUDGED_ON, density.size, generator)
