@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..compiler.contract import Density
+from ..compiler.contract import Density, Streams
 from ..model.joint import LogJoint
 from ..model.starts import ImproperPrior, prior_draws
 from ..options import check_count
@@ -24,12 +24,14 @@ from ..results.runs import Judgement, Run
 from ..samplers.driver import Chains
 from ..samplers.hmc import Hmc
 from ..samplers.metric import DenseMetric, DiagonalMetric
+from ..samplers.metropolis import CoordinateMetropolis
 from .base import Method, Options
 from .engine import Engine
 
 _SURVIVING = 0.6  # the effective share of the particles after each reweighting
 _DENSE_UP_TO = 50
 _MOST_LEAPFROGS, _MOST_MOVES, _MOST_TEMPERATURES = 32, 12, 1000
+_FIRST_WALK = 8  # Metropolis steps; each further walk at one temperature is twice as long
 _STALE_ABOVE = 1.4  # how far a metric may be out of shape before a new step is built for it
 _COLDEST = 1e-30  # not 0, since 0 · log 0 is NaN
 _EVIDENCE_ERROR_BELOW = 0.3
@@ -110,7 +112,9 @@ class Tempering:
         self.metric = kind.identity(ones)
         self.step_size, self.least_acceptance = 0.7 * density.size**-0.25, 1.0
         points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
-        self.chains = Chains(density, self._hmc(), points, np.random.SeedSequence(seed))
+        streams = Streams(np.random.SeedSequence(seed), len(points))
+        self.chains = Chains(density, self._hmc(), points, streams)
+        self.walkers = Chains(density, CoordinateMetropolis(density.size - 1), points, streams)
 
     def run(self, joint: LogJoint, bar: tqdm) -> Run:
         temperatures, log_evidences = [0.0], torch.zeros(self.populations, dtype=torch.float64)
@@ -180,7 +184,8 @@ class Tempering:
     def _move(self) -> None:
         """Move the particles until their likelihoods have forgotten the resampling."""
         before, stretch = self._log_likelihood(), self._fit_metric()
-        for _ in range(_MOST_MOVES // 2):
+        for attempt in range(_MOST_MOVES // 2):
+            self._walk(_FIRST_WALK * 2**attempt)
             length = min(math.ceil(1.5 / self.step_size), _MOST_LEAPFROGS)  # a quarter of an orbit
             self.chains.set(step_size=stretch * self.step_size, length=length)
             self.chains.run(2)
@@ -190,3 +195,12 @@ class Tempering:
             if acceptance > 0.5 and ranks.double().corrcoef()[0, 1] < 0.2:
                 break
         self.least_acceptance = min(self.least_acceptance, acceptance)
+
+    def _walk(self, steps: int) -> None:
+        """Each particle's reach is the difference between two others."""
+        points = self.chains.state.position
+        one, other = (points[self.generator.permutation(len(points))] for _ in range(2))
+        self.walkers.restart(points)
+        self.walkers.set(reach=one - other)
+        self.walkers.run(steps)
+        self.chains.restart(self.walkers.state.position)
