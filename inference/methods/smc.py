@@ -111,6 +111,7 @@ class Tempering:
         kind = DenseMetric if density.size <= _DENSE_UP_TO else DiagonalMetric
         self.metric = kind.identity(ones)
         self.step_size, self.least_acceptance = 0.7 * density.size**-0.25, 1.0
+        self.correlation = 0.0  # the most that the moves left, in the particles' likelihoods
         points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
         streams = Streams(np.random.SeedSequence(seed), len(points))
         self.chains = Chains(density, self._hmc(), points, streams)
@@ -154,7 +155,7 @@ class Tempering:
             state.position[:, :-1].unflatten(0, (self.populations, -1)).cpu(),
             self.chains.density.backend,
             {"log_density": state.log_density.view(self.populations, -1).cpu()},
-            {"temperatures": temperatures},
+            {"temperatures": temperatures, "move_correlation": self.correlation},
             advice,
             float(log_evidence),
             error,
@@ -192,8 +193,10 @@ class Tempering:
             acceptance = float(self.chains.state.acceptance_rate.mean())
             self.step_size = min(self.step_size * math.exp(2 * (acceptance - 0.8)), 1.0)
             ranks = torch.stack([before, self._log_likelihood()]).argsort(stable=True).argsort()
-            if acceptance > 0.5 and ranks.double().corrcoef()[0, 1] < 0.2:
+            correlation = float(ranks.double().corrcoef()[0, 1])
+            if acceptance > 0.5 and correlation < 0.2:
                 break
+        self.correlation = max(self.correlation, correlation)
         self.least_acceptance = min(self.least_acceptance, acceptance)
 
     def _walk(self, steps: int) -> None:
