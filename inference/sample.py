@@ -57,9 +57,11 @@ def sample(
 
     Args:
         method: "nuts" (exact), "mclmc" (slightly biased, and faster in many dimensions), "smc"
-            (also gives the evidence), or a `Sampler` of your own.
+            (also gives the evidence), or a `Sampler` of your own. "pathfinder", "variational" and
+            "laplace" are fast approximations, and "map" gives one draw: the mode.
         num_chains, num_samples: The shape of the draws. For SMC, the number of independent
-            populations and the particles in each; it has no warm-up.
+            populations and the particles in each; it has no warm-up. For the approximations and
+            "map", `num_chains` is also the number of restarts, and `num_warmup` limits the search.
         thin: Keep every `thin`-th of `num_samples × thin` draws.
         seed: The same seed gives the same draws, whatever the number of threads.
         init_values: Constrained starting values for some or all of the latent sites.
@@ -67,6 +69,13 @@ def sample(
             metric for up to 25 dimensions.
         backend: "auto", "native" or "torch".
         dtype: What the model computes in, whatever the tensors that it holds.
+
+    Returns:
+        A `Posterior`, whose `samples` hold each latent site's draws as (chain, draw, ...).
+
+    Example:
+        posterior = pp.sample(model, x, y)
+        posterior.summary()
     """
     if not isinstance(method, Sampler) and method not in list(METHODS):
         raise ValueError(f"method must be one of {list(METHODS)} or a Sampler, not {method!r}.")

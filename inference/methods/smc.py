@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 from tqdm import tqdm
 
 from ..compiler.contract import Density, Streams
@@ -110,8 +111,8 @@ class Tempering:
         ones = torch.ones(density.size - 1, dtype=torch.float64, device=density.device)
         kind = DenseMetric if density.size <= _DENSE_UP_TO else DiagonalMetric
         self.metric = kind.identity(ones)
-        self.step_size, self.least_acceptance = 0.7 * density.size**-0.25, 1.0
-        self.correlation = 0.0  # the most that the moves left, in the particles' likelihoods
+        self.step_size = 0.7 * density.size**-0.25
+        self.correlation = 0.0  # the most that the moves left, at any temperature
         points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
         streams = Streams(np.random.SeedSequence(seed), len(points))
         self.chains = Chains(density, self._hmc(), points, streams)
@@ -146,9 +147,11 @@ class Tempering:
                 f"The log evidence is uncertain (± {error:.2g}), and then tends to be too low. "
                 "Raise num_samples, the number of particles."
             )
-        if self.least_acceptance < 0.2:
+        if self.correlation > 0.5:
             advice.append(
-                "At some temperature the particles hardly moved. Compare the draws with NUTS's."
+                "At some temperature the particles hardly moved, so the log evidence may be too "
+                "low by more than its error. Non-centre hierarchical priors, and compare the draws "
+                "with NUTS's."
             )
         return ParticleRun(
             joint,
@@ -183,8 +186,8 @@ class Tempering:
         return 1.0
 
     def _move(self) -> None:
-        """Move the particles until their likelihoods have forgotten the resampling."""
-        before, stretch = self._log_likelihood(), self._fit_metric()
+        """Move the particles until their likelihoods and densities have forgotten the resampling."""
+        before, stretch = self._ranks(), self._fit_metric()
         for attempt in range(_MOST_MOVES // 2):
             self._walk(_FIRST_WALK * 2**attempt)
             length = min(math.ceil(1.5 / self.step_size), _MOST_LEAPFROGS)  # a quarter of an orbit
@@ -192,12 +195,16 @@ class Tempering:
             self.chains.run(2)
             acceptance = float(self.chains.state.acceptance_rate.mean())
             self.step_size = min(self.step_size * math.exp(2 * (acceptance - 0.8)), 1.0)
-            ranks = torch.stack([before, self._log_likelihood()]).argsort(stable=True).argsort()
-            correlation = float(ranks.double().corrcoef()[0, 1])
+            correlation = float(cosine_similarity(before, self._ranks()).max())
             if acceptance > 0.5 and correlation < 0.2:
                 break
         self.correlation = max(self.correlation, correlation)
-        self.least_acceptance = min(self.least_acceptance, acceptance)
+
+    def _ranks(self) -> Tensor:
+        """Centred. The likelihood alone would not show a hierarchical prior's scale."""
+        values = torch.stack([self._log_likelihood(), self.chains.state.log_density.cpu()])
+        shuffled = torch.from_numpy(self.generator.permutation(values.shape[1]))  # to break ties
+        return shuffled[values[:, shuffled].argsort(stable=True)].argsort() - (values.shape[1] - 1) / 2
 
     def _walk(self, steps: int) -> None:
         """Each particle's reach is the difference between two others."""

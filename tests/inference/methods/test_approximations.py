@@ -230,3 +230,12 @@ def test_in_single_precision_and_in_torch(method, options):
         assert np.abs((theta.numpy() - target.mean) / target.sd).max() < 0.02
     else:
         assert_moments(theta, target.mean, target.sd, bias=0.01)
+
+
+def test_an_angle_has_one_mode_however_many_turns_the_restarts_took():
+    def model():
+        angle = pyro.sample("angle", dist.VonMises(0.0, 0.5))
+        pyro.sample("y", dist.VonMises(angle, 5.0), obs=torch.tensor(2.9))
+
+    angle = sample(model, method="map", num_chains=32).samples["angle"]
+    assert float(angle) == pytest.approx(np.angle(0.5 + 5 * np.exp(2.9j)), abs=1e-5)

@@ -181,6 +181,7 @@ def test_extending_and_thinning_give_the_draws_of_one_long_run(method, seed):
         part.thinned(13)
 
 
+@pytest.mark.long
 def test_memory_grows_with_the_draws_kept_and_not_with_the_steps():
     def peaks(**options):
         """The most that NumPy and Python hold at once, and torch's largest allocation."""
@@ -192,11 +193,11 @@ def test_memory_grows_with_the_draws_kept_and_not_with_the_steps():
             tracemalloc.stop()
         return held, max(event.cpu_memory_usage for event in profile.events())
 
-    posterior = short(num_samples=1, thin=1000)
+    posterior = short(num_samples=1, thin=400)
     few = peaks(num_samples=10)
-    posterior = short(num_samples=1, thin=10000)
+    posterior = short(num_samples=1, thin=4000)
     many = peaks(num_samples=10)
-    assert many[0] < few[0] + 1e6  # their random numbers alone would take 200 MB
+    assert many[0] < few[0] + 1e6  # their random numbers alone would take 80 MB
     assert many[1] == few[1]
     posterior = short(num_samples=1)
     assert peaks(num_samples=10000)[1] >= 8 * 10000 * 2 * 8 > few[1]

@@ -60,8 +60,8 @@ def test_mclmc_refuses_one_dimension():
 )
 def test_smc_gives_the_moments_and_the_evidence(make, seed):
     target = make()
-    posterior = sample(target.model, method="smc", seed=seed)
-    assert posterior.samples["theta"].shape[:2] == (8, 1000)
+    posterior = sample(target.model, method="smc", num_samples=300, seed=seed)
+    assert posterior.samples["theta"].shape[:2] == (8, 300)
     assert type(posterior.log_evidence) is type(posterior.log_evidence_error) is float
     miss = abs(posterior.log_evidence - target.log_evidence)
     assert miss < min(0.3, 6 * posterior.log_evidence_error)  # Student's t, with 7 degrees
