@@ -110,7 +110,7 @@ def first_draws(options: Options) -> Tensor:
 
 def _smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
     """Pareto-smoothed weights, and k."""
-    if log_ratios.max() - log_ratios.quantile(0.9) < 0.05:
+    if log_ratios.max() - np.quantile(log_ratios.numpy(), 0.9) < 0.05:
         return log_ratios.softmax(0), 0.0  # no tail: k would be fitted to rounding errors
     with np.errstate(all="ignore"):
         # ArviZ takes log likelihoods, as for leaving one out, and negates them.

@@ -22,7 +22,9 @@ class Map(Method):
         return replace(super().checked(options), num_samples=1)
 
     def run(self, engine: Engine, options: Options) -> Run:
-        density, starts = engine.prepare(restarts(engine, options.num_chains), engine.without_jacobian)
+        density, starts = engine.prepare(
+            restarts(engine, options.num_chains), engine.without_jacobian
+        )
         modes = find_modes(engine.joint, density, starts, options)
         # The neck of a funnel rises without end. A true mode below it is the better answer.
         best = next((mode for mode in modes if mode.is_level), modes[0])
@@ -37,10 +39,11 @@ class Map(Method):
                 "prior, or sample the posterior with NUTS."
             )
         elif rivals:
+            gap = best.log_density - rivals[0].log_density
             advice.append(
                 f"The restarts disagree: {len(best.restarts)} of {options.num_chains} reached this "
-                f"mode, and the next is {best.log_density - rivals[0].log_density:.3g} nats lower. "
-                "A higher one may have been missed: raise num_chains, or use method='smc'."
+                f"mode, and the next is {gap:.2f} nats lower. Unless they only swap units or "
+                "components, a higher one may have been missed: raise num_chains."
             )
         elif best.laplace and _distance_to_mass(density, best.laplace) > _TYPICAL_WITHIN:
             advice.append(

@@ -14,12 +14,12 @@ from torch.nn.functional import normalize
 from ..compiler.contract import Density
 from ..model.chunks import at_once
 from ..model.joint import LogJoint
+from ..model.starts import ImproperPrior, first_points, prior_draws
 from ..optimisers.climb import newton, rounds
 from ..optimisers.curvature import coordinate_scales, evaluate
 from ..optimisers.lbfgs import LbfgsState
 from ..parallel.progress import progress_bar
 from .base import Options
-from ..model.starts import ImproperPrior, first_points, prior_draws
 from .engine import Engine
 from .gaussian import Gaussian
 

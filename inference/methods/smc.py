@@ -186,7 +186,7 @@ class Tempering:
         return 1.0
 
     def _move(self) -> None:
-        """Move the particles until their likelihoods and densities have forgotten the resampling."""
+        """Move the particles until their ranks have forgotten the resampling."""
         before, stretch = self._ranks(), self._fit_metric()
         for attempt in range(_MOST_MOVES // 2):
             self._walk(_FIRST_WALK * 2**attempt)
@@ -204,7 +204,9 @@ class Tempering:
         """Centred. The likelihood alone would not show a hierarchical prior's scale."""
         values = torch.stack([self._log_likelihood(), self.chains.state.log_density.cpu()])
         shuffled = torch.from_numpy(self.generator.permutation(values.shape[1]))  # to break ties
-        return shuffled[values[:, shuffled].argsort(stable=True)].argsort() - (values.shape[1] - 1) / 2
+        return (
+            shuffled[values[:, shuffled].argsort(stable=True)].argsort() - (values.shape[1] - 1) / 2
+        )
 
     def _walk(self, steps: int) -> None:
         """Each particle's reach is the difference between two others."""

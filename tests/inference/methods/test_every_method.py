@@ -75,7 +75,7 @@ GAUSSIAN = [no_rows, two_observed_sites, a_latent_for_each_row, units_far_from_o
 
 @cache
 def fitted(make, method):
-    return sample(make().model, method=method, num_samples=300)
+    return sample(make().model, method=method, num_samples=200 if method == "smc" else 1000)
 
 
 @pytest.mark.parametrize("make", GAUSSIAN)
@@ -89,7 +89,7 @@ def test_a_gaussian_posterior_is_found_with_no_warning(method, make):
         assert theta.shape[:2] == (1, 1)
         assert np.abs((theta.numpy() - target.mean) / target.sd).max() < 1e-4
         return
-    assert theta.shape[:2] == (8, 300)
+    assert theta.shape[:2] == (8, 200 if method == "smc" else 1000)
     assert_moments(theta, target.mean, target.sd, bias=0.03 * (method == "mclmc"))
     if method in APPROXIMATIONS:
         assert posterior.diagnostics["pareto_k"] < 0.5
