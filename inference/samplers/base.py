@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..compiler.contract import ChainDensity, Noise, State
+from ..compiler.contract import ChainDensity, Density, Noise, State
 
 Part = TypeVar("Part")
 
@@ -21,6 +21,9 @@ class Running(Protocol):
     """The chains, as adaptation sees them. Every tensor has chains on its first axis."""
 
     state: State
+    density: Density
+
+    def switch(self, sampler: "Sampler") -> None: ...
 
     def set(self, **fields: Any) -> None: ...
 

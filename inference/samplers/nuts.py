@@ -5,7 +5,7 @@ The trajectory doubles at its `tip`; to grow the other way, the two ends swap. E
 points outwards.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +81,7 @@ class Nuts(Sampler):
     max_tree_depth: int = 10
     full_mass: bool = False
     is_lenient: bool = False  # for callers who cannot tune it: speak only of many divergences
+    judges_each_step: bool = False  # see `warm_up`
 
     statistics = (
         "log_density",
@@ -129,7 +130,12 @@ class Nuts(Sampler):
 
         path, half = _begin_half(path, state.half, direction < 0.5, choice)
         leaf = leapfrog(density, state.metric, path.tip, state.adaptation.step_size)
+        before = path
         path, half, diverging, turns = _add_leaf(path, half, leaf)
+        if self.judges_each_step:
+            error = (leaf.hamiltonian() - before.tip.hamiltonian()).abs()
+            accepted = where(diverging, 0, (-error).exp())
+            path = path._replace(acceptance_sum=before.acceptance_sum + accepted)
 
         is_broken = diverging | turns
         joins = (half.steps == path.half_length) & ~is_broken
@@ -163,9 +169,15 @@ class Nuts(Sampler):
         )
 
     def warm_up(self, chains: Running, draws: int) -> None:
+        """A trajectory that crosses a jump is often refused, however short its steps, so the usual
+        acceptance rate would drive the step size to 0. There each step is judged alone.
+        """
+
         def restart(step_size: Tensor, *, is_on: bool) -> None:
             chains.set(adaptation=DualAveraging.starting_at(step_size, is_on=is_on))
 
+        if chains.density.may_jump:
+            chains.switch(replace(self, judges_each_step=True))
         trial = draws // 25 if self.target_accept_prob is None else 0
         restart(chains.state.adaptation.step_size, is_on=True)
         for length, learns_metric in windows(draws - _TRIALS * trial, last=max(draws // 8, 15)):
@@ -175,6 +187,8 @@ class Nuts(Sampler):
             else:
                 chains.run(length)
         restart(chains.state.adaptation.average.exp(), is_on=False)
+        if chains.density.may_jump:
+            chains.switch(self)
         _shorten_while_diverging(chains, trial)
         chains.set_in("statistics", divergences=0, full_trees=0)
 
