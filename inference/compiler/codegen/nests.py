@@ -37,13 +37,13 @@ def _register_depth(node: Node) -> int:
 
 
 def _index(code: Code, storage: Storage, node: Node, at: Sequence[Index]) -> Index:
-    """Where a `take` reads or a `scatter` writes. Torch has checked only a constant's range."""
+    """Where a `take` reads or a `scatter` writes, which is never outside its buffer."""
     indices = node.args[0]
     index = storage.of(indices).load_index(code, at)
-    if indices.is_constant:
+    length = (node.args[1].shape if node.op == "take" else node.shape)[0]
+    if indices.is_checked(0, length):
         return index
-    last = (node.args[1].shape if node.op == "take" else node.shape)[0] - 1
-    args = [("i64", index.terms[0][0]), ("i64", str(last))]
+    args = [("i64", index.terms[0][0]), ("i64", str(length - 1))]
     return Index.of(code.call("llvm.umin.i64", "i64", args))
 
 

@@ -103,6 +103,11 @@ class Array:
     def is_whole(self) -> bool:
         return self.indexing == identity(self.node.shape)
 
+    def is_checked(self, least: int, length: int) -> bool:
+        """Whether these indices are known to be in range: torch checks those that are constant."""
+        low, high = self.node.extremes or (-math.inf, math.inf)
+        return self.is_constant or (least <= low and high < length)
+
     def varies_along(self, axis: int) -> bool:
         return not self.indexing.is_constant_along(axis)
 

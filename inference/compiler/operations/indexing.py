@@ -139,10 +139,7 @@ def _index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
 
 
 def _within(index: Array, least: int, length: int) -> list[Array]:
-    extremes = index.node.extremes
-    if index.is_constant or (extremes and least <= extremes[0] and extremes[1] < length):
-        return []
-    return [(index >= least) & (index < length)]
+    return [] if index.is_checked(least, length) else [(index >= least) & (index < length)]
 
 
 def _on_axis(x: Array, dim: int, index: Array, *rest: Any, **options: Any) -> list[Array]:

@@ -36,6 +36,22 @@ def test_a_step_is_reversible_and_its_energy_error_is_of_third_order(integrator,
     assert error / integrator(density, metric, start, size / 2)[1] == pytest.approx(8, rel=0.1)
 
 
+def test_nuts_finds_a_change_point_without_its_step_size_collapsing(seed):
+    times = torch.arange(30.0)
+    y = normal(30) + (times > 12)
+
+    def model():
+        change = pyro.sample("change", dist.Uniform(0.0, 30.0))
+        pyro.sample("y", dist.Normal((times > change).double(), 1.0).to_event(1), obs=y)
+
+    run = pp.sample(model, num_chains=16, seed=seed, progress=False)
+    middles = times.double() + 0.5
+    exact = dist.Normal((times > middles[:, None]).double(), 1.0).log_prob(y).sum(1).softmax(0)
+    means = run.samples["change"].mean(1)
+    assert run.diagnostics["advice"] == []
+    assert abs(means.mean() - exact @ middles) < 4.5 * means.std() / 4
+
+
 class Tuning(NamedTuple):
     step_size: torch.Tensor
 
