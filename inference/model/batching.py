@@ -44,9 +44,11 @@ def vectorised(function: Callable[..., Any], *batched: Any, together: int | None
             return _by_vmap(prepare(), leaves, together or len(leaves[0]))
         except Exception as error:  # a fault of the function's own recurs in the loop
             reason = str(error)
-    results = [flat(*one) for one in zip(*leaves, strict=True)]
-    if len(results) > 1:
+    first, *others = zip(*leaves, strict=True)
+    results = [flat(*first)]
+    if others:
         warn(f"The model cannot be vectorised, so a slow loop runs it: {reason}.", FallbackWarning)
+    results += [flat(*one) for one in others]
     return tree_map(lambda *parts: torch.stack(parts), *_regular(results))
 
 

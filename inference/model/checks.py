@@ -21,6 +21,7 @@ from .sites import (
     broadcast,
     is_counted,
     is_data,
+    is_deterministic,
     is_enumerated,
     is_factor,
     is_masked,
@@ -38,6 +39,8 @@ def check_model(joint: LogJoint, z: Tensor, scored: Trace) -> None:
     for site in joint.sites.values():
         if is_data(site) or is_factor(site):
             _check_broadcasting(site)
+        elif is_deterministic(site):
+            _check_point_mass(site)
     for piece in joint.pieces():
         ours = scored if piece is joint else piece.scored(z, seed=2)
         if (difference := _difference(piece, ours)) is None:
@@ -77,6 +80,16 @@ def _check_broadcasting(site: Site) -> None:
         warn(f"{shapes} If that is meant, declare the other axis with pyro.plate.")
 
 
+def _check_point_mass(site: Site) -> None:
+    fn = unwrapped(site["fn"])
+    if (count := torch.as_tensor(fn.log_density).numel()) > fn.batch_shape.numel():
+        warn(
+            f"The Delta at the site {site['name']!r} has {count} log densities, too many for its "
+            "batch shape, and all are added. NeuTraReparam with AutoDiagonalNormal does this, and "
+            "so counts the prior several times: use AutoMultivariateNormal or AutoIAFNormal."
+        )
+
+
 def _difference(joint: LogJoint, ours: Trace) -> str | None:
     """Where Pyro's own trace of the conditioned model has another density, if anywhere."""
     sites = sample_sites(ours)
@@ -105,6 +118,7 @@ def _difference(joint: LogJoint, ours: Trace) -> str | None:
 
 def _pyros_trace(joint: LogJoint, sites: dict[str, Site], validate: bool) -> Trace:
     model = poutine.condition(joint.model, {name: sites[name]["value"] for name in joint.latents})
+    model = poutine.infer_config(model, lambda site: {"_do_not_trace": False})
     if joint.batch_dims is not None:
         model = poutine.enum(model, first_available_dim=-1 - joint.batch_dims)
     with joint.context(validate=validate, seed=1):

@@ -1,9 +1,11 @@
 """Draws that follow a distribution's own density, and that `vmap` can make.
 
-Torch's samplers are wrong for LKJ and for tiny concentrations, and some loop until they accept.
+The stock samplers are wrong for LKJ, for the bivariate von Mises and for tiny concentrations, and
+some loop until they accept.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import pyro.distributions as dist
@@ -18,12 +20,14 @@ from torch.distributions import (
     MixtureSameFamily,
     TransformedDistribution,
     VonMises,
+    Wishart,
 )
 
 from .bijections import bijection, support_of
 from .log_space import unconstrained
 from .sites import WRAPPERS, Site
 
+_CELLS = 4096
 _VON_MISES_TRIES = 32  # each is accepted with probability over 0.65
 
 
@@ -40,6 +44,17 @@ def draw(fn: Any) -> Tensor:
         return ComposeTransform(fn.transforms)(draw(fn.base_dist))
     if sampler is VonMises.sample:
         return _von_mises(fn)
+    if sampler is dist.TruncatedPolyaGamma.sample:  # Pyro's own is a short series
+        return _by_quadrature(fn.log_prob, 0, fn.truncation_point, fn.batch_shape)
+    if sampler is dist.SineBivariateVonMises.sample:
+        return _sine_von_mises(fn)
+    if sampler is dist.SineSkewed.sample:
+        offset = draw(fn.base_dist) - fn.base_dist.mean
+        skew = (fn.skewness * offset.sin()).sum(-1, keepdim=True)
+        side = torch.where(2 * torch.rand_like(skew) < 1 + skew, 1, -1)
+        return bijection(fn)(fn.base_dist.mean + side * offset)
+    if isinstance(fn, Wishart) and type(fn).rsample is Wishart.rsample:
+        return fn._bartlett_sampling()
     if sampler is dist.BetaBinomial.sample:
         return dist.Binomial(fn.total_count, draw(fn._beta)).sample()
     if sampler is dist.DirichletMultinomial.sample:
@@ -75,6 +90,32 @@ def _of_one_component(fn: MixtureSameFamily, of_each: Tensor) -> Tensor:
     axis, chosen = len(fn.batch_shape), fn.mixture_distribution.expand(fn.batch_shape).sample()
     index = chosen.view(*chosen.shape, *[1] * (of_each.ndim - axis))
     return of_each.take_along_dim(index, axis).squeeze(axis)
+
+
+def _by_quadrature(
+    log_density: Callable[[Tensor], Tensor], low: float, high: float, shape: torch.Size
+) -> Tensor:
+    """Draws of a scalar, each a cell of a fine grid and a point within that cell."""
+    width = (high - low) / _CELLS
+    middles = low + width * (torch.arange(_CELLS) + 0.5).view(-1, *[1] * len(shape))
+    cumulative = log_density(middles).softmax(0).cumsum(0)
+    cell, within = torch.rand((2, *shape), dtype=cumulative.dtype)
+    return low + width * ((cumulative < cell).sum(0) + within)
+
+
+def _sine_von_mises(fn: Any) -> Tensor:
+    """φ from its marginal, and then ψ given φ, which is von Mises (Singh et al. 2002)."""
+
+    def pull(phi: Tensor) -> Tensor:
+        return fn.psi_concentration.hypot(fn.correlation * phi.sin())
+
+    def marginal(phi: Tensor) -> Tensor:
+        return fn.phi_concentration * phi.cos() + torch.special.i0e(pull(phi)).log() + pull(phi)
+
+    phi = _by_quadrature(marginal, -math.pi, math.pi, fn.batch_shape)
+    centre = (fn.correlation * phi.sin()).atan2(fn.psi_concentration)
+    psi = _von_mises(VonMises(centre, pull(phi)))
+    return bijection(fn)(torch.stack([fn.phi_loc + phi, fn.psi_loc + psi], -1))
 
 
 def _von_mises(fn: VonMises) -> Tensor:

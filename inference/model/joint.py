@@ -29,7 +29,6 @@ from .sites import (
     Site,
     batch_shape,
     is_conditioned,
-    is_data,  # noqa: F401
     is_deterministic,
     is_enumerated,
     plates,
@@ -243,7 +242,6 @@ class LogJoint:
                     raise
                 except ValueError as error:
                     raise ValueError(f"At the site {name!r}: {error}") from None
-                site["unscaled_log_prob"] = log_prob
                 site["log_prob"] = scale_and_mask(log_prob, site["scale"], site["mask"])
         return trace
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .indexing import has_lone_index, index_by_tensors
+
 _FACTORIES = {
     torch.tensor,
     torch.as_tensor,
@@ -16,6 +18,7 @@ _FACTORIES = {
     torch.arange,
 }
 _ARITHMETIC = {torch.div, Tensor.div, Tensor.__truediv__}
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _LOOKS_ONLY = {Tensor.shape.__get__, Tensor.size, Tensor.dim, Tensor.ndim.__get__}  # type: ignore[attr-defined]
 
 
@@ -48,6 +51,10 @@ class Promotion(TorchFunctionMode):
             return func(args[0].cpu(), *args[1:], **(kwargs or {}))
         args = [self.promote(x) for x in args]
         kwargs = {key: self.promote(x) for key, x in kwargs.items()} if kwargs else {}
+        if func == _DATA:  # enumeration reads it, and vmap refuses
+            return args[0].detach()
+        if has_lone_index(func, args, torch._C._functorch.is_batchedtensor):
+            return index_by_tensors(*args)
         if func in (Tensor.float, Tensor.double):
             return args[0].to(self.dtype)
         if func is torch.linalg.cholesky:  # a failure must cost one chain's step, not the run
@@ -55,6 +62,8 @@ class Promotion(TorchFunctionMode):
             return torch.where(failed[..., None, None] == 0, factor, torch.nan)
         if func is torch.cdist:  # by a matrix product, small distances lose their digits
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
+        if func is torch.binomial:  # under vmap both parameters must have a row for each draw
+            args = [x + 0 * torch.rand_like(x) for x in args]
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...errors import NotLowerable, NotTraceable
+from ...model.indexing import has_lone_index, index_by_tensors
 from ...model.tape import DispatchMode
 from ..ir.graph import Array, placeholder, where, with_slopes
 from ..ir.structure import Unknown, everywhere, opaque
@@ -219,8 +220,8 @@ class _Escapes(TorchFunctionMode):
             lists = [arg for arg in given if isinstance(arg, list | tuple)]
             if any(x in self.memory for x in tree_leaves(lists)):
                 raise NotTraceable("it builds a tensor from a list of latents; use torch.stack")
-        if name in ("__getitem__", "__setitem__") and self._has_lone_index(args[1]):
-            return _index_by_tensors(*args)
+        if has_lone_index(func, args, self.memory.__contains__):
+            return index_by_tensors(*args)
         if name == "one_hot" and args[0] in self.memory:  # torch would read it to check its range
             classes = [*args[1:], *(kwargs or {}).values(), -1][0]
             if classes > 0:
@@ -228,25 +229,6 @@ class _Escapes(TorchFunctionMode):
                 chosen = labels.index_select(0, args[0].reshape(-1)).view(args[0].shape)
                 return (chosen[..., None] == labels).long()
         return func(*args, **(kwargs or {}))
-
-    def _has_lone_index(self, index: Any) -> bool:
-        """Whether torch would turn an integer tensor that depends on the chain into a number."""
-        parts = index if isinstance(index, tuple) else (index,)
-        arrays = [part for part in parts if isinstance(part, Tensor | list)]
-        return any(part in self.memory for part in arrays) and not any(
-            isinstance(part, list) or part.ndim or part.dtype == torch.bool for part in arrays
-        )
-
-
-def _index_by_tensors(tensor: Tensor, index: Any, *value: Any) -> Tensor | None:
-    parts = index if isinstance(index, tuple) else (index,)
-    shape = tensor[tuple(0 if isinstance(part, Tensor) else part for part in parts)].shape
-    index = tuple(part[None] if isinstance(part, Tensor) else part for part in parts)
-    if not value:
-        return tensor[index].reshape(shape)
-    new = torch.as_tensor(value[0], dtype=tensor.dtype)
-    tensor[index] = new.expand(shape).reshape(tensor[index].shape)
-    return None
 
 
 def is_readable(x: Tensor) -> bool:

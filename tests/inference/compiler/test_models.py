@@ -1,7 +1,7 @@
 """The models people write, compiled, against Pyro's own potential energy or a formula."""
 
 import itertools
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 import pyro
@@ -236,83 +236,6 @@ def test_float32_tensors_are_promoted():
     expected = stats.norm.logpdf(x[:, 0].double(), mean, 0.1).sum() + stats.norm.logpdf(z).sum()
     assert pp.log_density(model)(z)[0].item() == pytest.approx(expected, rel=1e-12)
     assert layer.weight.dtype == torch.float32
-
-
-# Each takes a real number, two positive ones and a real 3-vector.
-CONTINUOUS = {
-    "Normal": lambda m, a, b, v: dist.Normal(m, a),
-    "LogNormal": lambda m, a, b, v: dist.LogNormal(m, a),
-    "HalfNormal": lambda m, a, b, v: dist.HalfNormal(a),
-    "Cauchy": lambda m, a, b, v: dist.Cauchy(m, a),
-    "StudentT": lambda m, a, b, v: dist.StudentT(b, m, a),
-    "Laplace": lambda m, a, b, v: dist.Laplace(m, a),
-    "AsymmetricLaplace": lambda m, a, b, v: dist.AsymmetricLaplace(m, a, b),
-    "SoftLaplace": lambda m, a, b, v: dist.SoftLaplace(m, a),
-    "Logistic": lambda m, a, b, v: dist.Logistic(m, a),
-    "SkewLogistic": lambda m, a, b, v: dist.SkewLogistic(m, a, b),
-    "Gumbel": lambda m, a, b, v: dist.Gumbel(m, a),
-    "Exponential": lambda m, a, b, v: dist.Exponential(a),
-    "Gamma": lambda m, a, b, v: dist.Gamma(a, b),
-    "InverseGamma": lambda m, a, b, v: dist.InverseGamma(a, b),
-    "Chi2": lambda m, a, b, v: dist.Chi2(a),
-    "FisherSnedecor": lambda m, a, b, v: dist.FisherSnedecor(a, b),
-    "Weibull": lambda m, a, b, v: dist.Weibull(a, b),
-    "Pareto": lambda m, a, b, v: dist.Pareto(0.5, a),
-    "Beta": lambda m, a, b, v: dist.Beta(a, b),
-    "Kumaraswamy": lambda m, a, b, v: dist.Kumaraswamy(a, b),
-    "ContinuousBernoulli": lambda m, a, b, v: dist.ContinuousBernoulli(logits=m),
-    "VonMises": lambda m, a, b, v: dist.VonMises(m, 3 * a),
-    "Folded": lambda m, a, b, v: dist.FoldedDistribution(dist.StudentT(b, m, a)),
-    "Dirichlet": lambda m, a, b, v: dist.Dirichlet(v.exp()),
-    "LKJCholesky": lambda m, a, b, v: dist.LKJCholesky(3, a),
-    "LKJ": lambda m, a, b, v: dist.LKJ(3, a),
-    "LowRank": lambda m, a, b, v: dist.LowRankMultivariateNormal(v, v.outer(v[:2]), v.exp()),
-    "MultivariateStudentT": lambda m, a, b, v: dist.MultivariateStudentT(a, v, v.exp().diag()),
-}
-OBSERVED_ONLY = {
-    "Wishart": lambda m, a, b, v: dist.Wishart(4.0, v.exp().diag()),
-    "Bernoulli": lambda m, a, b, v: dist.Bernoulli(m.sigmoid()),
-    "Binomial": lambda m, a, b, v: dist.Binomial(9, logits=m),
-    "BetaBinomial": lambda m, a, b, v: dist.BetaBinomial(a, b, 9),
-    "Poisson": lambda m, a, b, v: dist.Poisson(a),
-    "Geometric": lambda m, a, b, v: dist.Geometric(m.sigmoid()),
-    "NegativeBinomial": lambda m, a, b, v: dist.NegativeBinomial(a, logits=m),
-    "GammaPoisson": lambda m, a, b, v: dist.GammaPoisson(a, b),
-    "ZeroInflatedPoisson": lambda m, a, b, v: dist.ZeroInflatedPoisson(a, gate=m.sigmoid()),
-    "ZeroInflatedNegativeBinomial": lambda m, a, b, v: dist.ZeroInflatedNegativeBinomial(
-        a, logits=v[0], gate_logits=m
-    ),
-    "Categorical": lambda m, a, b, v: dist.Categorical(logits=v),
-    "OneHotCategorical": lambda m, a, b, v: dist.OneHotCategorical(v.softmax(0)),
-    "Multinomial": lambda m, a, b, v: dist.Multinomial(5, logits=v),
-    "DirichletMultinomial": lambda m, a, b, v: dist.DirichletMultinomial(v.exp(), 5),
-    "GaussianHMM": lambda m, a, b, v: dist.GaussianHMM(
-        dist.Normal(v[:2], 1.0).to_event(1),
-        0.5 * v[:2].outer(v[1:]),
-        dist.Normal(v[1:], a).to_event(1),
-        v[:2, None],
-        dist.Normal(m[None], b).to_event(1),
-        duration=3,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", CONTINUOUS | OBSERVED_ONLY)
-def test_distributions_with_latent_parameters(name):
-    family = (CONTINUOUS | OBSERVED_ONLY)[name]
-    with float64_by_default(), torch.random.fork_rng():
-        torch.manual_seed(0)
-        data = family(tensor(0.1), tensor(1.5), tensor(2.0), normal(3)).sample((6,))
-
-    def model():
-        free = real("free", 6)
-        fn = family(free[0], free[1].exp(), free[2].exp(), free[3:])
-        if name in CONTINUOUS:
-            pyro.sample("latent", fn)
-        with pyro.plate("rows", 6) if name != "LKJ" else nullcontext():  # it cannot be expanded
-            pyro.sample("observed", fn, obs=data if name != "LKJ" else data[0])
-
-    assert_like_pyro(model)
 
 
 def test_integer_data_do_not_pass_through_float32():

@@ -13,9 +13,11 @@ from targets import gaussian
 from torch.distributions import biject_to
 
 import ppmodels as pp
+from ppmodels.inference.model.draws import draw
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Singular sample")
 
+FINITE = {"Empirical", "OneOneMatching", "OneTwoMatching", "SpanningTree"}
 MASK = torch.tensor([[True, False], [True, True], [False, True]])
 
 
@@ -157,9 +159,10 @@ def assert_mean_zero(terms):
     assert (terms.mean(0).abs() <= 4.8 * terms.std(0) / math.sqrt(len(terms)) + 1e-9).all()
 
 
-def assert_follows_its_density(entry, fn, draws):
+def assert_follows_its_density(name, fn, draws):
     """Frequencies if they are discrete, and otherwise Stein's identity E[f ∇log p + ∇f] = 0."""
-    if fn.support.is_discrete:
+    entry = CATALOGUE[name]
+    if fn.support.is_discrete or name in FINITE:
         values, counts = draws.unique(dim=0, return_counts=True)
         for k in counts.argsort(descending=True)[:4]:
             p = float(fn.log_prob(values[k]).exp())
@@ -167,33 +170,29 @@ def assert_follows_its_density(entry, fn, draws):
         return
     z = onto(fn).inv(draws).requires_grad_()
     value = onto(fn)(z)
-    each = [fn.log_prob(value)] if entry.has_batches else [*map(fn.log_prob, value)]
-    log_p = sum(x.sum() for x in each) + onto(fn).log_abs_det_jacobian(z, value).sum()
+    log_p = fn.log_prob(value).sum() + onto(fn).log_abs_det_jacobian(z, value).sum()
     slope, z = torch.autograd.grad(log_p, z)[0].reshape(len(z), -1), z.detach().reshape(len(z), -1)
     z = z - (0 if entry.is_circular else z.median(0).values)
     assert_mean_zero(slope * z.cos() - z.sin())
     assert_mean_zero(slope * z.sin() + z.cos())
-    assert_mean_zero(slope[:, 1:] * z[:, :-1].sin())
+    if z.shape[1] > 1:
+        assert_mean_zero(slope[:, 1:] * z[:, :-1].sin())
     if not entry.is_circular:
         assert_mean_zero(slope * z.tanh() + 1 - z.tanh().square())
 
 
-def can_be_judged(name):
-    entry = CATALOGUE[name]
-    return entry.has_density and name not in {
-        "CoalescentTimes",
-        "CoalescentTimesWithRate",
-        "GammaGaussianHMM",
-        "GaussianMRF",
-        "GroupedNormalNormal",
-        "ImproperUniform",
-        "LogNormalNegativeBinomial",
-        "VonMises3D",
-    }
+NO_SAMPLER = {"GammaGaussianHMM", "GaussianMRF", "GroupedNormalNormal", "ImproperUniform"}
+NO_SAMPLER |= {"CoalescentTimesWithRate", "LogNormalNegativeBinomial", "VonMises3D"}
+# Stein's identity needs a density on all of a support that real space maps onto.
+NO_IDENTITY = {"CoalescentTimes", "LinearHMM", "MaskedDistribution", "ProjectedNormal"}
+NO_IDENTITY |= {"GaussianScaleMixture", "Rejector", "Wishart"}
+LOOPING = {"OneOneMatching", "OneTwoMatching", "SpanningTree", "Stable", "StableWithLogProb"}
+LOOPING |= {"SineBivariateVonMises"}
 
 
-@pytest.mark.parametrize("name", list(filter(can_be_judged, CATALOGUE)))
-def test_draws_follow_the_density(name, posterior, seed, recwarn):
+@pytest.mark.parametrize("name", sorted(CATALOGUE.keys() - NO_SAMPLER - NO_IDENTITY - LOOPING))
+@pytest.mark.filterwarnings("error::ppmodels.FallbackWarning")
+def test_draws_follow_the_density(name, posterior, seed):
     """With parameters that depend on the draw, and with constant ones: vmap treats them apart."""
     entry, centre = CATALOGUE[name], torch.full((3,), 0.2)
     fn = make(entry, centre)
@@ -205,8 +204,40 @@ def test_draws_follow_the_density(name, posterior, seed, recwarn):
         pyro.sample("constant", fn, obs=example)
 
     drawn = posterior.predictive(model=model, model_kwargs={}, seed=seed)
-    assert not recwarn.list or all(w.category is not pp.FallbackWarning for w in recwarn), [
-        str(w.message) for w in recwarn
-    ]
-    draws = torch.cat([drawn["varying"], drawn["constant"]]).flatten(0, 1)
-    assert_follows_its_density(entry, fn, draws)
+    assert_follows_its_density(name, fn, torch.cat([*drawn["varying"], *drawn["constant"]]))
+
+
+@pytest.mark.parametrize("name", sorted(LOOPING))
+def test_samplers_that_cannot_be_vectorised_follow_the_density(name):
+    """A prediction loops over these, which is slow, so they are asked for directly."""
+    fn = make(CATALOGUE[name], torch.full((3,), 0.2))
+    if name in FINITE:
+        draws = torch.stack([draw(fn) for _ in range(400)])
+    else:
+        draws = draw(make(CATALOGUE[name], torch.full((3,), 0.2), torch.zeros(1000)))
+    assert_follows_its_density(name, fn, draws)
+
+
+@pytest.mark.parametrize(
+    ("name", "statistic", "expected"),
+    [
+        ("Wishart", lambda x: x, lambda fn: fn.mean),
+        ("Rejector", lambda x: x, lambda fn: 1 / (2 * math.exp(0.2))),
+        (
+            "GaussianScaleMixture",
+            torch.square,
+            lambda fn: fn.coord_scale**2 * (fn.component_logits.softmax(0) @ fn.component_scale**2),
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
+def test_other_draws_have_the_right_moments(name, statistic, expected, posterior, seed):
+    fn = make(CATALOGUE[name], torch.full((3,), 0.2))
+    example = fn.sample()
+
+    def model():
+        gaussian()
+        pyro.sample("x", fn, obs=example)
+
+    drawn = posterior.thinned(20).predictive(model=model, model_kwargs={}, seed=seed)["x"]
+    assert_mean_zero(statistic(drawn.flatten(0, 1)) - expected(fn))

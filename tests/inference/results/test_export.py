@@ -16,7 +16,7 @@ from scipy import stats
 import ppmodels as pp
 from ppmodels.inference.results.diagnostics import arviz
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning", "ignore:The factors")
 X = torch.linspace(-1, 1, 21, dtype=torch.float64).view(7, 3).sin()
 Y = X.sum(1)
 
