@@ -20,6 +20,7 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 notebooks: .venv/has-dev
 	$(BIN)/python notebooks/refresh.py

@@ -9,10 +9,8 @@ from ppmodels.plots import style
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from ppmodels.comparison.ranking import Ranking
 
-
-def evidence(ranking: "Ranking", *, ax: "Axes | None" = None) -> "Axes":
+def evidence(ranking: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Draw the result of `rank_by_evidence`, with the processes in the order given.
 
     Each one's log evidence lies below its best fit's log likelihood by the Occam penalty.
