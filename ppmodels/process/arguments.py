@@ -71,7 +71,7 @@ def complete_theta(
 
 
 def _sites(prior: Prior, sizes: Sizes) -> tuple[Theta, Theta]:
-    with isolated(), torch.no_grad():
+    with isolated(seed=0), torch.no_grad():  # a seed of its own spares the caller's stream
         trace: Any = prune_subsample_sites(poutine.trace(prior).get_trace(sizes))
     latent = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
     return latent, trace.nodes["_RETURN"]["value"]

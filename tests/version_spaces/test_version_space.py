@@ -132,7 +132,7 @@ def test_walls_left_out_of_the_flights_still_bound_the_draws(misses_a_wall, seed
         def far_walls(self):
             return bounces.walls_of(self.normals[[400, -1]], distant=self.normals)
 
-        monkeypatch.setattr(chains._Chains, "_nearest_walls", far_walls)
+        monkeypatch.setattr(chains._Flights, "_nearest_walls", far_walls)
     space = pp.version_space(at_angles(angles), np.ones(3000), 4000, seed=seed)
     assert (space.diagnostics["refused"] > 0.1) == misses_a_wall
     found = np.arctan2(space.weights[::8, 1], space.weights[::8, 0])
