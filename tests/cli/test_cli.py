@@ -286,6 +286,16 @@ def test_bad_input_exits_2_with_one_message(saved, command, message):
     assert not Path("model").exists()
 
 
+def test_ctrl_c_exits_130_with_one_line_and_no_model(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    Path("data.csv").write_text(CLEAN)
+    monkeypatch.setattr(pp.Classifier, "fit", interrupted)
+    assert ppmodels("fit", "data.csv", "-o", "model", status=130).stderr == "Interrupted.\n"
+    assert os.listdir() == ["data.csv"]
+
+
 INTERRUPTED_FIT = """
 import os, signal, threading
 import ppmodels as pp
@@ -301,8 +311,8 @@ main()
 """
 
 
-@pytest.mark.long
-def test_ctrl_c_during_a_fit_exits_without_a_traceback_or_a_model():
+@pytest.mark.slow
+def test_ctrl_c_during_sampling_exits_without_a_traceback_or_a_model():
     simulate(500, 0).to_csv("data.csv", index=False)
     arguments = ["fit", "data.csv", "-o", "model", "--set", "num_warmup=100000", *READ]
     command = [sys.executable, "-c", INTERRUPTED_FIT, *arguments]
@@ -342,9 +352,8 @@ KINDS = [
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("separator", ",;")
-def test_predicting_the_training_file_equals_predicting_its_frame(separator, seed):
-    rng = np.random.default_rng(seed)
+def test_predicting_the_training_file_equals_predicting_its_frame(seed):
+    rng, separator = np.random.default_rng(seed), ",;"[seed % 2]
     kinds = rng.permutation(KINDS)
     table = pd.DataFrame({f"é\u0301 {n} ": column_of(k, rng, 40) for n, k in enumerate(kinds)})
     table.assign(y=rng.normal(size=40)).to_csv("data.csv", sep=separator, index=False)

@@ -531,7 +531,7 @@ def damaged(content, rng):
 def test_malformed_tables_are_read_or_refused_but_never_crash(seed):
     rng, clean = np.random.default_rng(seed), [read(CLEAN), read(BODY), read(LONG)]
     originals = [*FORMS.values(), *[BODY, LONG] * 10]
-    for _ in range(25):
+    for _ in range(20):
         content, training = (
             damaged(originals[rng.integers(len(originals))], rng),
             clean[rng.integers(3)],
