@@ -24,7 +24,7 @@ Fisher = Callable[[Any], list[Tensor] | None]
 def fisher_outputs(fisher: Fisher, head: Any, value: Tensor) -> list[Tensor]:
     """Where the information is not known, the squared gradient of the log density estimates it.
 
-    That is close enough to steer a search or to rank inputs, but not to give an error bar.
+    That is close enough to steer a search or to rank inputs. An error bar takes it only at a kink.
     """
     return fisher(head) or [head.log_prob(value)]
 

@@ -98,8 +98,8 @@ class Approximation:
         first_row = self.joint.on_rows(slice(1))
         self.first_head = next(filter(is_data, sample_sites(first_row.scored(z)).values()))["fn"]
         root = _prior_root(first_row, z)
-        is_known = model.fisher(self.first_head) is not None
-        square, J, is_sketched = self._gauss_newton(root) if is_known else self._hessian(root)
+        hessian = self._hessian(root) if model.fisher(self.first_head) is None else None
+        square, J, is_sketched = hessian or self._gauss_newton(root)
         if not square.isfinite().all():
             raise ValueError(
                 "The head's gradient at the mode is not finite for some row, so there is no "
@@ -159,10 +159,12 @@ class Approximation:
         J = None if is_square else torch.cat(parts)
         return _Curvature(torch.stack(parts).sum(0) if J is None else J @ J.T, J, is_sketched)
 
-    def _hessian(self, root: Tensor) -> "_Curvature":
-        """Where the mode is no clear peak, directions that curve upwards count as flat."""
+    def _hessian(self, root: Tensor) -> "_Curvature | None":
+        """None at a kink. At a mode that is no clear peak, what curves upwards counts as flat."""
         z, spread = self._z, root if root.ndim == 1 else root.norm(dim=1)
         unit = coordinate_scales(self._likelihood, z[None], spread[None])[0].minimum(spread)
+        if _is_at_a_kink(self._likelihood, z, unit):
+            return None
 
         def times(directions: Tensor) -> Tensor:
             steps = _times(directions, root.t())
@@ -178,9 +180,8 @@ class Approximation:
         square = (square + square.T) / 2
         if not square.isfinite().all():
             return _Curvature(square, None, is_sketched)
-        if not (
-            is_sketched or torch.linalg.cholesky_ex(square + (1 - _LEAST_CURVATURE) * basis).info
-        ):
+        shifted = square + (1 - _LEAST_CURVATURE) * torch.eye(len(square), dtype=z.dtype)
+        if not is_sketched and not torch.linalg.cholesky_ex(shifted).info:
             return _Curvature(square, None, False)
         values, vectors = torch.linalg.eigh(square)
         J = values.clamp(min=0).sqrt()[:, None] * vectors.T @ basis
@@ -193,6 +194,20 @@ class _Curvature(NamedTuple):
     square: Tensor
     J: Tensor | None
     is_sketched: bool
+
+
+def _is_at_a_kink(density: Density, z: Tensor, unit: Tensor) -> bool:
+    """As with absolute errors, whose curvature is 0 or infinite, unlike that over a whole `unit`.
+
+    The squared gradients of the rows then measure the information, and the Hessian does not.
+    """
+    chosen = torch.arange(0, len(z), math.ceil(len(z) / 64))
+    steps = torch.zeros(len(chosen), len(z), dtype=z.dtype)
+    steps[range(len(chosen)), chosen] = unit[chosen]
+    near = (curvature_times(density, z, steps) * steps).sum(1)
+    far = ((evaluate(density, z - steps)[1] - evaluate(density, z + steps)[1]) * steps).sum(1) / 2
+    is_unlike = (near.abs() < far / 100) | (near > 100 * far)
+    return bool((is_unlike & (far > 0.1)).sum() * 2 >= (far > 0.1).sum() > 0)
 
 
 def _times(jacobian: Tensor, root: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def fit_guide(
     if rows > LARGEST_WHOLE:
         some = joint.on_rows(torch.tensor(generator.permutation(rows)[:LARGEST_WHOLE]))
     engine, density, z = train(model, some, scales, CHAINS_IN_A_VECTOR, progress)
-    best = z[density(z)[0].argmax()]
+    best = z[evaluate(density, z)[0].argmax()]
     start, spread = Gaussian.diagonal(best, torch.ones_like(best)), _FIRST_SPREAD
     if not model.is_standardised:
         start, spread = Gaussian.diagonal(best, units(density, best[None])), 1.0

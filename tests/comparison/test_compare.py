@@ -45,6 +45,7 @@ def classified():
     return result, training, (X_test, y_test)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", OURS)
 def test_scores_are_those_of_a_fit_to_the_training_rows_alone(classified, method):
     result, training, (X_test, y_test) = classified
@@ -112,6 +113,7 @@ def test_each_chain_is_scored_from_its_own_members(classified):
     np.testing.assert_allclose(score._chain_losses[120:], expected, rtol=1e-8)
 
 
+@pytest.mark.long
 def test_the_settings_repeat_the_run_on_any_number_of_workers(classified):
     result, training, test = classified
     settings = {k: v for k, v in result.settings.items() if k not in ("process", "versions")}
@@ -139,6 +141,7 @@ def test_one_bar_covers_all_the_fits_and_moves_during_each(monkeypatch):
     assert reached[-1] == pytest.approx(1)
 
 
+@pytest.mark.long
 def test_pure_noise_scores_near_log_two():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(700, 2)), rng.integers(2, size=700)
@@ -147,6 +150,7 @@ def test_pure_noise_scores_near_log_two():
         assert result.methods[method].log_loss == pytest.approx(np.log(2), abs=0.03)
 
 
+@pytest.mark.long
 def test_several_processes_are_judged_by_the_best_of_each_method():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 2))
@@ -176,6 +180,7 @@ def test_a_test_set_of_one_class_is_scored_among_all_the_classes():
     assert (verdict["winner"], verdict["difference"]) == ("undecided", None)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::sklearn.exceptions.DataConversionWarning")
 def test_text_and_gaps_reach_every_method_and_are_noted_once():
     rng = np.random.default_rng(0)
@@ -200,6 +205,7 @@ def test_text_and_html_show_the_scores_and_escape_labels(classified):
     assert "<script>" not in html
 
 
+@pytest.mark.long
 def test_regression_is_scored_in_the_units_of_the_target():
     X_test, y_test = linear_rows(300, 1)
     methods = ["map", "ensemble", "committee"]
@@ -217,6 +223,7 @@ def test_regression_is_scored_in_the_units_of_the_target():
         assert "error" not in summary
 
 
+@pytest.mark.long
 def test_a_row_has_no_influence_on_the_fit_that_scores_it():
     X, y = linear_rows(40, 0)
     X[::7, 1] = np.nan
@@ -230,6 +237,7 @@ def test_a_row_has_no_influence_on_the_fit_that_scores_it():
         assert (new[training] != old[training]).all()
 
 
+@pytest.mark.long
 def test_rare_classes_give_a_result_and_notes():
     y = np.array(["a"] * 15 + ["A"] * 13 + ["pair"] * 2 + ["lone"])
     X = pd.DataFrame({"size": np.random.default_rng(0).normal(size=31), "line": range(31)})
@@ -243,6 +251,7 @@ def test_rare_classes_give_a_result_and_notes():
         assert note in str(result)
 
 
+@pytest.mark.long
 def test_an_unconverged_committee_warns_and_qualifies_the_verdict():
     short = QUICK | {"num_warmup": 5, "num_samples": 8, "methods": ["map", "committee"]}
     with pytest.warns(pp.ConvergenceWarning) as heard:
@@ -263,6 +272,7 @@ def test_a_probability_of_zero_is_counted_as_scikit_learn_counts_it_and_noted():
     assert "really infinite" in str(result)
 
 
+@pytest.mark.long
 def test_vector_targets_are_scored_together_and_matched_by_name():
     X, y = linear_rows(60, 0)
     Y = pd.DataFrame({"high": y, "low": X[:, 1] + np.random.default_rng(1).normal(size=60)})
@@ -276,6 +286,7 @@ def test_vector_targets_are_scored_together_and_matched_by_name():
     )
 
 
+@pytest.mark.long
 def test_folds_over_sequences_set_aside_those_that_cannot_be_scored():
     rng, y = np.random.default_rng(0), np.arange(30) % 2
     X = ["".join(rng.choice(["a", "b"], 5, p=[[0.9, 0.1], [0.1, 0.9]][c])) for c in y]
@@ -378,6 +389,7 @@ def test_bad_input_is_named(arguments, message):
         pp.compare(**{"process": SMALL, "X": NAMED, "y": Y6, **arguments})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["folds", "test", "other labels", "sequences"])
 def test_test_rows_that_were_trained_on_are_counted(form):
     X, y = logistic_rows(30, 0)

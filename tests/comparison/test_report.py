@@ -110,6 +110,7 @@ def test_the_page_says_what_the_comparison_does_and_labels_stay_text(browser, re
     assert page.locator("b, i, u, script").count() == 0
 
 
+@pytest.mark.long
 def test_labels_stay_text_in_the_pictures(report, comparison):
     differences, reliability, split, single, committee, dissent = words_in_pictures(report)
     assert set(comparison.methods) <= differences
@@ -118,6 +119,7 @@ def test_labels_stay_text_in_the_pictures(report, comparison):
     assert set(COLUMNS) <= committee & dissent
 
 
+@pytest.mark.long
 def test_several_processes_with_vector_targets(tmp_path):
     random = np.random.default_rng(0)
     X = random.normal(size=(30, 1))
@@ -132,6 +134,7 @@ def test_several_processes_with_vector_targets(tmp_path):
     assert {"Committee", "$down$", "feature 0", "90% for the mean"} <= others[-1]
 
 
+@pytest.mark.long
 def test_sequences_with_one_method(tmp_path):
     random, y = np.random.default_rng(0), np.arange(12) % 2
     X = [random.normal(c, 1, (random.integers(2, 5), 1)) for c in y]
@@ -169,6 +172,7 @@ def test_swapped_arguments_are_refused(categories_only):
         pp.write_report("report.html", categories_only)
 
 
+@pytest.mark.long
 def test_a_leak_is_shown_beside_the_verdict(tmp_path):
     y = np.arange(60) % 2
     X = pd.DataFrame({"answer": y + np.random.default_rng(0).random(60) / 2})

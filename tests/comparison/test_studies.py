@@ -31,6 +31,7 @@ def plotted(study, label):
     return line.get_xydata()
 
 
+@pytest.mark.long
 def test_each_prior_scale_is_fitted_and_judged():
     study = pp.studies.prior_scales(pp.Linear(), *TRAINING, [None, 3, 0.05], test=TEST, **BOTH)
     table = study.to_frame()
@@ -43,6 +44,7 @@ def test_each_prior_scale_is_fitted_and_judged():
     assert f"<td>{table['map'][3.0]:.4f}</td>" in study._repr_html_()
 
 
+@pytest.mark.long
 def test_training_sizes_keep_the_test_rows():
     study = pp.studies.training_sizes(pp.Linear(), *TRAINING, test=TEST, **BOTH)
     table, (smallest,) = study.to_frame(), study.comparisons[0].splits
@@ -64,6 +66,7 @@ def test_smaller_training_sets_are_nested_stratified_and_keep_every_class(seed):
     assert np.bincount(strata[more]).tolist() == [20, 10, 1]
 
 
+@pytest.mark.long
 def test_committee_sizes_run_from_the_mean_member_to_the_whole_committee():
     study = pp.studies.committee_sizes(pp.Linear(), *TRAINING, [1, 8, 10**6], folds=2, **BOTH)
     table, (result,) = study.to_frame(), study.comparisons

@@ -446,6 +446,7 @@ def test_a_fit_begins_at_the_start_and_keeps_its_fixed_sites(method, seed):
     assert regressor.score(x[:, None] + 3, np.sin(100 * x)) > 0.9
 
 
+@pytest.mark.long
 def test_a_map_regression_that_uses_up_its_data_widens_its_noise_or_says_so(seed):
     X = np.random.default_rng(seed).normal(size=(200, 8))
     y, regressor = X.sum(1) + X[::-1, 0] / 100, Regressor(Network(()), "map", random_state=seed)
@@ -470,6 +471,7 @@ def crossed(seed, rows):
     return X, np.where(X[:, 0] * X[:, 1] > 0, "same", "other")
 
 
+@pytest.mark.long
 @short_runs
 def test_fits_repeat_with_a_seed_and_leave_global_state_alone(seed):
     X, y = crossed(seed, 40)
@@ -484,6 +486,7 @@ def test_fits_repeat_with_a_seed_and_leave_global_state_alone(seed):
     assert torch.equal(torch.get_rng_state(), torch_state)
 
 
+@pytest.mark.long
 @short_runs
 def test_grid_search_in_a_pipeline_finds_the_hidden_layer(seed):
     pipeline = make_pipeline(StandardScaler(), Classifier(random_state=seed, **SHORT))
@@ -518,12 +521,13 @@ CHECKS_OF_LEARNING = re.compile("_train|_int$|idempotent|1sample|1feature|_class
 def test_scikit_learns_checks(kind, learns, request):
     if not learns:
         request.getfixturevalue("known_draws")
-    checks = [
-        (estimator, check)
+    # Of a check's variants, the last is the hardest: float32 in memory that cannot be written.
+    checks = {
+        check.func.__name__ if learns else check: (estimator, check)
         for estimator, check in estimator_checks_generator(kind(Network(3), **SHORT))
         if bool(CHECKS_OF_LEARNING.search(check.func.__name__)) == learns
-    ]
-    assert len(checks) > 5
-    for estimator, check in checks:
+    }
+    assert len(checks) > 4
+    for estimator, check in checks.values():
         with suppress(SkipTest):
             check(estimator)

@@ -17,6 +17,7 @@ def chain_means(X, y, label, seed):
     return votes.reshape(CHAINS, -1, 12).mean(1)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
 def test_names_units_and_the_order_of_columns_do_not_matter(seed):

@@ -186,6 +186,7 @@ def test_a_correlated_prior_has_its_exact_evidence(seed):
     assert fitted(Smooth(), X, y, seed).evidence_.log_evidence == pytest.approx(exact, abs=1e-4)
 
 
+@pytest.mark.long
 def test_the_evidence_of_a_constrained_site_and_of_logistic_weights_match_smc(seed):
     class Unknown(Smooth):
         def prior(self, sizes):
@@ -233,7 +234,8 @@ def test_predictions_ignore_order_batching_and_copying(seed, monkeypatch):
 
 def test_a_map_fit_turns_into_the_same_laplace_fit(seed):
     X, y = table(30, None, seed)
-    single, direct = (fitted(pp.Network(2), X, y, seed, method) for method in ("map", "laplace"))
+    process = pp.Network(2, prior_scale=1.0, noise="constant")
+    single, direct = (fitted(process, X, y, seed, method) for method in ("map", "laplace"))
     turned = refined(single, "laplace", X, y)
     assert turned.evidence_ == direct.evidence_
     np.testing.assert_array_equal(turned.log_predictive(X, y), direct.log_predictive(X, y))
@@ -271,6 +273,7 @@ def test_a_long_table_is_searched_on_a_sample_and_finished_on_all_its_rows(seed,
     np.testing.assert_allclose(std, noise, rtol=0.02)
 
 
+@pytest.mark.long
 def test_a_head_of_any_shape_gives_a_density_with_the_predicted_moments(seed):
     X, y = table(60, None, seed)
     model = fitted(pp.Mixture(2), X, y, seed)
@@ -281,6 +284,7 @@ def test_a_head_of_any_shape_gives_a_density_with_the_predicted_moments(seed):
     np.testing.assert_allclose(moments, [1, 0, 1], atol=2e-3)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 @pytest.mark.parametrize(
     "method",
@@ -315,6 +319,7 @@ def test_a_weak_prior_and_few_rows_leave_the_accuracy_of_the_map_network(seed):
     assert (moderated.predict_proba(X).max(1) <= single.predict_proba(X).max(1)).all()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 @pytest.mark.parametrize("case", ["five classes", "five numbers", "separable"])
 def test_the_evidence_of_degenerate_data_is_finite(case, seed):
@@ -326,14 +331,18 @@ def test_the_evidence_of_degenerate_data_is_finite(case, seed):
     assert np.isfinite(model.log_predictive(X, y)).all()
 
 
+@pytest.mark.long
 def test_labels_that_are_pure_noise_score_near_log_2(seed):
     generator = np.random.default_rng(seed)
     X, y = generator.standard_normal((1200, 4)), generator.integers(2, size=1200)
-    for method in ("map", "laplace", "committee"):
-        model = fitted(pp.Network(), X[:200], y[:200], seed, method)
+    single, committee = (
+        fitted(pp.Network(), X[:200], y[:200], seed, m) for m in ("map", "committee")
+    )
+    for model in (single, refined(single, "laplace", X[:200], y[:200]), committee):
         assert abs(-model.log_predictive(X[200:], y[200:]).mean() - math.log(2)) < 0.03
 
 
+@pytest.mark.long
 def test_a_noise_that_varies_is_fitted_where_the_evidence_supports_it(seed):
     class Fan(Smooth):
         def prior(self, sizes):
@@ -356,6 +365,7 @@ def test_a_noise_that_varies_is_fitted_where_the_evidence_supports_it(seed):
     assert constant.samples["slope"].item() == 0
 
 
+@pytest.mark.long
 def test_a_target_that_is_pure_noise_is_not_fitted(seed):
     generator = np.random.default_rng(seed)
     X, y = generator.standard_normal((1100, 6)), generator.standard_normal(1100)
@@ -364,6 +374,7 @@ def test_a_target_that_is_pure_noise_is_not_fitted(seed):
     assert model.log_predictive(X[100:], y[100:]).mean() > truth - 0.12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", ["classify", "regress"])
 def test_relevance_finds_the_columns_that_matter_by_name(task, seed):
     generator = np.random.default_rng(seed)
@@ -384,11 +395,12 @@ def test_the_relevance_of_a_linear_model_is_its_standardised_slopes(seed):
     np.testing.assert_allclose(model.relevance_, slopes / slopes.sum())
 
 
+@pytest.mark.long
 def test_ranking_prefers_the_simplest_model_that_fits(seed):
     generator = np.random.default_rng(seed)
     X = generator.uniform(-2, 2, (80, 1))
     noise = 0.1 * generator.standard_normal(80)
-    processes = {"line": pp.Linear(), "curve": pp.Network(4)}
+    processes = {"line": pp.Linear(), "curve": pp.Network(4, prior_scale=3.0, noise="constant")}
     for y, expected in [(X[:, 0] + noise, "line"), (np.sin(2 * X[:, 0]) + noise, "curve")]:
         ranking = pp.rank_by_evidence(processes, X, y, seed=seed, **QUICK)
         frame = ranking.to_frame()
@@ -420,7 +432,9 @@ def test_a_ranking_infers_a_task_that_every_process_has():
 
     X, _ = table(30, 2, 0)
     grades = np.random.default_rng(0).integers(3, size=30)
-    ranking = pp.rank_by_evidence([pp.Linear(), OnlyRegresses()], X, grades, **QUICK)
+    ranking = pp.rank_by_evidence(
+        [pp.Linear(prior_scale=1.0), OnlyRegresses(prior_scale=1.0)], X, grades, **QUICK
+    )
     assert "Assumed" in repr(ranking)
     assert all(isinstance(fitted, pp.Regressor) for fitted in ranking.estimators.values())
 

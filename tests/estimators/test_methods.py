@@ -193,6 +193,7 @@ def test_validation_rows_are_stratified_and_leave_each_class_a_row(seed):
         validation_rows(torch.tensor([0, 1]), 0.2, seed)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("guide", "batch_size"), [("diagonal", None), ("full", None), ("diagonal", 20)]
 )
@@ -215,6 +216,7 @@ def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide,
     np.testing.assert_allclose(np.cov(white.T), np.eye(3), atol=0.2 * slack)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 def test_variational_fits_share_nothing_with_each_other_or_the_user(linear):
     def draws(seed):

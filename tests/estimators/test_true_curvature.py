@@ -87,6 +87,19 @@ def test_a_users_skewed_head_has_the_variance_of_its_hessian(largest, monkeypatc
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("rows", [40, 41], ids=["flat", "pointed"])
+def test_absolute_errors_have_their_fisher_information_at_the_kink(rows):
+    def median(x, y=None):
+        centre = pyro.sample("centre", dist.Normal(0.0, 100.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Laplace(centre, 2.0), obs=y)
+
+    X, y = np.ones((rows, 1)), np.random.default_rng(0).laplace(5, 2, rows)
+    std = pp.Regressor(median, "laplace", **QUIET).fit(X, y).predict(X[:1], return_std=True)[1]
+    assert std**2 - 2 * 2.0**2 == pytest.approx(2.0**2 / rows, rel=0.05)
+
+
+@pytest.mark.long
 def test_draws_of_a_network_are_narrowed_until_they_fit_and_that_is_said():
     def network(x, y=None):
         w = pyro.sample("w", dist.Normal(0.0, 3.0).expand([3, 6]).to_event(2))

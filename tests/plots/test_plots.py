@@ -297,6 +297,7 @@ def test_coverage_falls_below_the_diagonal_when_the_noise_doubles(line_fit):
     assert covered == pytest.approx(expected, abs=0.002)
 
 
+@pytest.mark.long
 def test_evidence_shows_the_ranking_in_the_order_given(line_fit):
     _, X, y = line_fit
     processes = {"$wide$": pp.Network(hidden=(3,)), "linear": pp.Linear()}

@@ -139,6 +139,7 @@ def test_a_process_may_be_passed_as_it_was_given_although_the_fit_changed_it():
         check_answers(estimator, kept(name))
 
 
+@pytest.mark.long
 def test_a_new_python_process_predicts_the_same_bits(fitted, tmp_path):
     (table, frame), words = fitted, ["ab", "bca", "c"] * 10
     fits = [
