@@ -18,6 +18,11 @@ def encoding_of(fitted: Estimator) -> Any:
     return fitted._encoding
 
 
+def change_encoding(fitted: Estimator, encoding: Any) -> None:
+    """To one that gives the same x from other spellings of X."""
+    fitted._encoding = encoding
+
+
 def map_search_of(fitted: Estimator) -> MapFit | None:
     """The result with its restarts, if it is the best of several."""
     return fitted._result if isinstance(fitted._result, MapFit) else None

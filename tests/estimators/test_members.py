@@ -96,7 +96,7 @@ def test_order_batching_and_threads_change_nothing(calls, seed):
     [
         lambda theta, x: x * theta["w"] if theta["w"] > 0 else x,
         lambda theta, x: theta["w"] * torch.tensor(np.sin(x.numpy())),
-        lambda theta, x: torch.special.erfcx(x * theta["w"]),
+        lambda theta, x: torch.special.airy_ai(x * theta["w"]),
     ],
 )
 def test_what_cannot_be_compiled_runs_eagerly(function, calls):
