@@ -52,13 +52,9 @@ def load(data, name):
     entry = read_index(data).loc[name]
     X = pd.read_csv(data / "more_tables" / f"{name}.csv")
     y = X.pop(entry.target)
-    X, X_test, y, y_test = _split(X, y, 0.3, entry.use)
+    strata = y if entry.use == "classify" else None
+    X, X_test, y, y_test = train_test_split(X, y, test_size=0.3, random_state=0, stratify=strata)
     return Table(name, entry.use, X[:MOST_TRAINING_ROWS], X_test, y[:MOST_TRAINING_ROWS], y_test)
-
-
-def _split(X, y, held_out, use):
-    strata = y if use == "classify" else None
-    return train_test_split(X, y, test_size=held_out, random_state=0, stratify=strata)
 
 
 def error(fitted, table):
@@ -80,10 +76,12 @@ def catboost(table, seed):
     settings = {"cat_features": text, "thread_count": 1, "random_seed": seed}
     settings |= {"verbose": False, "allow_writing_files": False}
     start = time.process_time()
-    A, B, a, b = _split(X, table.y, 0.2, table.use)
-    search = kind(**settings).fit(A, a, eval_set=(B, b), early_stopping_rounds=100)
+    y = table.y
+    is_held = y.groupby(y if table.use == "classify" else np.zeros(len(y))).cumcount() % 5 == 4
+    search = kind(**settings, early_stopping_rounds=100)
+    search.fit(X[~is_held], y[~is_held], eval_set=(X[is_held], y[is_held]))
     found = {"iterations": search.tree_count_, "learning_rate": search.learning_rate_}
-    fitted = kind(**settings, **found).fit(X, table.y)
+    fitted = kind(**settings, **found).fit(X, y)
     seconds = time.process_time() - start
     return {"peer": error(fitted, table._replace(X_test=X_test)), "peer seconds": seconds}
 
