@@ -39,6 +39,15 @@ def scan(step: Step, init: Any, xs: Any) -> tuple[Any, Any]:
     The carry, `xs` and `y` are tensors or tuples of tensors, and `y` may be None. The carry keeps
     its shapes. `step` must be a pure function, since it is traced once, and holds no Pyro sites.
     The time to compile does not grow with the number of steps.
+
+    Returns:
+        The last carry, and the outputs of all the steps, stacked along a new first axis.
+
+    Example:
+        def step(total, x):
+            return total + x, total + x
+
+        total, running = pp.scan(step, torch.tensor(0.0), torch.ones(3))  # 3, and [1, 2, 3]
     """
     sequences, layout = tree_flatten(xs)
     lengths = {len(x) if isinstance(x, Tensor) and x.ndim else 0 for x in sequences}

@@ -71,6 +71,16 @@ def log_density(
 
     `backend` is "native", "torch", or "auto", which takes the first that can run the model and
     warns if that is not the native one. Each build is checked against eager Pyro.
+
+    Returns:
+        A `LogDensity`. Called on unconstrained z of shape (chains, size), it gives the log
+        densities as (chains,), Jacobian included, and their gradients as (chains, size).
+
+    Example:
+        density = pp.log_density(model, x, y)
+        z = torch.zeros(4, density.size, dtype=torch.float64)
+        values, gradients = density(z)
+        sites = density.constrain(z)
     """
     check_backend(backend)
     return LogDensity(LogJoint(model, args, model_kwargs), backend)

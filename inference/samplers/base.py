@@ -38,6 +38,20 @@ class Sampler(ABC):
     The state is a named tuple of tensors, or of more such tuples, with a field `position`. A step
     that is only part of a draw says so in a boolean field `finished`. A step has no Python branch
     on a tensor (use `torch.where`) and takes its random numbers from `noise`.
+
+    Example:
+        State = collections.namedtuple("State", "position log_density")
+
+        class RandomWalk(pp.Sampler):
+            def init(self, density, position):
+                return State(position, density(position)[0])
+
+            def step(self, density, state, noise):
+                new = self.init(density, state.position + 0.3 * noise.normal)
+                accepts = noise.uniform[0].log() < new.log_density - state.log_density
+                return State(*(torch.where(accepts, a, b) for a, b in zip(new, state)))
+
+        posterior = pp.sample(model, x, y, method=RandomWalk())
     """
 
     statistics: tuple[str, ...] = ()

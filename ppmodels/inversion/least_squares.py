@@ -23,7 +23,15 @@ LEAST_GAIN = 1e-4  # of D in a round, as a fraction of D's ceiling
 
 
 def webb_lowe(U: Any, c: Any, A: Any = 1.0, *, fit_intercept: bool = True) -> Tensor:
-    """D = tr[⟨U Uᵀ⟩⁺ ⟨U cᵀ⟩ A⁻¹ ⟨c Uᵀ⟩], with moments about the means, or else about zero."""
+    """D = tr[⟨U Uᵀ⟩⁺ ⟨U cᵀ⟩ A⁻¹ ⟨c Uᵀ⟩], with moments about the means, or else about zero.
+
+    Returns:
+        A scalar tensor, which is differentiable in U. Greater is better.
+
+    Example:
+        theta = pp.fit_output_layer(pp.RBF(3), x, c)
+        D = pp.webb_lowe(pp.RBF(3).potentials(x, theta), c)
+    """
     best = LinearFilter.from_data(U, c, fit_intercept=fit_intercept)
     U, c = paired_rows(U, c, "U")
     A = covariance("A", A, c.shape[1])
@@ -38,6 +46,13 @@ def fit_output_layer(
     """θ in float64, with the output layer and the constant noise that minimise E.
 
     Without a θ, the hidden layer is the one that a fit would start from with this seed.
+
+    Returns:
+        A dict of tensors, as the process's `head` takes it.
+
+    Example:
+        theta = pp.fit_output_layer(pp.RBF(3), x, c)
+        prediction = pp.RBF(3).head(x, theta).mean
     """
     x, c, theta = _checked(process, x, c, theta, seed)
     best = LinearFilter.from_data(process.potentials(x, theta), c)
@@ -59,7 +74,15 @@ def fit_hidden_layer(
     steps: int = 500,
     seed: int = 0,
 ) -> Theta:
-    """Climb D from θ by L-BFGS, then set the output layer. No prior acts, so this can overfit."""
+    """Climb D from θ by L-BFGS, then set the output layer. No prior acts, so this can overfit.
+
+    Returns:
+        θ with both layers fitted, as the process's `head` takes it.
+
+    Example:
+        theta = pp.fit_hidden_layer(pp.RBF(3), x, c)
+        prediction = pp.RBF(3).head(x, theta).mean
+    """
     check_count("steps", steps, 1)
     x, c, theta = _checked(process, x, c, theta, seed)
     free = {name: theta[name].clone().requires_grad_() for name in process.hidden_sites(theta)}

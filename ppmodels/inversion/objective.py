@@ -39,6 +39,12 @@ def cross_entropy(q: Any, X: Any, y: Any) -> Estimate:
 
     Args:
         q: A fitted estimator, or a distribution over c with one entry for each row of X.
+
+    Returns:
+        An estimate with a `value` and a `standard_error`, in nats a row.
+
+    Example:
+        pp.cross_entropy(classifier, X_test, y_test).value
     """
     return _mean(-_log_q(q, X, y))
 
@@ -52,6 +58,14 @@ def relative_entropy(q: Any, X: Any, truth: Any, *, draws: int = 16, seed: int =
             (rows, classes) probabilities. Classes are in the order of `q.classes_`, except that
             a data frame's columns are matched by label.
         draws: How many c to draw for each row, where the divergence has no closed form.
+
+    Returns:
+        An estimate with a `value` and a `standard_error`, in nats a row.
+
+    Example:
+        data = pp.Linear().simulate(200, pp.Sizes(inputs=2))
+        regressor = pp.Regressor(pp.Linear(), "map").fit(data.X[:100], data.y[:100])
+        pp.relative_entropy(regressor, data.X, data.posterior).value
     """
     check_count("draws", draws, 1)
     if isinstance(truth, Categorical) or not isinstance(truth, Distribution):

@@ -32,6 +32,12 @@ def reliability(
     For two classes that is the second one's probability and its frequency; for more, the chosen
     label's probability and its accuracy. Bars are 95% Wilson intervals. For a regressor it is the
     nominal and the actual coverage of central intervals.
+
+    Returns:
+        The matplotlib axes: `ax`, or those of a new figure.
+
+    Example:
+        pp.plots.reliability([single, committee], X_test, y_test)
     """
     from ppmodels.estimators.uncertainty import predictive_cdf
 

@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 
 
 def learning_curves(curves: pd.DataFrame, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw the result of `pp.learning_curves`: measurements, ± 2 standard errors, and theory."""
+    """Draw the result of `pp.learning_curves`: measurements, ± 2 standard errors, and theory.
+
+    Returns:
+        The matplotlib axes: `ax`, or those of a new figure.
+
+    Example:
+        pp.plots.learning_curves(pp.learning_curves(inputs=10, teachers=5))
+    """
     ax = axes(ax)
     alphas = 1.05 * curves["alpha"].max() * np.linspace(0, 1, 25) ** 2
     for k, (members, rows) in enumerate(curves.groupby("members")):

@@ -45,6 +45,12 @@ def boundary(
     The tint is the most probable class's, and fades with its probability. `features` names the two
     axes; other columns are then held at their medians, or commonest values. Left out, the plane is
     one on which the rows keep their predictions well, and may be slanted across all the columns.
+
+    Returns:
+        The matplotlib axes: `ax`, or those of a new figure.
+
+    Example:
+        pp.plots.boundary(classifier, X, y, features=["age", "dose"])
     """
     plane, c = _plane_and_classes(classifier, X, y, features, members)
     grid = _evaluate(classifier, plane, members)
@@ -68,6 +74,13 @@ def boundaries(
 
     The three `axes` show one plane, chosen as in `boundary`. Disagreement is the share of all the
     members that vote against the commonest label.
+
+    Returns:
+        The three matplotlib axes, from left to right.
+
+    Example:
+        left, _, _ = pp.plots.boundaries(single, committee, X, y)
+        left.figure.savefig("boundaries.png")
     """
     check_kind(single, "classifier")
     plane, c = _plane_and_classes(committee, X, y, features, members)

@@ -44,6 +44,12 @@ def bands(
     The horizontal axis is X's only column, or else `feature`, and some `members` are drawn along
     it. Other columns are held at typical values, and each row keeps its own residual. With neither,
     rows are put in order of their predictions. `target` is a position among vector targets.
+
+    Returns:
+        The matplotlib axes: `ax`, or those of a new figure.
+
+    Example:
+        pp.plots.bands(regressor, X, y, feature="dose", level=0.95)
     """
     from matplotlib.lines import Line2D
 
@@ -112,6 +118,12 @@ def uncertainty(
     More rows would reduce the ignorance but not the noise. For classes they are the mutual
     information and the mean entropy; for regression, variances. The horizontal axis is X's only
     column, or `feature`, as in `bands`; or else the rows in order of their total.
+
+    Returns:
+        The matplotlib axes: `ax`, or those of a new figure.
+
+    Example:
+        pp.plots.uncertainty(committee, X, feature="dose")
     """
     from ppmodels.estimators.uncertainty import noise_and_ignorance
 

@@ -14,6 +14,12 @@ def evidence(ranking: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Draw the result of `rank_by_evidence`, with the processes in the order given.
 
     Each one's log evidence lies below its best fit's log likelihood by the Occam penalty.
+
+    Returns:
+        The matplotlib axes: `ax`, or those of a new figure.
+
+    Example:
+        pp.plots.evidence(pp.rank_by_evidence([pp.Linear(), pp.Network(2)], X, y))
     """
     table = ranking.to_frame() if hasattr(ranking, "to_frame") else None
     if table is None or "log_evidence" not in table:

@@ -38,6 +38,20 @@ class Process(BaseEstimator):
     unchanged under their own names. It holds neither data nor fitted values. `prior` and `head`
     are traced and vectorised over θ, so they should not branch on the value of a tensor. It sees
     X and y in their own units, unless it asks for them to be standardised.
+
+    Example:
+        class TwoClouds(pp.Process):
+            def prior(self, sizes):
+                centres = dist.Normal(0.0, 3.0).expand([2, sizes.inputs]).to_event(2)
+                return {"centre": pyro.sample("centre", centres)}
+
+            def cause(self, theta):
+                return dist.Categorical(torch.ones(2))
+
+            def effect(self, c, theta):
+                return dist.Normal(theta["centre"][c], 1.0).to_event(1)
+
+        classifier = pp.Classifier(TwoClouds()).fit(X, y)
     """
 
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
@@ -175,7 +189,15 @@ class Process(BaseEstimator):
     def simulate(
         self, rows: int, sizes: Sizes, theta: Mapping[str, Any] | None = None, *, seed: int = 0
     ) -> Simulated:
-        """Draw pairs (x, c) in float64, at θ or else at one draw from the prior."""
+        """Draw pairs (x, c) in float64, at θ or else at one draw from the prior.
+
+        Returns:
+            The rows, as arrays `X` and `y` and as tensors `x` and `c`. It also has their `theta`,
+            and the true `posterior` of c at each row.
+
+        Example:
+            data = pp.Linear().simulate(100, pp.Sizes(inputs=2, classes=3))
+        """
         check_count("rows", rows, 1)
         check_count("seed", seed, 0)
         with in_float64(seed, validate=True), DrawLatents():

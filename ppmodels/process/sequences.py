@@ -16,6 +16,9 @@ class SequenceProcess(Process):
 
     The mask is 1 at real steps, which come first, and everything is 0 after them. Symbols take one
     channel, which holds their index in the alphabet, and make x an int64 tensor.
+
+    Example:
+        pp.HMM().prepare(["abb", "ba"]).shape  # (2, 3, 2)
     """
 
     def prepare(self, X: Any, alphabet: Sequence[Any] | None = None) -> Tensor:

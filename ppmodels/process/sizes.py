@@ -19,6 +19,10 @@ class Sizes:
         targets: The length of a continuous c. None means a scalar.
         steps: The length of the longest training sequence. None means a table.
         symbols: The size of the alphabet. None means that the inputs are numbers.
+
+    Example:
+        pp.Sizes(inputs=4, classes=3)  # four columns, and three classes
+        pp.Sizes(inputs=4)  # four columns, and a number to predict
     """
 
     inputs: int

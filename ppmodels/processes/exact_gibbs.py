@@ -45,6 +45,10 @@ class ExactGibbs(Process):
         nodes: On each axis of c. None takes the fewest, from 64 or 32², that resolve Q(c).
         target_moments: A mean and a scale, by which c is standardised where it multiplies a(x).
             `Regressor` takes them from y, if there is a `cause_prior`.
+
+    Example:
+        exact = pp.ExactGibbs(pp.RBF(3), cause_prior=dist.Uniform(0.0, 100.0))
+        regressor = pp.Regressor(exact, "map").fit(X, percentages)
     """
 
     tasks = ("regress",)

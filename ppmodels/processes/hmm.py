@@ -54,6 +54,11 @@ class HMM(SequenceProcess):
         covariance: Of Gaussian emissions: "spherical", "diagonal" or "full".
         position_dependent: Whether each step has its own emissions, for aligned sequences.
         normalised: Whether the tables are log probabilities, so that Z(c) = 1.
+
+    Example:
+        words, labels = ["abba", "ab", "cbc", "ccb"], ["x", "x", "y", "y"]
+        classifier = pp.Classifier(pp.HMM(states=2), "map").fit(words, labels)
+        paths = classifier.model_.viterbi(words)
     """
 
     standardise_inputs = True

@@ -39,6 +39,10 @@ class Linear(Process):
         noise_covariance: A known C, a variance or a matrix, in y's units. None learns one.
         x_distribution: "standard" fixes x's mean and covariance (within a class, if c is one) at
             0 and I. "learnt" draws them, as the joint objective needs. The head ignores them.
+
+    Example:
+        regressor = pp.Regressor(pp.Linear()).fit(X, y)
+        regressor.model_.gain  # L, in the units of X and y
     """
 
     tasks = ("classify", "regress")
@@ -122,7 +126,14 @@ class Linear(Process):
         return theta_from_model(S, N, A)
 
     def exact_posterior(self, x: Any, c: Any) -> LinearPosterior:
-        """The posterior and the evidence of `conditional`, for a fixed prior and a known C."""
+        """The posterior and the evidence of `conditional`, for a fixed prior and a known C.
+
+        Returns:
+            The mean `weight` and `bias`, their `covariance`, and the `log_evidence`.
+
+        Example:
+            pp.Linear(prior_scale=1.0, noise_covariance=0.25).exact_posterior(x, c).log_evidence
+        """
         if self.prior_scale is None or self.noise_covariance is None:
             raise ValueError("The closed form needs both prior_scale and noise_covariance.")
         rules.check_settings(self, SETTINGS)

@@ -40,6 +40,9 @@ class Mixture(Process):
         covariance: Of each Gaussian Qᵢ(x): "spherical", "diagonal" or "full".
         family: A Pyro distribution, such as `dist.Poisson`, to take the Gaussian's place.
         priors: The prior of each argument of `family`, such as `{"rate": dist.Gamma(2.0, 0.5)}`.
+
+    Example:
+        classifier = pp.Classifier(pp.Mixture(4, covariance="full")).fit(X, y)
     """
 
     standardise_target = True

@@ -50,6 +50,9 @@ class Network(Gibbs):
         noise: For regression. "varying" lets the last hidden layer move the log of the noise;
             "constant" does not.
         likelihood: A `Likelihood`, or its name. None means "categorical" or "normal", by the task.
+
+    Example:
+        classifier = pp.Classifier(pp.Network(hidden=(16, 8))).fit(X, y)
     """
 
     def __init__(

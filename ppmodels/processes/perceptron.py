@@ -31,6 +31,9 @@ class Perceptron(Process):
         noise: 0 is the 0/1 likelihood, for separable data. Above 0 it is probit regression.
         fit_intercept: Whether there is a bias. Without one the inputs are not standardised, since
             that would move the origin.
+
+    Example:
+        classifier = pp.Classifier(pp.Perceptron(noise=1.0), "bayes_point").fit(X, y)
     """
 
     methods = ("committee", "map", "ensemble", "bayes_point", "gibbs")

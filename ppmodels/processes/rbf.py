@@ -39,6 +39,9 @@ class RBF(Gibbs):
         basis: φ(d): "gaussian" for exp(−d/2), or "cauchy" for 1 / (1 + d/2).
         prior_scale: A number fixes the standard deviation of the output weights' prior.
         likelihood: As for `Network`.
+
+    Example:
+        classifier = pp.Classifier(pp.RBF(8, covariance="spherical")).fit(X, y)
     """
 
     def __init__(

@@ -31,6 +31,10 @@ def learning_curves(
     There is a row for each α and each of `members`, and one with infinite members for the vote of
     all the draws. Its columns are the mean "error" over the teachers, its "standard_error", and
     the "theory" for many inputs.
+
+    Example:
+        curves = pp.learning_curves(inputs=10, teachers=5)
+        curves.pivot(index="alpha", columns="members", values="error")
     """
     check_count("inputs", inputs, 1)
     check_count("teachers", teachers, 2)

@@ -60,6 +60,14 @@ def decide(
             right, and "at_least" the chance that `m` or more are. "sequential" takes the majority
             on each query among the members that agree with the labels so far.
         weights: The mass of each member, on any scale. None means equal.
+
+    Returns:
+        A `Choice`, with the `labels`, their `probability` under the rule, and whether they are
+        known to be its `exact` answer.
+
+    Example:
+        choice = pp.decide([[0, 0], [0, 1], [1, 1]], "joint", weights=[3, 3, 4])
+        choice.labels, choice.probability  # [1, 1], and 0.4
     """
     check_choice("rule", rule, RULES)
     committee, classes = _committee(votes, weights, X)

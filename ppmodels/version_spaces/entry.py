@@ -38,6 +38,14 @@ def version_space(
         classes: All the labels, if y lacks some.
         num_particles: For the volume. None chooses enough for a standard error of 0.05 nats, within
             a budget, for a perceptron; and 1,000 or `num_samples` for a network.
+
+    Returns:
+        A `PerceptronSpace`, or with `process` a `NetworkSpace`. Both vote on new rows, and
+        measure their own volume.
+
+    Example:
+        space = pp.version_space([[1, 0], [0, -1]], [1, 0])
+        space.predict([[2, 1]]), space.log_volume()  # [1], and about log ¼
     """
     check_count("num_samples", num_samples, 1)
     check_count("seed", seed, 0)

@@ -31,6 +31,13 @@ def candidate_elimination(
         values: For each column named, all the values that it can take; by default those in X.
             They matter only while there is no positive row.
         classes: Both labels, if y has only one.
+
+    Returns:
+        `Concepts`, with the boundaries `specific` and `general`, and the `size` of the space.
+
+    Example:
+        concepts = pp.candidate_elimination([["sun", "warm"], ["rain", "cold"]], [True, False])
+        concepts.size, concepts.predict([["sun", "warm"]])  # 3, and [True]
     """
     table = _table(X)
     labels, c = encode_labels(y, len(table), classes)

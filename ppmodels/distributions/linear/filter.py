@@ -21,6 +21,10 @@ class LinearFilter:
         gain: L₀, of shape (outputs, inputs).
         offset: Of shape (outputs,).
         covariance: C, of shape (outputs, outputs). From data, that of the training residuals.
+
+    Example:
+        learnt = pp.LinearFilter.from_data(x[:20], c[:20]).update(x[20:], c[20:])
+        estimates = learnt(x)  # (rows, outputs)
     """
 
     gain: Tensor
