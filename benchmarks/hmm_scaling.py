@@ -24,9 +24,9 @@ def measure(steps):
     torch.set_num_threads(1)
     process, c, built = pp.HMM(), torch.arange(ROWS) % 2, []
 
-    def timed(*arguments, native=backends.NativeDensity):
+    def timed(*arguments, native=backends.NativeDensity, **options):
         start = time.process_time()
-        density = native(*arguments)
+        density = native(*arguments, **options)
         built.append((time.process_time() - start, density.program.workspace))
         return density
 

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ppmodels as pp
-from ppmodels.estimators.moderated import moderate
+from ppmodels.estimators.base import refined
 
 # This file has the peer's name, and must not be found in its place.
 sys.path = [path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parent]
@@ -106,9 +106,9 @@ def time_curvature(rows):
     y = (np.sin(2 * X[:, 0]) + X[:, 1] + generator.logistic(size=rows) > 0).astype(int)
     fitted = pp.Classifier(pp.Network(16), "map", progress=False, random_state=0)
     fitted.fit(X[:500], y[:500])
-    x, c, mode = fitted._inputs(X), torch.tensor(y), fitted.posterior_
+    x, c = fitted._inputs(X), torch.tensor(y)
     started = time.process_time()
-    *_, evidence = moderate(fitted.process_, fitted.sizes_, mode, mode.samples, x, c, 0.0)
+    evidence = refined(fitted, "laplace", X, y).evidence_
     ours = time.process_time() - started
     peer(fitted, x, c, backend=None)  # its default, which is quicker but less exact
     theirs = time.process_time() - started - ours

@@ -46,7 +46,7 @@ def folded(data, name, method, seed):
     table, y, splits = harness.split_table(data, name)
     X = table.to_numpy(float)
     ours = harness.score(
-        pp.Regressor(method=method, progress=False, random_state=seed), X, y, splits
+        pp.Regressor(pp.Network(), method, progress=False, random_state=seed), X, y, splits
     )
     return (
         f"RMSE {ours.rmse:.3f} (forest {forest_rmse(X, y, splits, seed):.3f}), "

@@ -79,7 +79,10 @@ def main():
         ]
         ours = [
             harness.score(
-                pp.Classifier(method=m, progress=False, random_state=options.seed), X, y, splits
+                pp.Classifier(pp.Network(), m, progress=False, random_state=options.seed),
+                X,
+                y,
+                splits,
             )
             for m in methods
         ]

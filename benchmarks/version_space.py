@@ -7,7 +7,6 @@ import warnings
 import harness
 import numpy as np
 import torch
-from memory import megabytes
 from scipy import stats
 
 import ppmodels as pp
@@ -86,7 +85,7 @@ def large_run():
     X, y = teacher(200, 20_000)
     space, seconds = timed(pp.version_space, X, y, progress=False)
     assert np.all(space.shares(X)[np.arange(len(y)), (y > 0).astype(int)] == 1)
-    return megabytes("VmHWM"), seconds, space.diagnostics
+    return harness.megabytes("VmHWM"), seconds, space.diagnostics
 
 
 def memory():
