@@ -1,16 +1,164 @@
+"""Each notebook runs, and its numbers bear out what its text says."""
+
+import ast
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
-NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+import ppmodels as pp
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook_runs_and_draws_a_plot(path, tmp_path, monkeypatch):
+def read(name):
+    return nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+
+
+def run(name, names):
+    """The variables after each code cell, with its last expression as `shown`.
+
+    The cells run in this process, which has already paid for the imports.
+    """
+    after = []
+    for cell in read(name).cells:
+        if cell.cell_type == "code":
+            body, label = ast.parse(cell.source).body, f"{name}.ipynb, cell {len(after)}"
+            last = body.pop().value if isinstance(body[-1], ast.Expr) else ast.Constant(None)
+            exec(compile(ast.Module(body, []), label, "exec"), names)
+            shown = eval(compile(ast.unparse(last), label, "eval"), names)
+            after.append(SimpleNamespace(**names | {"shown": shown}))
+    return after
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(np.asarray(values))))
+
+
+def class_probabilities(fits, scores):
+    few, many = (scores.scores(fit)["−G, in nats"] for fit in fits.by_rows.values())
+    assert many < few / 2
+    error, divergence = (scores.shown[column] for column in scores.shown)
+    assert error["1 unit"] < 0.005
+    assert max(divergence["3 units"], divergence["8 units"]) < divergence["1 unit"] / 4
+
+
+def committee(compared, fits, _, gap, diagnostics):
+    scores = compared.result.methods
+    assert scores["committee"].log_loss < min(scores[name].log_loss for name in ("map", "forest"))
+    assert scores["committee"].calibration_error < 0.05
+    _, spread = fits.committee.predict_proba([[0.0, 1.0], [-2.0, -1.0]], return_std=True)
+    assert spread[1, 1] > 2 * spread[0, 1]
+    _, (among_rows, *elsewhere) = gap.regressor.predict([[-2.0], [0.0], [5.0]], return_std=True)
+    assert min(elsewhere) > 1.2 * among_rows
+    assert diagnostics.shown["r_hat"] < 1.2
+
+
+def decisions(cells, space, _, votes):
+    assert list(cells.shown["answer"]) == ["0111", "0101", "1110", "1111"]
+    assert list(cells.shown.iloc[:, 1:].idxmax()) == ["marginal", "joint", "at_least"]
+    assert cells.shown["all right"]["at_least"] == 0
+    assert list(space.shown.iloc[:, 1:].idxmax()) == ["marginal", "joint", "at_least"]
+    shares = [votes.concepts.shares(votes.day, vote)[0, 1] for vote in ("mitchell", "bayes")]
+    assert shares == pytest.approx([3 / 5, 7 / 15])
+
+
+def evidence(ranked, scored, relevance, _):
+    table = ranked.ranking.to_frame()
+    small, large = ["linear", "1 hidden"], ["3 hidden", "12 hidden"]
+    for column in ("log_evidence", "log_likelihood"):
+        assert table[column][large].min() > table[column][small].max() + 50
+    assert table["well_determined"]["12 hidden"] < table["weights"]["12 hidden"] / 2
+    assert max(scored.losses[2:]) < min(scored.losses[:2])
+    assert relevance.shown["dose"] > 0.9
+
+
+def gibbs(fitted, layers, exact, _):
+    truth = fitted.truth.head(fitted.data.x, fitted.data.theta).probs
+    assert rms(fitted.committee.predict_proba(fitted.data.X) - truth.numpy()) < 0.15
+    before, after = (
+        pp.webb_lowe(layers.rbf.potentials(layers.x, theta), layers.c, layers.c.var(correction=0))
+        for theta in (layers.start, layers.trained)
+    )
+    assert before < 0.95 < after <= 1
+    assert exact.head.effective_sample_size.min() > 500
+    costs = [exact.exact.cost_of_dropping_z(exact.one_bump(weight))[0] for weight in (0.5, 2.0)]
+    assert costs == pytest.approx([-0.0425, -0.482], rel=0.02)
+
+
+def hmm(_, fitted, states):
+    assert np.corrcoef(fitted.truth, fitted.mean[:, 1])[0, 1] > 0.9
+    staying = states.shown.diagonal(axis1=1, axis2=2)
+    np.testing.assert_allclose(staying, [[0.85, 0.85], [0.4, 0.4]], atol=0.1)
+    np.testing.assert_allclose(np.sort(states.levels), [-1, 1], atol=0.2)
+
+
+def learning_curves(theory, trained, queried):
+    curves = theory.curves
+    assert (abs(curves["error"] - curves["theory"]) < 4 * curves["standard_error"] + 0.005).all()
+    distances = trained.shown
+    assert distances["drawn"].is_monotonic_decreasing
+    assert distances["drawn"][401] < distances["trained"][401]
+    chosen, random = (line.get_ydata()[-1] for line in queried.ax.lines[::-1])
+    assert chosen < random - 3
+
+
+def linear(inverted, learnt, few, checked):
+    errors = inverted.optimal(inverted.data.X).numpy() - inverted.data.y
+    np.testing.assert_allclose(errors.var(0), inverted.optimal.covariance.diagonal(), rtol=0.15)
+    assert learnt.distances[-1] < learnt.distances[0] / 4
+    assert min(few.std[0], few.std[-1]) > 1.1 * few.std.min()
+    exact, drawn = checked.exact, checked.drawn
+    sd = exact.covariance[0, 0].sqrt().item()
+    assert checked.weight.mean().item() == pytest.approx(exact.weight.item(), abs=0.15 * sd)
+    assert checked.weight.std().item() == pytest.approx(sd, rel=0.1)
+    assert abs(drawn.log_evidence - exact.log_evidence) < 4 * drawn.log_evidence_error
+
+
+def mixture(_, fitted, folded):
+    probability, near = fitted.committee.predict_proba(fitted.train.X, return_std=True)
+    assert rms(probability - fitted.train.posterior.probs.numpy()) < 0.15
+    assert fitted.spread.mean() > 1.5 * near.mean()
+    at_zero = folded.density[:, 20]
+    peaks = (at_zero[1:-1] > np.maximum(at_zero[:-2], at_zero[2:])) & (at_zero[1:-1] > 0.2)
+    assert peaks.sum() == 3
+
+
+def real_data(first, priors, digits):
+    scores = first.shown.methods
+    assert scores["committee"].log_loss < scores["frequencies"].log_loss / 2
+    assert list(priors.study.to_frame()["winner"]) == ["map", "committee"]
+    assert np.ptp(digits.restarts["log_loss"]) > 0.03
+    assert digits.restarts["log_posterior"].is_monotonic_decreasing
+    assert digits.result.methods["map"].log_loss == pytest.approx(digits.restarts["log_loss"][0])
+
+
+def samplers(funnel, network, *_):
+    v = {name: each.samples["v"] for name, each in funnel.runs.items()}
+    assert abs(v["NUTS, non-centred"].mean()) < 0.2
+    assert v["NUTS, non-centred"].std().item() == pytest.approx(3, abs=0.2)
+    assert min(v["NUTS"].min(), v["MCLMC"].min()) > v["NUTS, non-centred"].min()
+    assert not funnel.runs["NUTS"].diagnostics["converged"]
+    means = [fit.samples["mean"].mean((0, 1)) for fit in network.fits.values()]
+    assert max(rms(each - means[0]) for each in means) < 0.02
+    assert [fit.log_evidence is None for fit in network.fits.values()] == [True, True, False]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_the_notebook_shows_what_it_claims(name, fresh_start):
+    claims = globals()[name]
+    claims(*run(name, fresh_start))
+
+
+@pytest.mark.long
+def test_a_notebook_runs_in_a_real_kernel(tmp_path, monkeypatch):
+    """`make notebooks` runs them all in this way."""
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    notebook = nbclient.execute(read("decisions"), cwd=tmp_path, timeout=600)
+    printed = "".join(output.get("text", "") for output in notebook.cells[-1].outputs)
+    assert "bayes: stay, 47% for swim" in printed

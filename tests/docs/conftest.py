@@ -1,0 +1,27 @@
+import matplotlib.pyplot as plt
+import pytest
+
+from ppmodels.inference.networks import committee
+
+
+@pytest.fixture(params=["short", pytest.param("full", marks=pytest.mark.slow)])
+def lengths(request, monkeypatch):
+    """Examples run twice: with shorter defaults in `make test`, and as they are in `make studies`.
+
+    This is the only place where they are shortened. What an example sets for itself is kept.
+    """
+    if request.param == "short":
+        for name, usual in committee.SAMPLERS.items():
+            monkeypatch.setitem(committee.SAMPLERS, name, usual._replace(warmup=100, draws=64))
+        monkeypatch.setattr(committee, "_LONGEST", 1)
+        monkeypatch.setattr("ppmodels.estimators.methods.CHAINS", 8)
+        monkeypatch.setattr("ppmodels.comparison.baselines.TREES", 25)
+        monkeypatch.setattr("ppmodels.comparison.data._DEFAULT_FOLDS", 2)
+    return request.param
+
+
+@pytest.fixture
+def fresh_start(lengths, empty_folder, own_random_state):
+    """What a reader has: an empty folder, and no names but the example's own."""
+    yield {"__name__": "__main__"}
+    plt.close("all")

@@ -1,0 +1,168 @@
+"""Every page of the manual runs as a reader would run it, and its links lead somewhere."""
+
+import re
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+import torch
+from distributed import LocalCluster
+from markdown_it import MarkdownIt
+from sklearn.datasets import load_iris
+from targets import assert_moments
+from typer.testing import CliRunner
+
+from ppmodels.cli.commands import app
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+ANY_SCHEDULER = "tcp://HOST:8786"
+
+
+def parse(page):
+    return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+
+
+def steps(page):
+    """A page's Python blocks and `ppmodels` commands, in order, as (kind, line, text)."""
+    for block in parse(page):
+        if block.type not in ("fence", "code_block"):
+            continue
+        if block.info == "python":
+            yield "python", block.map[0] + 1, block.content
+            continue
+        where = f"{page.name}, line {block.map[0] + 1}"
+        is_python = block.info.startswith("py") or re.search(r"\bpp\.\w", block.content)
+        assert not is_python, f"{where}: Python belongs in a ```python block, where it is run"
+        for command in re.findall(r"^(?:\$ )?(ppmodels .*)", block.content, re.MULTILINE):
+            yield "shell", block.map[0], command
+
+
+def write_tables():
+    """The files that the manual's commands name."""
+    iris = load_iris(as_frame=True)
+    table = iris.data.assign(species=iris.target_names[iris.target])
+    table[::5].to_csv("data.csv", index=False)
+    iris.data[1::30].to_csv("new.csv", index=False)
+
+
+def run_command(command):
+    _, *words = shlex.split(command, comments=True)
+    outputs = [Path(words[words.index(flag) + 1]) for flag in ("-o", "--report") if flag in words]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == 0, f"{command}\n{result.output}"
+    assert all(path.stat().st_size for path in outputs)
+
+
+@contextmanager
+def with_a_scheduler(text):
+    """The text, with a cluster in this process for the one that it leaves to the reader."""
+    if ANY_SCHEDULER not in text:
+        yield text
+        return
+    with LocalCluster(
+        n_workers=1,
+        threads_per_worker=2,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        silence_logs=50,
+    ) as cluster:
+        yield text.replace(ANY_SCHEDULER, cluster.scheduler_address)
+
+
+def run(page, names):
+    for kind, line, written in steps(page):
+        with with_a_scheduler(written) as text:
+            if kind == "python":
+                exec(compile("\n" * line + text, str(page), "exec"), names)
+            else:
+                if not Path("data.csv").exists():
+                    write_tables()
+                run_command(text)
+
+
+def check_sampling(page):
+    design = np.column_stack([np.ones(20), page["x"]])
+    covariance = np.linalg.inv(design.T @ design / 0.25 + np.eye(2) / 4)
+    mean = covariance @ design.T @ page["y"].numpy() / 0.25
+    for name in ("posterior", "longer", "tempered", "own"):
+        draws = torch.stack([page[name].samples[site] for site in ("intercept", "slope")], -1)
+        assert page[name].backend == "native"
+        assert page[name].diagnostics["converged"]
+        assert_moments(draws, mean, np.sqrt(covariance.diagonal()))
+    assert page["smoothed"].diagnostics["converged"]
+    assert page["new_y"].shape == (8, 1000, 2)
+    assert page["prior_y"].shape == (1, 1000, 20)
+
+
+def check_tutorial(page):
+    result, plain = page["result"], page["plain"]
+    assert result.verdict.winner == "committee"
+    assert page["G"]["map"].value < page["G"]["committee"].value < 0
+    assert page["spread"][0, 1] < 0.1 < 0.3 < page["spread"][1, 1]
+    assert abs(plain.verdict.difference) < 0.02 < result.verdict.difference
+    assert page["loaded"].predict_proba(page["readings"]) == pytest.approx(page["probability"])
+
+
+def check_decisions(page):
+    assert "".join(page["choice"].labels) == "1111"
+    assert page["choice"].probability == pytest.approx(0.55)
+
+
+CHECKS = {"sampling": check_sampling, "tutorial": check_tutorial, "decisions": check_decisions}
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error::ppmodels.FallbackWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_page_runs(page, fresh_start):
+    run(page, fresh_start)
+    if page.stem in CHECKS:
+        CHECKS[page.stem](fresh_start)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("```python\nx = 1\n```\n\n```python\nx / 0\n```", ZeroDivisionError),
+        ("- In a list:\n\n  ```python\n  1 / 0\n  ```", ZeroDivisionError),
+        ("Indented:\n\n    pp.compare(model, X, y)", AssertionError),
+        ("```py\nx = 1\n```", AssertionError),
+        ("Shell:\n\n    ppmodels fit absent.csv -o model", AssertionError),
+    ],
+)
+def test_a_page_that_cannot_run_fails(text, error, empty_folder):
+    Path("page.md").write_text(text)
+    with pytest.raises(error):
+        run(Path("page.md"), {})
+
+
+def anchors(page):
+    """GitHub's names for the page's headings."""
+    tokens = parse(page)
+    titles = [tokens[i + 1].content for i, each in enumerate(tokens) if each.type == "heading_open"]
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def links(page):
+    for block in parse(page):
+        for each in block.children or ():
+            if target := each.attrs.get("href") or each.attrs.get("src"):
+                yield urlsplit(target)
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "benchmarks/README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_every_relative_link_resolves(page):
+    def resolves(link):
+        target = page.parent / unquote(link.path) if link.path else page
+        return target.exists() and (not link.fragment or unquote(link.fragment) in anchors(target))
+
+    assert [link.geturl() for link in links(page) if not link.scheme and not resolves(link)] == []
