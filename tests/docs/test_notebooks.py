@@ -1,4 +1,7 @@
-"""Each notebook runs, and its numbers bear out what its text says."""
+"""Each notebook runs, and its numbers bear out what its text says.
+
+A notebook's claims are in the function of its name, which gets one argument for each code cell.
+"""
 
 import ast
 from pathlib import Path
@@ -12,7 +15,11 @@ import pytest
 import ppmodels as pp
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
-NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
+STUDIES = ("committee", "evidence", "learning_curves", "real_data", "samplers")  # 5 to 10 s each
+NOTEBOOKS = [
+    pytest.param(path.stem, marks=pytest.mark.slow if path.stem in STUDIES else ())
+    for path in sorted(FOLDER.glob("*.ipynb"))
+]
 
 
 def read(name):
