@@ -1,9 +1,7 @@
-"""Every family keeps the contract, and so does the manual's example of a process."""
+"""Every family keeps the contract."""
 
 import json
 import pickle
-import re
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +19,6 @@ from ppmodels.cli.families import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 
-DOCS = Path(__file__).parents[2] / "docs"
 SHORT = {"num_chains": 4, "num_warmup": 100, "num_samples": 32, "progress": False}
 
 
@@ -240,33 +237,3 @@ def test_a_family_runs_through_compare_on_the_command_line(name, settings, simul
     assert ours.keys() == {"committee", *["map", "laplace"] * (name == "linear-classes")}
     for score in ours.values():
         assert score["log_loss"] < baseline_loss(data) - 0.1
-
-
-def run_page(name):
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL):
-        exec(code, names)
-    return names
-
-
-@pytest.mark.slow
-def test_the_page_on_your_own_process_gets_a_network_a_committee_and_a_comparison():
-    page = run_page("own_process.md")
-    test = page["test"]
-    information = baseline_loss(test) - pp.cross_entropy(test.posterior, test.X, test.y).value
-    for name in ("network", "committee", "generative"):
-        assert page[name].posterior_.backend == "native"
-        assert -information / 3 < pp.relative_entropy(page[name], test.X, test.posterior).value < 0
-    assert page["network"].posterior_.diagnostics["priors"] == "set by the evidence"
-    assert page["spread"].mean() > 0.01
-    expected = pp.cross_entropy(page["committee"], test.X, test.y).value
-    assert page["result"].methods["committee"].log_loss == pytest.approx(expected)
-
-
-@pytest.mark.slow
-def test_the_page_on_the_objective_ranks_its_guides():
-    page = run_page("objective.md")
-    test = page["test"]
-    G = {k: pp.relative_entropy(q, test.X, test.posterior).value for k, q in page["guides"].items()}
-    assert min(G["own family"], G["another family"]) > -0.02
-    assert G["too simple"] < -0.3

@@ -15,6 +15,7 @@ from sklearn.datasets import load_iris
 from targets import assert_moments
 from typer.testing import CliRunner
 
+import ppmodels as pp
 from ppmodels.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
@@ -115,7 +116,33 @@ def check_decisions(page):
     assert page["choice"].probability == pytest.approx(0.55)
 
 
-CHECKS = {"sampling": check_sampling, "tutorial": check_tutorial, "decisions": check_decisions}
+def check_own_process(page):
+    test = page["test"]
+    guessing = -np.log(np.bincount(test.y)[test.y] / len(test.y)).mean()
+    information = guessing - pp.cross_entropy(test.posterior, test.X, test.y).value
+    for name in ("network", "committee", "generative"):
+        assert page[name].posterior_.backend == "native"
+        assert -information / 3 < pp.relative_entropy(page[name], test.X, test.posterior).value < 0
+    assert page["network"].posterior_.diagnostics["priors"] == "set by the evidence"
+    assert page["spread"].mean() > 0.01
+    expected = pp.cross_entropy(page["committee"], test.X, test.y).value
+    assert page["result"].methods["committee"].log_loss == pytest.approx(expected)
+
+
+def check_objective(page):
+    test = page["test"]
+    G = {k: pp.relative_entropy(q, test.X, test.posterior).value for k, q in page["guides"].items()}
+    assert min(G["own family"], G["another family"]) > -0.02
+    assert G["too simple"] < -0.3
+
+
+CHECKS = {
+    "decisions": check_decisions,
+    "objective": check_objective,
+    "own_process": check_own_process,
+    "sampling": check_sampling,
+    "tutorial": check_tutorial,
+}
 
 
 @pytest.mark.long
