@@ -14,14 +14,16 @@ from ..model.batching import map_rows
 from ..model.joint import LogJoint
 from ..model.sites import Site, unwrapped
 from ..model.starts import Start, prior_points
+from ..optimisers.climb import climb
 from ..optimisers.curvature import evaluate
 from ..results.posterior import Posterior, from_run
 from ..results.runs import Run
 from .curvature import Fisher
 from .evidence import Scales, is_real
-from .rows import RowJoint
+from .rows import RowJoint, row_count
 
 CHAINS_IN_A_VECTOR = 8  # of the native code; fewer would take as long
+_FIRST_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,15 @@ class RowModel:
     device: str
     backend: str
     seed: int
+    needs_float64: bool = False  # even so, as the log factorials of counts do
+    first_rows: tuple[Tensor, ...] | None = None  # easier ones, on which the starts are trained
 
     def joint(self, noncentred: Collection[str] = ()) -> RowJoint:
         return RowJoint(holding(self.model, self.fixed), self.rows, self.options, noncentred)
 
     def engine(self, joint: LogJoint) -> Engine:
         """float32 fits twice the chains in a vector, but is too coarse for data in any units."""
-        dtype = torch.float32 if self.is_standardised else torch.float64
+        dtype = torch.float32 if self.is_standardised and not self.needs_float64 else torch.float64
         return Engine(
             joint, torch.empty(0, dtype=dtype, device=self.device), self.backend, self.seed
         )
@@ -55,7 +59,15 @@ class RowModel:
         self, joint: LogJoint, count: int, held: Collection[str], turn: int = 0
     ) -> Tensor:
         """Proposed starts, with the `held` sites at their medians. Each `turn` gives others."""
-        return prior_points(joint, count, self.seed + turn, held, self.start)
+        z = prior_points(joint, count, self.seed + turn, held, self.start)
+        if self.first_rows is None:
+            return z
+        is_free = torch.ones(joint.size, dtype=torch.bool)
+        for name in held:
+            is_free[joint.latents[name].span] = False
+        first = joint.with_arguments(self.first_rows, joint.kwargs)
+        density, z = self.engine(first).prepare(z)
+        return climb(density, self.tamed(first, density, z), _FIRST_STEPS, is_free).position
 
     def tamed(self, joint: LogJoint, density: Density, z: Tensor) -> Tensor:
         """Starts from the prior, each drawn in towards its centre until the data allow it.
@@ -80,7 +92,7 @@ class RowModel:
         shares = 0.1 ** torch.arange(12, dtype=torch.float64)[:, None, None]
         tried = z.cpu() - (1 - shares) * offsets
         values = evaluate(density, tried)[0]
-        widest = (values >= values.amax(0) - len(joint.args[0])).int().argmax(0)
+        widest = (values >= values.amax(0) - row_count(joint)).int().argmax(0)
         return tried[widest, range(len(z))].to(z)
 
     def posterior(

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from pyro.poutine import Trace
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch._C import _functorch as functorch
 from torch.autograd.function import once_differentiable
@@ -13,9 +15,43 @@ from torch.autograd.function import once_differentiable
 from ..model.census import Census
 from ..model.chunks import at_once
 from ..model.joint import LogJoint
-from ..model.sites import is_deterministic
+from ..model.sites import Site, is_data, is_deterministic
 
 _FEW_VALUES = 2**13
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """`model(x, c)` with a third argument: how many times each row counts."""
+
+    model: Callable[..., Any]
+
+    def __call__(
+        self, x: Tensor, c: Tensor | None = None, weights: Tensor | None = None, **options: Any
+    ) -> Any:
+        with _ScaleData(1.0 if weights is None else weights):
+            return self.model(x, c, **options)
+
+
+class _ScaleData(Messenger):
+    def __init__(self, scale: Tensor | float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if is_data(msg):
+            msg["scale"] = self.scale
+
+
+def row_weights(joint: LogJoint) -> Tensor:
+    """(rows,), for a model whose arguments are x, c and, if it is `Weighted`, the weights."""
+    x, _, *weights = joint.args
+    return weights[0] if weights else torch.ones(len(x), dtype=torch.float64)
+
+
+def row_count(joint: LogJoint) -> float:
+    """The number of rows that the data count as."""
+    return float(row_weights(joint).sum())
 
 
 class RowJoint(LogJoint):

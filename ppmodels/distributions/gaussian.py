@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ppmodels.process.marginals import GivenKnown
+
 COVARIANCES = ("spherical", "diagonal", "full")
 LEAST_SCALE = 1e-3  # or a component could gain without limit by closing in on repeated rows
 VAGUE_VARIANCE = 0.1  # with the weight of one row, so that no component starts collapsed
@@ -37,6 +39,23 @@ class Gaussian(dist.TorchDistribution):
             widths = self.scale
             squares = ((value - self.loc) * widths.reciprocal()).square().sum(-1)
         return -0.5 * squares - (widths.log() + 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def log_marginal(self, value: Tensor, known: Tensor) -> Tensor:
+        """The log density of the known entries alone."""
+        if self.is_full:
+            return GivenKnown.of(value - self.loc, self.scale @ self.scale.mT, known).log_density
+        squares = ((value - self.loc) * self.scale.reciprocal()).square()
+        each = 0.5 * squares + (self.scale.log() + 0.5 * math.log(2 * math.pi))
+        return -torch.where(known, each, 0).sum(-1)
+
+    def moments_along(self, slope: Tensor, value: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of slope · (x − mean), given the known entries of x."""
+        if self.is_full:
+            given = GivenKnown.of(value - self.loc, self.scale @ self.scale.mT, known)
+            mean, variance = given.moments(slope[..., None])
+            return mean[..., 0], variance[..., 0, 0]
+        mean = torch.where(known, slope * (value - self.loc), 0).sum(-1)
+        return mean, torch.where(known, 0, (slope * self.scale).square()).sum(-1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = self.loc.new_empty(self._extended_shape(torch.Size(sample_shape))).normal_()

@@ -17,6 +17,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ppmodels import limits
 from ppmodels.estimators import storing
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.fits import Fit, summarise
@@ -25,7 +26,9 @@ from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.posterior import EstimatorPosterior, Units
 from ppmodels.estimators.relevance import shares_by_column
 from ppmodels.estimators.scaling import Scaling
-from ppmodels.estimators.training import Settings, Training, check_size
+from ppmodels.estimators.stand_ins import as_many_as_they_count
+from ppmodels.estimators.target import Target
+from ppmodels.estimators.training import Settings, Training, check_size, order_with_copies
 from ppmodels.inference.errors import advise
 from ppmodels.inference.networks.laplace import Evidence
 from ppmodels.inference.parallel.threads import single_threaded
@@ -33,17 +36,19 @@ from ppmodels.inference.results.posterior import Posterior
 from ppmodels.inference.samplers.base import Sampler
 from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.fitted import Fitted
+from ppmodels.process.incomplete import UNLABELLED
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.network import Network
-from ppmodels.tables.targets import checked_target
+from ppmodels.tables.targets import checked_target, without_unlabelled
+from ppmodels.tables.weights import weighted_rows
 
 
 class Estimator(BaseEstimator):
     """Fits a process, and predicts from the stored draws."""
 
     _task: ClassVar[str]
-    _target_scaling: Scaling | None = None
+    _target: Target | None = None
     _log_class_weights: Tensor | None = None
     _result: Fit
 
@@ -85,7 +90,7 @@ class Estimator(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         prepare = getattr(type(self.process), "prepare", Process.prepare)
-        tags.input_tags.allow_nan = prepare is Process.prepare  # such tables are imputed
+        tags.input_tags.allow_nan = prepare is Process.prepare  # imputed, or summed out
         return tags
 
     def set_params(self, **params: Any) -> Self:
@@ -95,12 +100,28 @@ class Estimator(BaseEstimator):
             params["process"] = Network()
         return super().set_params(**params)
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to the rows of X. If that fails or is interrupted, the estimator is as it was."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows of X. If that fails or is interrupted, the estimator is as it was.
+
+        Args:
+            X: A table, or a list of sequences. The joint objective sums out a table's missing
+                values; the conditional one imputes them.
+            y: Each row's target. Under the joint objective, NaN or None marks an unlabelled row.
+            sample_weight: How many times each row counts: 3 is the row three times, and 0 is no
+                row. Weights need not be whole.
+
+        Returns:
+            The estimator itself.
+
+        Example:
+            classifier = pp.Classifier().fit(X, y, sample_weight=times_seen)
+        """
+        if len(shape := getattr(X, "shape", ())) == 2:
+            limits.check_table(*shape)  # before y or the weights are read
         fitted = copy.copy(self)
         fitted.__dict__.pop("_result", None)
         with single_threaded():
-            fitted._fit(X, y)
+            fitted._fit(*weighted_rows(X, y, sample_weight))
         self.__dict__ = fitted.__dict__
         return self
 
@@ -164,41 +185,73 @@ class Estimator(BaseEstimator):
             raise AttributeError(f"{type(self.process_).__name__} has no model_; see posterior_.")
         return view
 
-    def _fit(self, X: Any, y: Any) -> None:
+    def _fit(self, X: Any, y: Any, weights: NDArray[np.float64] | None) -> None:
         self.process_, self._settings = check_arguments(self)
-        self._encoding = learn_encoding(self.process_, X)
+        c = self._learn_target(y, weights)
+        is_joint = self._settings.objective == "joint"
+        self._encoding = learn_encoding(self.process_, X, weights, keep_missing=is_joint)
         x = encode(self, X, reset=True)
-        c = self._fit_target(self._checked_target(y, len(x)))
+        if len(x) != len(c):
+            raise ValueError(f"X has {len(x)} rows, but y has {len(c)}.")
         self.sizes_: Sizes = replace(
             self._encoding.sizes,
             classes=None if c.is_floating_point() else int(c.max()) + 1,
             targets=c.shape[1] if c.ndim == 2 else None,
         )
-        target = self._target_scaling or Scaling.none(1)
-        self.process_ = self.process_.for_data(x, c, self.sizes_, target.scale)
+        training, places = self._training(x, c, weights)
+        outline = as_many_as_they_count(*training.rows)
+        self.process_ = self.process_.for_data(*outline, self.sizes_, self._target_scaling.scale)
         check_size(self.process_, self.sizes_, len(x))
         self.process_.check_inputs(x, self.sizes_)
-        self._keep(method_of(self.process_, self.method).fit(self._training(x, c)))
+        training = replace(training, process=self.process_)
+        self._keep(method_of(self.process_, self.method).fit(training), places)
         last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
         thetas = member_thetas(self.process_, self.sizes_, last)
         with in_float64():
             self.process_.check_inputs(x, self.sizes_, {k: v[0] for k, v in thetas.items()})
 
-    def _training(self, x: Tensor, c: Tensor) -> Training:
-        log_unit = float((self._target_scaling or Scaling.none(1)).scale.log().sum())
-        return Training(self.process_, self.sizes_, x, c, log_unit, self._settings)
+    def _learn_target(self, y: Any, weights: NDArray[np.float64] | None) -> Tensor:
+        """c, which under the joint objective may have unlabelled rows."""
+        y, has_label = without_unlabelled(y) if self._settings.objective == "joint" else (y, None)
+        y = self._checked_target(y, None)
+        if has_label is None:
+            return self._fit_target(y, weights)
+        known = self._fit_target(y, None if weights is None else weights[has_label])
+        unknown = math.nan if known.is_floating_point() else UNLABELLED
+        c = known.new_full((len(has_label), *known.shape[1:]), unknown)
+        c[torch.from_numpy(has_label)] = known
+        return c
 
-    def _keep(self, result: Fit) -> None:
+    def _training(
+        self, x: Tensor, c: Tensor, weights: NDArray[np.float64] | None
+    ) -> tuple[Training, Tensor | None]:
+        """With each row's place in it, if the order is no longer the user's."""
+        log_unit = 0.0 if self._target is None else self._target.log_unit(c, weights)
+        counts = None if weights is None else torch.from_numpy(weights)
+        training = Training(self.process_, self.sizes_, x, c, log_unit, self._settings, counts)
+        if (order := order_with_copies(x, c)) is None:
+            return training, None
+        return training.on_rows(order), order.argsort()
+
+    def _keep(self, result: Fit, places: Tensor | None) -> None:
         # A copy, since a later fit must not change what this one's X means.
-        units = Units(self.process_, copy.copy(self)._inputs, self._target_scaling)
+        units = Units(self.process_, copy.copy(self)._inputs, self._target, places)
         self._result = replace(result, posterior=EstimatorPosterior.of(result.posterior, units))
         advise(result.posterior.diagnostics.get("advice", []))
 
-    def _fit_target(self, y: NDArray[Any]) -> Tensor:
+    def _fit_target(self, y: NDArray[Any], weights: NDArray[np.float64] | None) -> Tensor:
         """Learn how y becomes c, and return c."""
         raise NotImplementedError
 
-    def _checked_target(self, y: Any, rows: int) -> NDArray[Any]:
+    def _on_link(self, c: Tensor) -> Tensor:
+        """(rows, outputs): about what a network's outputs should be. NaN for unlabelled rows."""
+        raise NotImplementedError
+
+    @property
+    def _target_scaling(self) -> Scaling:
+        return Scaling.none(1) if self._target is None else self._target.scaling
+
+    def _checked_target(self, y: Any, rows: int | None) -> NDArray[Any]:
         takes_vectors = self._task == "regress" and self.process_.vector_targets
         taker = f"{type(self).__name__} with {type(self.process_).__name__}"
         return checked_target(y, rows, taker, vectors=takes_vectors)
@@ -216,7 +269,7 @@ class Estimator(BaseEstimator):
             return torch.cat(list(member_chunks(function, thetas, *rows)), dim=1)
 
         inputs = self._encoding.scaling or Scaling.none(self.sizes_.inputs)
-        target = self._target_scaling or Scaling.none(1)
+        target = self._target_scaling
         return Fitted(
             sizes=self.sizes_,
             thetas=thetas,
@@ -254,24 +307,24 @@ def check_arguments(estimator: Estimator) -> tuple[Process, Settings]:
             f"{type(process).__name__} has no objective {objective!r}: "
             f"choose from {process.objectives}."
         )
-    settings = Settings(**arguments, seed=_seed(estimator.random_state))
+    settings = Settings(**arguments, seed=seed_of(estimator.random_state))
     settings.check()
     return process.for_objective(objective), settings
 
 
-def refined(fitted: Any, method: str, X: Any, y: Any) -> Any:
+def refined(fitted: Any, method: str, X: Any, y: Any, sample_weight: Any = None) -> Any:
     """The fit by `method`, made from a fit to the same rows by the method that it builds on."""
     twin = copy.copy(fitted).set_params(method=method)
     check_arguments(twin)
     twin._settings = replace(fitted._settings, method=method)
     with single_threaded():
-        x = twin._inputs(X)
-        training = twin._training(x, twin._fit_target(twin._checked_target(y, len(x))))
-        twin._keep(method_of(twin.process_, method).refine(fitted._result, training))
+        X, y, weights = weighted_rows(X, y, sample_weight)
+        training, places = twin._training(twin._inputs(X), twin._learn_target(y, weights), weights)
+        twin._keep(method_of(twin.process_, method).refine(fitted._result, training), places)
     return twin
 
 
-def _seed(random_state: int | np.random.RandomState | None) -> int:
+def seed_of(random_state: int | np.random.RandomState | None) -> int:
     if random_state is None:
         return int(np.random.default_rng().integers(2**31))  # not from NumPy's global stream
     generator = check_random_state(random_state)

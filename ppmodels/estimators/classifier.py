@@ -18,6 +18,7 @@ from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.fits import log_mean_exp
 from ppmodels.estimators.members import member_class_priors
 from ppmodels.inference.errors import warn
+from ppmodels.process.incomplete import UNLABELLED
 from ppmodels.tables.targets import class_numbers, note_similar_classes
 
 
@@ -123,7 +124,7 @@ class Classifier(ClassifierMixin, Estimator):
     def _log_mean(self, log_q: Tensor) -> Tensor:
         return self._weighted(log_mean_exp(log_q)).log_softmax(-1)
 
-    def _fit_target(self, y: NDArray[Any]) -> Tensor:
+    def _fit_target(self, y: NDArray[Any], weights: NDArray[np.float64] | None) -> Tensor:
         check_classification_targets(y)
         self.classes_, c = np.unique(y, return_inverse=True)
         for note in note_similar_classes(self.classes_):
@@ -132,9 +133,14 @@ class Classifier(ClassifierMixin, Estimator):
             raise ValueError(
                 f"y has only one class, {self.classes_.tolist()[0]!r}; at least two are needed."
             )
-        self._class_frequencies = torch.tensor(np.bincount(c) / len(c))
+        counts = np.bincount(c, weights)
+        self._class_frequencies = torch.tensor(counts / counts.sum())
         self._log_class_weights = None
         return torch.tensor(c, dtype=torch.int64)
+
+    def _on_link(self, c: Tensor) -> Tensor:
+        indicators = (c[:, None] == torch.arange(len(self.classes_))).double()
+        return indicators.masked_fill(c[:, None] == UNLABELLED, torch.nan)
 
 
 def _class_weights(prior: Any, labels: list[Any]) -> Tensor:

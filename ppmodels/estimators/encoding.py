@@ -13,6 +13,7 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.stand_ins import stand_in
 from ppmodels.frames import as_pandas, unmasked
 from ppmodels.inference.errors import warn
 from ppmodels.process.contract import Process
@@ -102,12 +103,14 @@ class SequenceEncoding:
         return torch.cat([torch.where(mask > 0, _scaled(x[..., :-1], self.scaling), 0), mask], -1)
 
 
-def learn_encoding(process: Process, X: Any) -> TableEncoding | SequenceEncoding:
+def learn_encoding(
+    process: Process, X: Any, weights: NDArray[Any] | None = None, *, keep_missing: bool = False
+) -> TableEncoding | SequenceEncoding:
     if not isinstance(process, SequenceProcess):
-        return _learn_table(process, X)
+        return _learn_table(process, X, weights, keep_missing)
     sequences = read_sequences(X)
     alphabet = alphabet_of(sequences)
-    x = pack(sequences, alphabet)
+    x = stand_in(pack(sequences, alphabet), weights)
     sizes = replace(sequence_sizes(x), symbols=len(alphabet) if alphabet else None)
     real_steps = x[x[..., -1] > 0][:, :-1]
     scaling = Scaling.of(real_steps) if process.standardise_inputs and not alphabet else None
@@ -139,18 +142,22 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
     return _scaled(_as_tensor(inputs), encoding.scaling, in_place=True)
 
 
-def _learn_table(process: Process, X: Any) -> TableEncoding:
+def _learn_table(
+    process: Process, X: Any, weights: NDArray[Any] | None, keep_missing: bool
+) -> TableEncoding:
     given = as_pandas(X)
     named = hasattr(given, "columns")
     if type(process).prepare is not Process.prepare:
         x = process.prepare(unmasked(X))
-        scaling = Scaling.of(x) if process.standardise_inputs else None
+        scaling = Scaling.of(stand_in(x, weights)) if process.standardise_inputs else None
         return TableEncoding(Sizes(x.shape[-1]), scaling, None, named)
     table = as_table(given)
-    settled, columns, notes = learn_table(table, by_position=not process.standardise_inputs)
+    settled, columns, notes = learn_table(
+        table, weights, by_position=not process.standardise_inputs, keep_missing=keep_missing
+    )
     _warn(notes + (note_row_numbers(settled) if named and settled.shape[1] > 1 else []))
     x = _as_tensor(encode_columns(columns, table)[0])
-    scaling = Scaling.of_inputs(x) if process.standardise_inputs else None
+    scaling = Scaling.of_inputs(stand_in(x, weights)) if process.standardise_inputs else None
     return TableEncoding(Sizes(x.shape[-1]), scaling, columns, named)
 
 

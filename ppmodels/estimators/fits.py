@@ -5,24 +5,31 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ppmodels.estimators.members import (
+    eager_chunks,
     member_chunks,
     member_log_density_chunks,
     member_output_chunks,
+    member_outputs,
     member_thetas,
 )
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.networks.laplace import Evidence
 from ppmodels.inference.results.posterior import Posterior
+from ppmodels.likelihoods.closed_form import ClosedForm
+from ppmodels.likelihoods.own_head import closed_form_of
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
+from ppmodels.process.incomplete import head_for
 from ppmodels.process.sizes import Sizes
 
-_DRAWS = 4096  # from heads that are not normal; a 5% tail's mass is then right to 0.0034
+_DRAWS = 4096  # from heads with no closed form; a 5% tail's mass is then right to 0.0034
 
 
 @dataclass(frozen=True)
@@ -52,26 +59,54 @@ class Fit:
         """The log densities of that mixture's components."""
         return member_log_density_chunks(self.process, self.sizes, self.posterior.samples, x, c)
 
-    def normal_chunks(self, x: Tensor) -> Iterator[Tensor]:
-        """The prediction as a mixture of normals. Other heads give draws, which have no spread."""
-        thetas = member_thetas(self.process, self.sizes, self.posterior.samples)
-        with in_float64():
-            head = self.process.head(x[:1], {name: value[0] for name, value in thetas.items()})
-        if likelihood_of(self.process, self.sizes).is_normal(head):
-            yield from self.predictive_chunks(x)
-            return
-        for seed, rows in enumerate(x.split(at_once(2 * _DRAWS))):
-            with isolated(seed=seed):
-                draws = self._draws(thetas, rows)
-            yield torch.stack([draws, torch.zeros_like(draws)], -1)
+    def components(self, x: Tensor) -> tuple[ClosedForm | None, Iterator[Tensor]]:
+        """A regression's mixture, as a closed form and its parameters; or else None, and draws."""
+        form = closed_form_of(likelihood_of(self.process, self.sizes), self.first_head(x))
+        if form is None:
+            return None, self.draw_chunks(x, _DRAWS, seed=0)
+        head = head_for(self.process, x)
+        chunks = member_chunks(lambda theta, x: form.parameters(head(x, theta)), self._thetas, x)
+        if not self.has_closed_form:
+            return form, chunks
+        moments = torch.cat(list(self.predictive_chunks(x)), 1)
+        return form, iter([torch.cat([moments, torch.cat(list(chunks), 1)[..., 2:]], -1)])
 
-    def _draws(self, thetas: Theta, x: Tensor) -> Tensor:
-        each = -(-_DRAWS // len(next(iter(thetas.values()))))
+    def first_head(self, x: Tensor) -> Distribution:
+        """One member's head at one row, to tell of what kind they all are."""
+        first = {name: values[:1, :1] for name, values in self.posterior.samples.items()}
+        thetas = member_thetas(self.process, self.sizes, first)
+        with in_float64():
+            return head_for(self.process, x)(x[:1], {k: v[0] for k, v in thetas.items()})
+
+    def draw_chunks(self, x: Tensor, count: int, seed: int) -> Iterator[Tensor]:
+        """(count, rows, ...) draws of c. A draw is from the same member in every row."""
+        generator, thetas, head = (
+            np.random.default_rng(seed),
+            self._thetas,
+            head_for(self.process, x),
+        )
+        members = len(next(iter(thetas.values())))
+        used, each = generator.permutation(members)[:count], -(-count // members)
+        thetas = {name: values[used] for name, values in thetas.items()}
 
         def draw(theta: Theta, x: Tensor) -> Tensor:
-            return self.process.head(x, theta).sample((each,)).movedim(0, 1)
+            return head(x, theta).sample((each,)).movedim(0, 1)
 
-        return torch.cat(list(member_chunks(draw, thetas, x)), dim=1).movedim(2, 1).flatten(0, 1)
+        for rows in x.split(at_once(4 * count)):
+            with isolated(seed=int(generator.integers(2**31))):
+                draws = torch.cat(list(eager_chunks(draw, thetas, [rows])), 1)
+            draws = draws.movedim(2, 0).flatten(0, 1)[:count]
+            yield self._widened(draws, rows) if self.has_closed_form else draws
+
+    def _widened(self, draws: Tensor, x: Tensor) -> Tensor:
+        """From the only member's head to the closed form, which is that head stretched."""
+        mean, wide = torch.cat(list(self.predictive_chunks(x)), 1)[0].unbind(-1)
+        narrow = member_outputs(self.process, self.sizes, self.posterior.samples, x)[0, ..., 1]
+        return mean + (draws - mean) * wide / narrow
+
+    @property
+    def _thetas(self) -> Theta:
+        return member_thetas(self.process, self.sizes, self.posterior.samples)
 
 
 @dataclass(frozen=True, kw_only=True)

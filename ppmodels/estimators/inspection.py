@@ -28,6 +28,12 @@ def map_search_of(fitted: Estimator) -> MapFit | None:
     return fitted._result if isinstance(fitted._result, MapFit) else None
 
 
+def predicts_counts(fitted: Estimator, X: Any) -> bool:
+    """Whether a regressor's `log_predictive` is a log probability. X is any rows that it takes."""
+    head: Any = fitted._result.first_head(fitted._inputs(X))
+    return bool(head.support.is_discrete)
+
+
 def summarise_votes(fitted: Classifier, X: Any, summary: Callable[[Tensor], Tensor]) -> Any:
     """Reduce the members' (members, rows, classes) log probabilities, a few rows at a time."""
 
@@ -41,8 +47,8 @@ def member_log_densities(
     fitted: Estimator, samples: Mapping[str, Tensor], X: Any, y: np.ndarray
 ) -> Iterator[Tensor]:
     """(members, rows) of log q(y|x,θ) in y's units, a few rows at a time. Classes are numbers."""
-    x, c, log_unit = fitted._inputs(X), torch.tensor(y), 0.0
-    if (target := fitted._target_scaling) is not None:
-        c, log_unit = target.standardise(c), float(target.scale.log().sum())
+    x, c, log_slope, done = fitted._inputs(X), torch.tensor(y), torch.zeros(len(y)), 0
+    if fitted._target is not None:
+        c, log_slope = fitted._target.for_scoring(c, fitted.process_)
     for chunk in member_log_density_chunks(fitted.process_, fitted.sizes_, samples, x, c):
-        yield chunk - log_unit
+        yield chunk + log_slope[done : (done := done + chunk.shape[1])]

@@ -14,6 +14,7 @@ from ppmodels.inference.model.batching import vectorised
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
+from ppmodels.process.incomplete import head_for
 from ppmodels.process.sizes import Sizes
 
 # These sizes suit the cache. With so many member-row pairs, a layer of 16 units takes 4 MB.
@@ -52,11 +53,10 @@ def member_output_chunks(
     process: Process, sizes: Sizes, samples: Mapping[str, Tensor], x: Tensor
 ) -> Iterator[Tensor]:
     """`member_outputs`, a few rows at a time."""
-
-    likelihood = likelihood_of(process, sizes)
+    likelihood, head = likelihood_of(process, sizes), head_for(process, x)
 
     def outputs(theta: Theta, x: Tensor) -> Tensor:
-        summary = likelihood.summary(process.head(x, theta))
+        summary = likelihood.summary(head(x, theta))
         if sizes.classes and summary.shape[-1] != sizes.classes:
             raise TypeError(f"The head must be a Categorical over {sizes.classes} classes.")
         return summary
@@ -68,9 +68,10 @@ def member_log_density_chunks(
     process: Process, sizes: Sizes, samples: Mapping[str, Tensor], x: Tensor, c: Tensor
 ) -> Iterator[Tensor]:
     """log q(c|x,θ), of shape (members, rows), a few rows at a time. The head may be any shape."""
+    head = head_for(process, x)
 
     def log_density(theta: Theta, x: Tensor, c: Tensor) -> Tensor:
-        return process.head(x, theta).log_prob(c)
+        return head(x, theta).log_prob(c)
 
     return member_chunks(log_density, member_thetas(process, sizes, samples), x, c)
 
@@ -108,7 +109,7 @@ def member_chunks(
             done += outputs.shape[1]
             yield outputs
     if done < len(data[0]) or not done:
-        yield from _eager_chunks(function, thetas, [column[done:] for column in data])
+        yield from eager_chunks(function, thetas, [column[done:] for column in data])
 
 
 def _compiled_chunks(
@@ -152,7 +153,7 @@ def _compiled_rows(outputs: int, inputs: int, weights: int) -> int:
     return min(by_outputs, by_inputs, _COMPILED_ROWS_AT_ONCE)
 
 
-def _eager_chunks(
+def eager_chunks(
     function: Callable[..., Tensor], thetas: Theta, data: Sequence[Tensor]
 ) -> Iterator[Tensor]:
     members, weights = _member_count(thetas), _weight_count(thetas)

@@ -6,18 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.target import Target
 from ppmodels.inference.model.sites import is_data
 from ppmodels.inference.networks.row_model import holding
+from ppmodels.inference.networks.rows import row_weights
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.contract import Process
+from ppmodels.process.incomplete import IncompleteModel, is_labelled
 
 
 @dataclass(frozen=True)
 class Units:
     process: Process
     encode: Callable[[Any], Tensor]  # from the user's X to x
-    target: Scaling | None  # None for classes
+    target: Target | None  # None for classes
+    places: Tensor | None  # of the user's rows among the fit's, if their order differs
 
 
 class EstimatorPosterior(Posterior):
@@ -33,28 +36,41 @@ class EstimatorPosterior(Posterior):
 
     def predictive(self, *args: Any, **options: Any) -> dict[str, Tensor]:
         run: Any = self._require_run("predict")
-        conditional = holding(self._units.process.conditional, run.fixed)
-        return self._drawn(super().predictive, args, {"model": conditional} | options)
+        x, process = self._rows(args), self._units.process
+        model = IncompleteModel(process, True) if x.isnan().any() else process.conditional
+        return self._drawn(super().predictive, x, {"model": holding(model, run.fixed)} | options)
 
     def prior_predictive(self, *args: Any, **options: Any) -> dict[str, Tensor]:
-        return self._drawn(super().prior_predictive, args, options)
+        return self._drawn(super().prior_predictive, self._rows(args), options)
 
     def to_arviz(self) -> Any:
         result = super().to_arviz()
-        if self._run is not None and (target := self._units.target) is not None:
-            name, observed = self._target_site()
-            result["observed_data"][name].values = target.restore(observed).numpy()
+        if self._run is None:
+            return result
+        if (target := self._units.target) is not None:
+            name, c = self._target_site()
+            result["observed_data"][name].values = (y := target.restore(c)).numpy()
+            log_slope = target.log_slope(y) * row_weights(self._run.joint) * is_labelled(c)
             pointwise = result["log_likelihood"][name]
-            pointwise.values = pointwise.values - float(target.scale.log().sum())
+            pointwise.values = pointwise.values + log_slope.numpy()
+        if (places := self._units.places) is not None:
+            for group, axis in (("observed_data", 0), ("log_likelihood", 2)):
+                for array in result[group].data_vars.values():
+                    array.values = array.values.take(places.numpy(), axis)
         return result
 
-    def _drawn(
-        self, simulate: Callable[..., dict[str, Tensor]], args: tuple[Any, ...], options: Any
-    ) -> dict[str, Tensor]:
-        joint = self._require_run("simulate").joint
+    def _rows(self, args: tuple[Any, ...]) -> Tensor:
+        x, places = self._require_run("simulate").joint.args[0], self._units.places
         if len(args) > 1:
             raise ValueError("An estimator's posterior takes X alone, as its predict does.")
-        x = self._units.encode(*args) if args else joint.args[0]
+        if args:
+            return self._units.encode(*args)
+        return x if places is None else x[places]
+
+    def _drawn(
+        self, simulate: Callable[..., dict[str, Tensor]], x: Tensor, options: Any
+    ) -> dict[str, Tensor]:
+        joint = self._require_run("simulate").joint
         drawn = simulate(x, **{"model_kwargs": joint.kwargs} | options)
         name, target = self._target_site()[0], self._units.target
         return drawn if target is None else drawn | {name: target.restore(drawn[name])}

@@ -9,10 +9,16 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 from torch import Tensor
 
-from ppmodels.estimators.base import Estimator
+from ppmodels.estimators.base import Estimator, seed_of
 from ppmodels.estimators.fits import log_mean_exp, summarise
-from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.target import Target, stated_likelihood
+from ppmodels.estimators.uncertainty import predictive_quantiles
+from ppmodels.inference.options import check_count
+from ppmodels.likelihoods.closed_form import mixture_moments
+from ppmodels.likelihoods.table import has_default_likelihood
+from ppmodels.process.contract import with_settings
 from ppmodels.processes.network import Network
+from ppmodels.tables.targets import are_counts
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -20,6 +26,9 @@ class Regressor(RegressorMixin, Estimator):
 
     The arguments are those of `Classifier`. If the process takes vector targets, y may be
     (rows, targets), and means and standard deviations then end in that axis.
+
+    Unless the network is given a likelihood, y decides: plain counts get a negative binomial, and
+    any other y a normal, which is kept from going below 0 if y never does.
 
     Attributes:
         posterior_: The members' parameters, for the data as the process sees them.
@@ -32,7 +41,7 @@ class Regressor(RegressorMixin, Estimator):
     """
 
     _task = "regress"
-    _target_scaling: Scaling
+    _target: Target
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -41,50 +50,89 @@ class Regressor(RegressorMixin, Estimator):
         return tags
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean and, if asked, its standard deviation, which includes the noise."""
-        mean, std = self._summarise_predictive(self._inputs(X), _mixture_moments).unbind(-1)
-        prediction = self._target_scaling.restore(mean).numpy()
-        if return_std:
-            return prediction, (self._target_scaling.scale * std).numpy()
-        return prediction
+        """(rows,) predictive means and, if asked, standard deviations, which include the noise.
+
+        Example:
+            mean, std = regressor.predict(X_new, return_std=True)
+        """
+
+        def moments(outputs: Tensor) -> Tensor:
+            means, stds, origin, unit = self._target.moments(outputs)
+            mean, std = mixture_moments(means, stds)
+            return torch.stack([self._target.bend(origin + unit * mean), unit * std], -1)
+
+        mean, std = self._summarise_predictive(self._inputs(X), moments).unbind(-1)
+        return (mean.numpy(), std.numpy()) if return_std else mean.numpy()
+
+    def predict_quantiles(self, X: Any, levels: Any) -> NDArray[np.float64]:
+        """(rows, levels) quantiles of the predictive distribution, which includes the noise.
+
+        Vector targets give (rows, targets, levels). A single level has no axis of its own.
+
+        Example:
+            lower, upper = regressor.predict_quantiles(X_new, [0.05, 0.95]).T
+        """
+        shares = np.asarray(levels, dtype=float)
+        if shares.ndim > 1 or not shares.size or not ((shares > 0) & (shares < 1)).all():
+            raise ValueError(f"levels must lie between 0 and 1, as [0.05, 0.95] do, not {levels}.")
+        found = predictive_quantiles(self, X, shares.ravel().tolist())
+        return np.moveaxis(found, 0, -1) if shares.ndim else found[0]
+
+    def sample_y(
+        self, X: Any, n_samples: int = 1, random_state: int | np.random.RandomState | None = None
+    ) -> NDArray[np.float64]:
+        """(rows, n_samples) draws from the predictive distribution; or (rows, targets, n_samples).
+
+        Each draw comes from one member, so a sum over the rows has the right spread too.
+
+        Example:
+            totals = regressor.sample_y(X_new, 1000, random_state=0).sum(0)
+        """
+        check_count("n_samples", n_samples, 1)
+        x = self._inputs(X)
+        chunks = self._result.draw_chunks(x, n_samples, seed_of(random_state))
+        return summarise(chunks, lambda c: self._target.restore(c).movedim(0, -1), len(x)).numpy()
 
     def votes(self, X: Any) -> NDArray[np.float64]:
-        """(members, rows): each member's mean."""
-        means = self._summarise(self._inputs(X), lambda outputs: outputs[..., 0].movedim(0, 1))
-        return self._target_scaling.restore(means.movedim(0, 1)).numpy()
+        """(members, rows): each member's mean.
+
+        Example:
+            disagreement = regressor.votes(X_new).std(0)
+        """
+
+        def means(outputs: Tensor) -> Tensor:
+            means, _, origin, unit = self._target.moments(outputs)
+            return self._target.bend(origin + unit * means).movedim(0, 1)
+
+        return self._summarise(self._inputs(X), means).movedim(0, 1).numpy()
 
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
-        """(rows,): the log of the predictive density at each row's own y."""
+        """(rows,): the log of the predictive density at each row's own y; for counts, probability.
+
+        Example:
+            log_loss = -regressor.log_predictive(X_test, y_test).mean()
+        """
         x = self._inputs(X)
         values = _numbers(self._checked_target(y, len(x)))
         if values[0].numel() != (targets := self.sizes_.targets or 1):
             raise ValueError(
                 f"y has {values[0].numel()} columns, but in training it had {targets}."
             )
-        c = self._target_scaling.standardise(values)
+        c, log_slope = self._target.for_scoring(values, self.process_)
         chunks = self._result.log_density_chunks(x, c)
-        log_jacobian = self._target_scaling.scale.log().sum()
-        return (summarise(chunks, log_mean_exp, len(x)) - log_jacobian).numpy()
+        return (summarise(chunks, log_mean_exp, len(x)) + log_slope).numpy()
 
-    def _fit_target(self, y: NDArray[Any]) -> Tensor:
+    def _fit_target(self, y: NDArray[Any], weights: NDArray[np.float64] | None) -> Tensor:
         values = _numbers(y)
-        if not self.process_.standardise_target:
-            self._target_scaling = Scaling.none(values[0].numel())
-            return values.double()
-        scaling = self._target_scaling = Scaling.of(values.reshape(len(y), -1))
-        # Exact zeros would drive the noise scale to zero. A constant's scale is its rounding
-        # error, so unit noise stands for a constant that is known to within that error.
-        noise = torch.tensor(np.random.default_rng(0).standard_normal(y.shape))
-        return torch.where(scaling.constant, noise, scaling.standardise(values))
+        if has_default_likelihood(self.process_) and are_counts(values, weights):
+            self.process_ = with_settings(self.process_, likelihood="negative_binomial")
+        self._target = Target.learn(self.process_, values, weights)
+        return self._target.for_training(values)
+
+    def _on_link(self, c: Tensor) -> Tensor:
+        return stated_likelihood(self.process_).on_link(c.reshape(len(c), -1))
 
 
 def _numbers(y: NDArray[Any]) -> Tensor:
     dtype = np.float32 if y.dtype == np.float32 else np.float64
     return torch.tensor(check_array(y, dtype=dtype, order="C", ensure_2d=False, input_name="y"))
-
-
-def _mixture_moments(outputs: Tensor) -> Tensor:
-    """The law of total variance: the members' mean variance, plus the variance of their means."""
-    means, stds = outputs.unbind(-1)
-    variance = stds.square().mean(0) + means.var(0, correction=0)
-    return torch.stack([means.mean(0), variance.sqrt()], dim=-1)

@@ -20,6 +20,7 @@ from ppmodels.estimators.fits import Fit
 from ppmodels.estimators.members import last_member_outputs
 from ppmodels.estimators.moderated import ModeratedFit
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.estimators.target import Target
 from ppmodels.estimators.training import Settings, sampler_name
 from ppmodels.inference.networks.laplace import Evidence, ModeGaussian
 from ppmodels.inference.results.posterior import Posterior
@@ -166,7 +167,10 @@ def _read_inputs(estimator: Any, record: Record) -> None:
 
 def _write_target(estimator: Any) -> Record:
     if is_regressor(estimator):
-        return {"scaling": _SCALING.write(estimator._target_scaling)}
+        return {
+            "scaling": _SCALING.write(estimator._target.scaling),
+            "knee": estimator._target.knee,
+        }
     return {
         "classes": estimator.classes_,
         "frequencies": estimator._class_frequencies,
@@ -176,7 +180,8 @@ def _write_target(estimator: Any) -> Record:
 
 def _read_target(estimator: Any, record: Record) -> None:
     if is_regressor(estimator):
-        estimator._target_scaling = _SCALING.read(record["scaling"])
+        scaling, knee = _SCALING.read(record["scaling"]), record.get("knee")
+        estimator._target = Target.saved(estimator.process_, scaling, knee)
         return
     estimator.classes_ = record["classes"]
     estimator._class_frequencies = record["frequencies"]

@@ -1,26 +1,32 @@
 """What a method is given: a process, its data, and the estimator's settings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
 
+import numpy as np
+import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppmodels import limits
+from ppmodels.estimators.stand_ins import stand_in_pairs
 from ppmodels.inference.density.backends import check_backend
 from ppmodels.inference.methods.variational import COVARIANCES
+from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.networks.committee import SAMPLERS
 from ppmodels.inference.networks.row_model import RowModel
+from ppmodels.inference.networks.rows import Weighted
 from ppmodels.inference.options import check_choice, check_count
 from ppmodels.inference.parallel.tasks import worker_count
 from ppmodels.inference.samplers.base import Sampler
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
+from ppmodels.process.incomplete import IncompleteModel, is_labelled
 from ppmodels.process.sizes import Sizes
 
 # A committee keeps about a thousand members however long it runs, so memory sets it no limit.
@@ -81,8 +87,22 @@ class Training:
     sizes: Sizes
     x: Tensor
     c: Tensor
-    log_unit: float  # the log Jacobian from one row's c to its y
+    log_unit: float  # the log Jacobian from a row's c to its y, on average
     settings: Settings
+    weights: Tensor | None = None  # how many times each row counts
+
+    @property
+    def rows(self) -> tuple[Tensor, ...]:
+        """The arguments of the model. Under the joint objective, x and c may be incomplete."""
+        return (self.x, self.c) if self.weights is None else (self.x, self.c, self.weights)
+
+    def on_rows(self, rows: Tensor) -> "Training":
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, x=self.x[rows], c=self.c[rows], weights=weights)
+
+    def labelled(self) -> "Training":
+        has_label = is_labelled(self.c)
+        return self if has_label.all() else self.on_rows(has_label)
 
     def row_model(self, *, sets_scales: bool = False) -> RowModel:
         """The process's `conditional` or, under the joint objective, its `model`.
@@ -99,30 +119,62 @@ class Training:
             for scale, scaled in declared.items()
             if scale not in fixed and (kept := [name for name in scaled if name not in left_out])
         }
+        likelihood = likelihood_of(process, self.sizes)
+        model: Any = process.model if is_joint else process.conditional
+        has_missing_inputs = is_joint and bool(self.x.isnan().any())
+        has_unlabelled = not is_labelled(self.c).all()
+        if has_missing_inputs or has_unlabelled:
+            model = IncompleteModel(process, has_missing_inputs)
+        # From the prior, unlabelled rows would pull half the starts to modes with swapped classes.
+        starts_on_labelled = has_unlabelled and not self._start(settings.seed)
+        is_unit_target = self.sizes.task == "classify" or process.standardise_target
         return RowModel(
-            model=process.model if is_joint else process.conditional,
-            rows=(self.x, self.c),
+            model=model if self.weights is None else Weighted(model),
+            rows=self.rows,
             options={"sizes": self.sizes},
             fixed=fixed,
             scales=scales,
-            fisher=likelihood_of(process, self.sizes).fisher,
+            fisher=likelihood.fisher,
             start=self._start,
             is_standardised=process.standardise_inputs
-            and (self.sizes.task == "classify" or process.standardise_target),
+            and (is_unit_target or likelihood.has_unit_outputs),
             device=settings.device,
             backend=settings.backend,
             seed=settings.seed,
+            needs_float64=not is_unit_target,
+            first_rows=self.labelled().rows if starts_on_labelled else None,
         )
 
     @cached_property
     def _fixed(self) -> Theta:
-        with isolated(seed=self.settings.seed):
-            return self.process.fixed_sites(self.x, self.c, self.sizes, self.settings.seed)
+        (x, c), seed = self._stand_ins, self.settings.seed
+        with isolated(seed=seed):
+            own = self.process.fixed_sites(x, c, self.sizes, seed)
+            return likelihood_of(self.process, self.sizes).fixed_sites(c) | own
+
+    @cached_property
+    def _stand_ins(self) -> tuple[Tensor, Tensor]:
+        return stand_in_pairs(*self.rows)
 
     def _start(self, seed: int) -> Theta:
         with isolated(seed=seed):
-            proposed = self.process.start(self.x, self.c, self.sizes, seed)
+            proposed = self.process.start(*self._stand_ins, self.sizes, seed)
         return {name: value for name, value in proposed.items() if name not in self._fixed}
+
+
+def order_with_copies(x: Tensor, c: Tensor) -> Tensor | None:
+    """An order that depends on the rows alone, if some are copies of others.
+
+    A weight of 3 then gives the very same fit as three copies, wherever in the table those stand.
+    """
+    generator, keys = np.random.default_rng(0), torch.zeros(len(x), dtype=torch.float64)
+    for table in (x.flatten(1), c.reshape(len(c), -1)):
+        direction = torch.from_numpy(generator.standard_normal(table.shape[1]))
+        blocks = table.split(at_once(4 * table.shape[1]))
+        keys += torch.cat([(rows.double().nan_to_num(0.1) * direction).sum(1) for rows in blocks])
+    keys, order = keys.sort(stable=True)
+    # Shuffled, so that no run of rows is unlike the rest.
+    return order[generator.permutation(len(x))] if (keys.diff() == 0).any() else None
 
 
 class _CountWeights(Messenger):

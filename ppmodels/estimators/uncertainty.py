@@ -4,8 +4,7 @@ A committee predicts a mixture, which can be skewed or have several modes, so no
 that it is normal. Vector targets are treated one by one, on a last axis.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ from torch import Tensor
 
 from ppmodels.estimators.fits import summarise
 
+_LOG_OF_NOTHING = -700.0  # in place of −∞, which times a probability of 0 would be NaN
+
 
 def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """What the members agree is random, and what they disagree on, for each row.
@@ -25,16 +26,19 @@ def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArr
     """
 
     def entropies(log_q: Tensor) -> Tensor:
-        weighted = fitted._weighted(log_q)
-        shares = weighted.logsumexp(-1).softmax(0)  # equal, unless the class prior was changed
-        noise = (shares * torch.special.entr(weighted.softmax(-1)).sum(-1)).sum(0)
-        total = torch.special.entr(fitted._log_mean(log_q).exp()).sum(-1)
+        if fitted._log_class_weights is None:
+            q = log_q.exp() / len(log_q)
+        else:  # a member then counts by how much probability the new prior leaves it
+            q = fitted._weighted(log_q).exp()
+            q, log_q = q / q.sum((0, 2), keepdim=True), fitted._weighted(log_q).log_softmax(-1)
+        total = torch.special.entr(q.sum(0)).sum(-1)
+        noise = -q.mul_(log_q.clamp(min=_LOG_OF_NOTHING)).sum(0).sum(-1)
         return torch.stack([noise, (total - noise).clamp(min=0)])
 
     def variances(outputs: Tensor) -> Tensor:
-        means, stds = outputs.unbind(-1)
-        parts = torch.stack([stds.square().mean(0), means.var(0, correction=0)])
-        return parts * fitted._target_scaling.scale.square()
+        means, stds, _, unit = fitted._target.moments(outputs)
+        parts = [stds.square().mean(0), (means - means.mean(0)).square().mean(0)]
+        return torch.stack(parts) * unit.square()
 
     split = entropies if is_classifier(fitted) else variances
     parts = fitted._summarise(fitted._inputs(X), lambda outputs: split(outputs).movedim(0, -1))
@@ -42,52 +46,36 @@ def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArr
 
 
 def predictive_cdf(regressor: Any, X: Any, y: Any) -> NDArray[np.float64]:
-    """The probability of a target below each row's own y."""
+    """The probability of a target below each row's own y, plus half that of y itself."""
     x = regressor._inputs(X)
     values = torch.tensor(np.asarray(regressor._checked_target(y, len(x)), dtype=float))
-    c, done = regressor._target_scaling.standardise(values), 0
+    target, done = regressor._target, 0
+    c = target.standardise(values).nan_to_num(-torch.inf)  # from the log of a negative number
+    form, chunks = regressor._result.components(x)
 
-    def at_next_rows(means: Tensor, stds: Tensor) -> Tensor:
+    def at_next_rows(chunk: Tensor) -> Tensor:
         nonlocal done
-        done += means.shape[1]
-        distances = c[done - means.shape[1] : done].reshape(means.shape[1:]) - means
-        return torch.special.ndtr((distances / stds).nan_to_num(0)).mean(0)
+        own = c[done : (done := done + chunk.shape[1])]
+        if form is None:
+            return ((own - chunk).sign().mean(0) + 1) / 2
+        return form.rank(own, *chunk.unbind(-1))
 
-    return _over_mixtures(regressor, x, at_next_rows).numpy()
+    ranks = summarise(chunks, at_next_rows, len(x))
+    if target.knee is not None:
+        at_zero = torch.where((values == 0) & (target.knee == 0), ranks / 2, 0)
+        ranks = torch.where((values <= 0) & (target.knee >= 0), at_zero, ranks)
+    return ranks.numpy()
 
 
 def predictive_quantiles(regressor: Any, X: Any, levels: Sequence[float]) -> NDArray[np.float64]:
     """(levels, rows): the quantiles of the predictive distribution, in y's units."""
+    x = regressor._inputs(X)
+    form, chunks = regressor._result.components(x)
 
-    def quantiles(means: Tensor, stds: Tensor) -> Tensor:
-        if not stds.any():
-            return torch.from_numpy(np.quantile(means.numpy(), levels, axis=0)).movedim(0, -1)
-        return torch.stack([mixture_quantile(means, stds, level) for level in levels], -1)
+    def quantiles(chunk: Tensor) -> Tensor:
+        if form is None:
+            found = np.quantile(chunk.numpy(), levels, axis=0, method="inverted_cdf")
+            return torch.from_numpy(found).movedim(0, -1)
+        return form.quantiles(levels, *chunk.movedim(-1, 0).contiguous())
 
-    found = _over_mixtures(regressor, regressor._inputs(X), quantiles)
-    return regressor._target_scaling.restore(found.movedim(-1, 0)).numpy()
-
-
-def mixture_quantile(means: Tensor, stds: Tensor, level: float) -> Tensor:
-    """Of the equal mixture of normals on the first axis: Newton's method, kept inside a bracket."""
-    each = means + stds * torch.special.ndtri(means.new_tensor(level))
-    low, high, value = each.amin(0), each.amax(0), each.median(0).values
-    for _ in range(100):
-        z = (value - means) / stds
-        excess = torch.special.ndtr(z).mean(0) - level
-        is_found = (excess.abs() < 1e-10) | (low == high)
-        if is_found.all():
-            break
-        low, high = torch.where(excess < 0, value, low), torch.where(excess < 0, high, value)
-        density = ((-z.square() / 2).exp() / stds).mean(0) / math.sqrt(2 * math.pi)
-        newton = value - excess / density
-        step = torch.where((low < newton) & (newton < high), newton, (low + high) / 2)
-        value = torch.where(is_found, value, step)
-    return value
-
-
-def _over_mixtures(
-    regressor: Any, x: Tensor, summary: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
-    """summary(means, stds) of normal components, a few rows at a time and in their order."""
-    return summarise(regressor._result.normal_chunks(x), lambda y: summary(*y.unbind(-1)), len(x))
+    return regressor._target.restore(summarise(chunks, quantiles, len(x)).movedim(-1, 0)).numpy()

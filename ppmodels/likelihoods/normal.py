@@ -7,7 +7,7 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppmodels.process.likelihood import Likelihood
+from ppmodels.likelihoods.closed_form import ClosedForm
 from ppmodels.process.sites import draw, normal
 from ppmodels.process.sizes import Sizes, Theta
 
@@ -17,7 +17,7 @@ def noise_prior() -> dist.TorchDistribution:
     return dist.LogNormal(-1.5, 1.55)
 
 
-class Normal(Likelihood):
+class Normal(ClosedForm):
     """σ = noise_scale × noise_ratio × exp(hidden · weight_noise).
 
     Only vector targets have ratios, whose geometric mean is 1. The last factor is there if the
@@ -52,8 +52,12 @@ class Normal(Likelihood):
         each = head.base_dist if head.event_shape else head
         return [each.mean / each.stddev.detach(), math.sqrt(2) * each.stddev.log()]
 
-    def is_normal(self, head: Any) -> bool:
-        return True
+    def cdf(self, c: Tensor, *parameters: Tensor) -> Tensor:
+        return normal_cdf(c, *parameters)
+
+
+def normal_cdf(c: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return (mean - c).div_(std).mul_(math.sqrt(0.5)).erfc_().div_(2)
 
 
 def constant_noise(theta: Theta) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
+from ppmodels.likelihoods.closed_form import ClosedForm
 from ppmodels.likelihoods.multivariate_normal import MultivariateNormal
 from ppmodels.likelihoods.normal import Normal
 from ppmodels.process.likelihood import Likelihood
@@ -44,8 +45,11 @@ class OwnHead(Likelihood):
     def linearised(self, head: Any) -> list[Tensor] | None:
         return _known(head).linearised(head)
 
-    def is_normal(self, head: Any) -> bool:
-        return _known(head).is_normal(head)
+
+def closed_form_of(likelihood: Likelihood, head: Any) -> ClosedForm | None:
+    """What gives the head's quantiles. None means that they must be found from draws."""
+    known = _known(head) if isinstance(likelihood, OwnHead) else likelihood
+    return known if isinstance(known, ClosedForm) else None
 
 
 def _each(head: Any) -> Any:

@@ -2,9 +2,14 @@
 
 from ppmodels.inference.options import check_choice
 from ppmodels.likelihoods.categorical import Categorical
+from ppmodels.likelihoods.lognormal import LogNormal
+from ppmodels.likelihoods.mixture import NormalMixture
 from ppmodels.likelihoods.multivariate_normal import MultivariateNormal
+from ppmodels.likelihoods.negative_binomial import NegativeBinomial
 from ppmodels.likelihoods.normal import Normal
 from ppmodels.likelihoods.own_head import OwnHead
+from ppmodels.likelihoods.poisson import Poisson
+from ppmodels.likelihoods.student_t import StudentT
 from ppmodels.process.contract import Process
 from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.sizes import Sizes, Theta
@@ -13,6 +18,11 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
     "categorical": Categorical,
     "normal": Normal,
     "multivariate_normal": MultivariateNormal,
+    "student_t": StudentT,
+    "lognormal": LogNormal,
+    "poisson": Poisson,
+    "negative_binomial": NegativeBinomial,
+    "mixture": NormalMixture,
 }
 DEFAULTS = {"classify": "categorical", "regress": "normal"}
 _UNDECLARED = {"classify": Categorical(), "regress": OwnHead()}
@@ -30,6 +40,12 @@ def likelihood_of(process: Process, sizes: Sizes) -> Likelihood:
     author = next(k for k in type(process).__mro__ if vars(k).keys() & {"head", "likelihood_for"})
     declared = process.likelihood_for(sizes) if "likelihood_for" in vars(author) else None
     return declared or _UNDECLARED[sizes.task]
+
+
+def has_default_likelihood(process: Process) -> bool:
+    """Whether the process takes a likelihood and was given none, so that y may decide."""
+    is_unset = process.get_params(deep=False).get("likelihood", "") is None
+    return is_unset and type(likelihood_of(process, Sizes(1))) is Normal
 
 
 def task_of(theta: Theta) -> str:

@@ -25,6 +25,7 @@ from ppmodels.inference.options import check_count
 from ppmodels.process.arguments import as_parameter, check_cause, complete_theta, count_rows
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.marginals import NoMarginal, log_marginal
 from ppmodels.process.simulated import Simulated
 from ppmodels.process.sizes import Sizes, Theta
 
@@ -87,6 +88,27 @@ class Process(BaseEstimator):
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         """q(c|x,θ), of batch shape (rows,). By default Bayes' rule: ∝ Q(c|θ) Q(x|c,θ)."""
         return self._bayes_rule(x, theta)
+
+    def marginalised(
+        self, x: Tensor, known: Tensor | None, theta: Theta
+    ) -> tuple[Tensor, Distribution]:
+        """log Q(known inputs) at each row, and q(c | known inputs). The other inputs hold 0.
+
+        The joint objective uses this for missing inputs and unlabelled rows. `known` is None if
+        every input is. By default it is Bayes' rule, with the marginals of `effect`.
+        """
+        cause = self.cause(theta)
+        if not isinstance(cause, torch.distributions.Categorical):
+            raise NoMarginal(
+                f"To sum out missing values with a continuous target, {type(self).__name__} must "
+                "define marginalised(x, known, theta). Or impute X, and drop the rows without a y."
+            )
+        effect = self._row_effect(torch.arange(cause.logits.shape[-1], device=x.device), theta, x)
+        if known is None:
+            logits = cause.logits + effect.log_prob(x.unsqueeze(1))
+        else:
+            logits = cause.logits + log_marginal(effect, x.unsqueeze(1), known.unsqueeze(1))
+        return logits.logsumexp(-1), dist.Categorical(logits=logits)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         """Each site that is a prior scale, with the Normal sites it scales; ("c",) for noise."""

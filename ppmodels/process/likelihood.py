@@ -27,6 +27,29 @@ class Likelihood(BaseEstimator):
 
     task: ClassVar[str] = "regress"
     standardise_target: ClassVar[bool] = False
+    """Whether the estimators shift and scale y, for a head that suits any units."""
+    log_target: ClassVar[bool] = False
+    """Whether they take its logarithm before that."""
+    has_unit_outputs: ClassVar[bool] = False
+    """Whether outputs of about unit size suit any y, although it is not standardised."""
+    allowed: ClassVar[str] = "numbers"
+    """What `allows` lets through, in words."""
+
+    def allows(self, y: Tensor) -> Tensor:
+        """Which values are possible. A fit refuses any other."""
+        return torch.ones_like(y, dtype=torch.bool)
+
+    def typical(self, y: Tensor) -> Tensor:
+        """The (rows, targets) values whose mean and standard deviation standardise y."""
+        return y
+
+    def on_link(self, c: Tensor) -> Tensor:
+        """The targets on about the scale of the outputs, for judging how inputs bear on them."""
+        return c
+
+    def fixed_sites(self, c: Tensor) -> Theta:
+        """Sites of `prior` that a fit holds at values taken from the targets."""
+        return {}
 
     def outputs(self, sizes: Sizes) -> int:
         """How many outputs the network needs."""
@@ -70,10 +93,6 @@ class Likelihood(BaseEstimator):
             return None
         mean, spread = self.summary(head).unbind(-1)
         return [mean, spread.detach().flatten().diag_embed()]
-
-    def is_normal(self, head: Any) -> bool:
-        """Whether quantiles follow from `summary`. Otherwise they are found from draws."""
-        return False
 
 
 def _moments_from_quantiles(head: Any) -> Tensor:

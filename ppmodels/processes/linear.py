@@ -18,6 +18,7 @@ from ppmodels.process import rules
 from ppmodels.process.contract import Process, with_settings
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.likelihood import Likelihood
+from ppmodels.process.marginals import GivenKnown
 from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes, Theta
 
@@ -98,6 +99,22 @@ class Linear(Process):
         N = kept @ X @ kept.T + S @ C @ S.T
         c = c if theta["noise"].ndim else c.unsqueeze(-1)
         return dist.MultivariateNormal(mean + (c.to(S.dtype) - L @ mean - theta["bias"]) @ S.T, N)
+
+    def marginalised(
+        self, x: Tensor, known: Tensor | None, theta: Theta
+    ) -> tuple[Tensor, Distribution]:
+        """x ~ N(mean, X) and c = L x + bias + noise, so c given any of x is normal too."""
+        if task_of(theta) == "classify":
+            return super().marginalised(x, known, theta)
+        mean, root = _x_moments(theta)
+        if known is None:
+            return dist.MultivariateNormal(mean, scale_tril=root).log_prob(x), self.head(x, theta)
+        given = GivenKnown.of(x - mean, _square(root), known)
+        shift, C = given.moments(theta["weight"])
+        a, C = mean @ theta["weight"] + theta["bias"] + shift, C + _square(theta["noise"])
+        if theta["noise"].ndim:
+            return given.log_density, dist.MultivariateNormal(a, C)
+        return given.log_density, dist.Normal(a[..., 0], C[..., 0, 0].sqrt())
 
     def likelihood_for(self, sizes: Sizes) -> Likelihood:
         if self.noise_covariance is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -97,6 +98,20 @@ class Mixture(Process):
         filters = self._filters(theta)
         which = dist.Categorical(logits=theta["log_weight"] + filters.log_density_of(x))
         return dist.MixtureSameFamily(which, filters.targets_at(x))
+
+    def marginalised(
+        self, x: Tensor, known: Tensor | None, theta: Theta
+    ) -> tuple[Tensor, Distribution]:
+        if self._classifies(theta):
+            return super().marginalised(x, known, theta)
+        filters = self._filters(theta)
+        if known is None:
+            log_densities, targets = filters.log_density_of(x), filters.targets_at(x)
+        else:
+            log_densities, targets = filters.given_known(x, known)
+        logits = theta["log_weight"].log_softmax(-1) + log_densities
+        which = dist.Categorical(logits=logits)
+        return torch.logsumexp(logits, -1), dist.MixtureSameFamily(which, targets)
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         scales = {"weight_spread": "log_weight"} if sizes.classes else {"slope_spread": "slope"}

@@ -1,5 +1,6 @@
 """From a table's columns to numeric inputs: one-hot categories, and imputed numbers."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,7 @@ class Column:
     name: str
     kind: str  # "number", "category" or "dropped"
     has_gaps: bool = False  # whether an input marks the missing values
-    median: float = 0.0
+    median: float = 0.0  # what a missing number becomes; NaN leaves any missing cell missing
     categories: tuple[str, ...] = ()
     pools: bool = False
     frequencies: tuple[float, ...] = ()  # of the levels
@@ -42,24 +43,41 @@ class Column:
     extremes: tuple[float, ...] = ()  # a number's least and greatest value
 
     @classmethod
-    def of(cls, column: pd.Series, unit: str = "", *, may_mark: bool = True) -> "Column":
+    def of(
+        cls,
+        column: pd.Series,
+        unit: str = "",
+        weights: NDArray[np.float64] | None = None,
+        *,
+        may_mark: bool = True,
+        keep_missing: bool = False,
+    ) -> "Column":
         """Learn from a settled column. A number is one input unless it `may_mark` missing ones."""
-        name, missing = str(column.name), int(column.isna().sum())
+        weights = np.ones(len(column)) if weights is None else weights
+        name, is_known = str(column.name), column.notna().to_numpy()
+        missing = 0.0 if keep_missing else float(weights[~is_known].sum())
+        total = float(weights[is_known].sum()) + missing
         if is_real(column):
             values = column.dropna().to_numpy(dtype=float)
             # Values that occurred, so that counts stay whole.
-            found = np.quantile(values if len(values) else [0], [0, 0.5, 1], method="lower")
-            low, median, high = map(float, found)
+            low, median, high = _extremes_and_median(values, weights[is_known])
             # A marker for a stray missing value or two would only memorise their targets.
-            is_marked = missing >= min(_FEWEST_MISSING, _LEAST_SHARE_MISSING * len(column))
+            is_marked = missing >= min(_FEWEST_MISSING, _LEAST_SHARE_MISSING * total)
+            median = math.nan if keep_missing else median
             return cls(
                 name, "number", is_marked and may_mark, median, unit=unit, extremes=(low, high)
             )
-        counts = column.astype(object).value_counts().sort_index()
+        counts = pd.Series(weights).groupby(column.to_numpy(dtype=object)).sum()
         common = counts.nlargest(MOST_CATEGORIES).sort_index()
-        pooled = int(counts.sum() - common.sum())
-        shares = tuple(n / len(column) for n in [*common.tolist(), pooled, missing] if n)
-        return cls(name, "category", missing > 0, 0.0, tuple(common.index), pooled > 0, shares)
+        pooled = float(counts.drop(common.index).sum())
+        shares = tuple(n / total for n in [*common.tolist(), pooled, missing] if n)
+        median = math.nan if keep_missing else 0.0
+        return cls(name, "category", missing > 0, median, tuple(common.index), pooled > 0, shares)
+
+    @property
+    def keeps_missing(self) -> bool:
+        """Whether a missing cell makes all the column's inputs NaN, for a model to sum out."""
+        return math.isnan(self.median)
 
     @property
     def input_names(self) -> list[str]:
@@ -124,7 +142,7 @@ class Column:
     def _imputed(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
         numbers = self.numbers(cells)
         missing, notes = numbers.isna(), self.note_outside(numbers.to_numpy())
-        if missing.any() and not self.has_gaps:
+        if missing.any() and not (self.has_gaps or self.keeps_missing):
             notes.append(
                 f"Missing values in {self.name!r} ({missing.sum()}) were imputed by its median in "
                 "training."
@@ -141,15 +159,22 @@ class Column:
             levels[missing] = count - 1
         rows = np.eye(count)[:, int(count == 2) :]
         # Level -1 is one that training lacked: the mean row favours none of the others.
-        inputs = np.vstack([rows, np.array(self.frequencies) @ rows])[levels]
+        mean = np.array(self.frequencies) @ rows
+        inputs = np.vstack([rows, mean * math.nan if self.keeps_missing else mean])[levels]
         notes = self.note_respelt(cells, text)
-        if len(unseen := text[levels < 0].fillna("(missing)")):
+        if len(unseen := text[(levels < 0) & ~(missing & self.keeps_missing)].fillna("(missing)")):
             notes.append(
                 f"Column {self.name!r} has categories that were not seen in training, in "
-                f"{len(unseen)} of the rows: {listed(unseen.unique())}. They were taken as its "
-                "average."
+                f"{len(unseen)} of the rows: {listed(unseen.unique())}. They were taken as "
+                f"{'missing' if self.keeps_missing else 'its average'}."
             )
         return inputs, notes
+
+
+def _extremes_and_median(values: NDArray[Any], weights: NDArray[Any]) -> tuple[float, ...]:
+    if not len(values):
+        return 0.0, 0.0, 0.0
+    return tuple(np.quantile(values, [0, 0.5, 1], weights=weights, method="inverted_cdf").tolist())
 
 
 def encode_columns(

@@ -40,15 +40,23 @@ def as_table(X: Any) -> pd.DataFrame:
     return table
 
 
-def learn_table(table: pd.DataFrame, *, by_position: bool = False) -> LearntTable:
+def learn_table(
+    table: pd.DataFrame,
+    weights: NDArray[np.float64] | None = None,
+    *,
+    by_position: bool = False,
+    keep_missing: bool = False,
+) -> LearntTable:
     """Settle what each column of the training rows is, and say what was assumed.
 
     For a process that finds its inputs `by_position`, each column of numbers is exactly one input.
+    With `keep_missing`, missing cells are neither imputed nor marked.
     """
     limits.check_table(*table.shape)
     settled, units, notes = settle_columns(table, keep_numbers=by_position)
+    options = {"may_mark": not by_position, "keep_missing": keep_missing}
     columns = tuple(
-        Column.of(settled[name], units.get(name, ""), may_mark=not by_position)
+        Column.of(settled[name], units.get(name, ""), weights, **options)
         if name in settled
         else Column(name, "dropped")
         for name in table
@@ -146,7 +154,7 @@ def _note_missing(settled: pd.DataFrame, columns: tuple[Column, ...]) -> list[st
     counts = settled.isna().sum()
     treated: dict[str, list[str]] = {}
     for column in columns:
-        if counts.get(column.name):
+        if counts.get(column.name) and not column.keeps_missing:
             imputed = "imputed by the median" + " and marked in a further input" * column.has_gaps
             how = imputed if column.kind == "number" else "taken as a category of their own"
             treated.setdefault(how, []).append(f"{column.name!r} ({counts[column.name]})")

@@ -10,15 +10,19 @@ from pandas.api import types
 
 from ppmodels.frames import as_pandas
 from ppmodels.tables.cells import composed, is_categorical, is_real, listed, spellings
+from ppmodels.tables.weights import indexable, take_rows
 
 if TYPE_CHECKING:
     from ppmodels.process.contract import Process
 
 _MOST_NUMBERED_CLASSES = 20
 _FEWEST_ROWS_PER_NUMBERED_CLASS = 3
+_FEWEST_COUNTS = 6  # different values
+_RARE, _MOST_UNEVEN = 0.1, 0.08  # shares of the rows
+_LEAST_DISPERSION = 0.8  # variance over mean; a Poisson's is 1, and other counts' is more
 
 
-def checked_target(y: Any, rows: int, taker: str, *, vectors: bool = False) -> NDArray[Any]:
+def checked_target(y: Any, rows: int | None, taker: str, *, vectors: bool = False) -> NDArray[Any]:
     """y as a complete array, by scikit-learn's rules: (rows,) or, if `vectors`, (rows, targets).
 
     `taker` names whatever was given y, for the messages.
@@ -43,9 +47,50 @@ def checked_target(y: Any, rows: int, taker: str, *, vectors: bool = False) -> N
         raise ValueError(
             f"y should be a 1d array, not of shape {y.shape}: {taker} takes one target."
         )
-    if len(y) != rows:
+    if rows is not None and len(y) != rows:
         raise ValueError(f"X has {rows} rows, but y has {len(y)}.")
     return y
+
+
+def without_unlabelled(y: Any) -> tuple[Any, NDArray[np.bool_] | None]:
+    """The targets that are there, and which rows have them; None if all do."""
+    if y is None:
+        return y, None
+    missing = np.atleast_1d(pd.isna(np.asarray(y := indexable(y), dtype=object)))
+    if not missing.any():
+        return y, None
+    missing = missing.reshape(len(missing), -1)
+    if len(partly := np.flatnonzero(missing.any(1) & ~missing.all(1))):
+        raise ValueError(f"Row {partly[0]} of y lacks some targets. It must have all, or none.")
+    if missing.all():
+        raise ValueError("Every target in y is missing. Some rows must have one.")
+    y = take_rows(y, np.flatnonzero(~missing[:, 0]))
+    is_boxed = getattr(y, "dtype", None) == np.dtype(object)  # as whole numbers beside None are
+    return (y.tolist() if is_boxed else y), ~missing[:, 0]
+
+
+def are_counts(y: Any, weights: NDArray[np.float64] | None = None) -> bool:
+    """Whether y is plainly a count: whole numbers from 0, which thin out into a long tail.
+
+    Classes that were numbered 0, 1, 2, … have no reason to do that. Their frequencies may be very
+    unequal, but they do not fall with the number, and the last few are not the rare ones.
+    """
+    y = np.asarray(y, dtype=float)
+    if y.ndim != 1 or y.min() != 0 or (y % 1).any():
+        return False
+    values, places = np.unique(y, return_inverse=True)
+    if len(values) < _FEWEST_COUNTS:
+        return False
+    shares = np.bincount(places, weights)
+    shares = shares / shares.sum()
+    mean, peak = shares @ values, shares.argmax()
+    tail = shares[values > max(0.6 * values[-1], values[peak])].sum()
+    # How far the frequencies are from rising to one peak and then falling.
+    bumps = np.maximum.accumulate(shares[:peak]) - shares[:peak]
+    later = shares[peak:] - np.minimum.accumulate(shares[peak:])
+    is_smooth = len(values) > _MOST_NUMBERED_CLASSES or bumps.sum() + later.sum() < _MOST_UNEVEN
+    is_spread = shares @ (values - mean) ** 2 > _LEAST_DISPERSION * mean
+    return bool(mean < values[-1] / 2 and tail < _RARE and is_smooth and is_spread)
 
 
 def target_frame(y: Any, rows: int, part: str, *, vectors: bool = False) -> pd.DataFrame:
@@ -131,6 +176,11 @@ def infer_task(targets: pd.Series, remedy: str = "Set the task") -> tuple[str, s
     few = max(2, min(_MOST_NUMBERED_CLASSES, len(targets) // _FEWEST_ROWS_PER_NUMBERED_CLASS))
     if not (targets.astype(float) % 1 == 0).all():
         return "regress", "Assumed regression, because the target has fractional values."
+    if are_counts(targets):
+        return "regress", (
+            "Assumed regression, because the target looks like counts: whole numbers from 0 that "
+            f"thin out towards {targets.max():g}. {remedy} to change that."
+        )
     reason = f"because the target is {distinct} different whole numbers"
     if distinct <= few:
         return "classify", f"Assumed classification, {reason}. {remedy} to change that."

@@ -511,7 +511,9 @@ def test_a_constant_target_is_predicted(table, seed, value):
 
 
 # These look at what a fit has learnt. The others look at how its inputs are taken.
-CHECKS_OF_LEARNING = re.compile("_train|_int$|idempotent|1sample|1feature|_classes|_multioutput")
+CHECKS_OF_LEARNING = re.compile(
+    "_train|_int$|idempotent|1sample|1feature|_classes|_multioutput|weight_equivalence"
+)
 
 
 @short_runs

@@ -20,7 +20,7 @@ def calls(monkeypatch):
     made, call = [], mapping.NativeMap.__call__
     monkeypatch.setattr(members, "WORTH_COMPILING", 0)
     monkeypatch.setattr(members, "_COMPILED_ROWS_AT_ONCE", 80)
-    monkeypatch.setattr(members, "_eager_chunks", watched(members._eager_chunks, made, "eager"))
+    monkeypatch.setattr(members, "eager_chunks", watched(members.eager_chunks, made, "eager"))
     monkeypatch.setattr(mapping.NativeMap, "__call__", watched(call, made, "native"))
     return made
 

@@ -67,6 +67,9 @@ class OwnComponents:
         ends = (getattr(bounds, f"{end}_bound", None) for end in ("lower", "upper"))
         if not bounds.is_discrete and any(isinstance(end, Tensor) for end in ends):
             return  # the support moves with the parameters
+        is_missing = x.isnan()
+        if is_missing.any():  # a value from another row cannot be what is wrong with this one
+            x = torch.where(is_missing, x.nanmedian(0).values.nan_to_num(1), x)
         allowed = support.check(x.unsqueeze(-2)).any(-1)
         if not allowed.all():
             row = int(torch.nonzero(~allowed)[0])

@@ -10,6 +10,7 @@ from torch.distributions import Distribution, constraints
 from ppmodels.distributions.gaussian import Gaussian
 from ppmodels.distributions.log_weights import relative_weights
 from ppmodels.inference.model.log_prob import bounded_log_prob
+from ppmodels.process.marginals import log_marginal
 
 
 class Pooled(dist.TorchDistribution):
@@ -26,13 +27,20 @@ class Pooled(dist.TorchDistribution):
         relative, shift = self._split_log_prob(value)
         return relative + shift
 
+    def log_marginal(self, value: Tensor, known: Tensor) -> Tensor:
+        each = log_marginal(self.components, value.unsqueeze(-2), known.unsqueeze(-2))
+        relative, shift = self._mixed(each)
+        return relative + shift
+
     def log_ratios(self, x: Tensor) -> Tensor:
         """(rows, mixtures): each mixture's log density at each row, less a term that all share."""
         return self._split_log_prob(x.unsqueeze(-2))[0]
 
     def _split_log_prob(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._mixed(bounded_log_prob(self.components, value.unsqueeze(-2)))
+
+    def _mixed(self, each: Tensor) -> tuple[Tensor, Tensor]:
         """`log_prob` in two terms. All mixtures share the second, which is huge for an outlier."""
-        each = bounded_log_prob(self.components, value.unsqueeze(-2))
         # With the exact maximum, a lone narrow component's huge gradient cancels exactly too.
         shift = each.amax(-1, keepdim=True).clamp(min=torch.finfo(each.dtype).min)
         weights, top = relative_weights(self.log_weights)
@@ -56,6 +64,13 @@ class LinearFilters:
     def targets_at(self, x: Tensor) -> dist.Normal:
         """Qᵢ(c|x) likewise."""
         return self.target_given(x.unsqueeze(-2))
+
+    def given_known(self, x: Tensor, known: Tensor) -> tuple[Tensor, dist.Normal]:
+        """Both, with the inputs that are not known summed out."""
+        x, known = x.unsqueeze(-2), known.unsqueeze(-2)
+        shift, variance = self.inputs.moments_along(self.slope, x, known)
+        targets = dist.Normal(self.intercept + shift, (self.noise.square() + variance).sqrt())
+        return self.inputs.log_marginal(x, known), targets
 
     def target_given(self, x: Tensor) -> dist.Normal:
         """Qᵢ(c|x), for an x of shape (..., 1 or components, inputs)."""
