@@ -1,10 +1,12 @@
 """The Bayes committee: posterior draws, from chains that start at trained networks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..compiler.contract import Density
@@ -20,12 +22,13 @@ from .row_model import RowModel, RowRun
 from .training import train, whitened
 
 MEMBERS = 1024
-R_HAT_BELOW, ESS_ABOVE = 1.1, 100
-_LONGEST = 4  # times the usual number of draws
-_MOST_WORK = 8e9  # draws × a density's arithmetic, past which a run does not grow unasked
-_WORTH_SETTLING = 0.02  # nats a row
+_ENOUGH, _DOUBTFUL = 0.002, 0.01  # nats a row that are lost to Monte Carlo error
+_MIXED, _APART = 1.1, 1.5  # R-hat. Past the latter, chains differ more than a chain's draws do.
+# Work is draws × a density's arithmetic, and not seconds, so that a seed gives one result.
+_LITTLE_WORK, _MOST_WORK = 1e8, 8e9  # about as long as compiling takes; and a minute or two
+_ROWS_FOR_R_HAT = 32
 
-Predictions = Callable[[dict[str, Tensor]], Tensor]  # from samples to (members, rows) numbers
+Predictions = Callable[[dict[str, Tensor]], Tensor]  # from samples to (members, rows) of log q(c|x)
 
 
 class Schedule(NamedTuple):
@@ -35,10 +38,10 @@ class Schedule(NamedTuple):
 
 
 SAMPLERS = {
-    "mclmc": Schedule(Mclmc(keeps_adapting=True, ridge_reach=5), 400, 768),
-    "nuts": Schedule(Nuts(is_lenient=True), 300, 256),
+    "mclmc": Schedule(Mclmc(keeps_adapting=True, ridge_reach=5), 64, 128),
+    "nuts": Schedule(Nuts(is_lenient=True), 100, 64),
 }
-_OWN_SAMPLERS_LENGTHS = 1000, 1000  # as in `sample`
+_OWN_SAMPLERS_LENGTHS = 256, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,22 +51,40 @@ class CommitteeRun(RowRun, ChainRun):
     predictions: Predictions
 
     def judge(self, samples: dict[str, Tensor]) -> Judgement:
-        r_hats, sizes = mixing(self.predictions(samples).unflatten(0, self.z.shape[:2]).numpy())
+        log_q = self.predictions(samples).unflatten(0, self.z.shape[:2])
+        r_hats, sizes = mixing(log_q[..., :: -(-log_q.shape[-1] // _ROWS_FOR_R_HAT)].numpy())
         # Nine rows in ten: the very worst of many noisy estimates would raise false alarms.
         r_hat = float(np.quantile(r_hats, 0.9, method="higher"))
-        ess = float(np.quantile(sizes, 0.1, method="lower"))
+        ess, loss = float(np.quantile(sizes, 0.1, method="lower")), monte_carlo_loss(log_q)
         found, advice = self.judge_steps()
-        if not _is_mixed(r_hat, ess):
-            fault = "move too slowly" if r_hat < R_HAT_BELOW else "disagree on their predictions"
+        if not (loss < _DOUBTFUL and r_hat < _APART):
             advice = [
-                f"The committee has not converged: its chains {fault} (R-hat {r_hat:.2f}, "
-                f"effective sample size {ess:.0f}; wanted: under {R_HAT_BELOW} and over "
-                f"{ESS_ABOVE}). It can be used, but it is not yet the posterior. Raise num_warmup "
-                f"(now {self.diagnostics['warmup']}) and num_samples (now {self.made}); if R-hat "
-                "stays high, the chains are in separate modes, and more num_chains will help.",
+                "The committee has not converged: its chains disagree on their predictions, or "
+                f"are still changing them (R-hat {r_hat:.2f}; Monte Carlo error adds about "
+                f"{loss:.2g} to the log loss). It can be used, but it is not yet the posterior. "
+                f"Raise num_warmup (now {self.diagnostics['warmup']}) and num_samples (now "
+                f"{self.made}); if R-hat stays high, the chains are in separate modes, and more "
+                "num_chains will help.",
                 *advice,
             ]
+        found |= {"converged": r_hat < _MIXED and not advice, "monte_carlo_loss": loss}
         return {"draws": self.made, "r_hat": r_hat, "ess": ess, **found}, advice
+
+
+def monte_carlo_loss(log_q: Tensor) -> float:
+    """About how far a committee's predictions are from an endless run's, as a KL divergence.
+
+    `log_q` is (chains, draws, rows). A relative error ε in a probability costs ε²/2. It has a part
+    in which the chains differ, and a drift that they share.
+    """
+    chains, draws, _ = log_q.shape
+    if draws < 2:
+        return math.inf
+    q = (log_q.flatten(0, 1).softmax(0) * chains * draws).view_as(log_q).nan_to_num(1)
+    early, late = (half.mean(1) for half in q.chunk(2, dim=1))
+    scatter = torch.cat([early, late]).var(0) / chains
+    drift = (late - early).mean(0).square()
+    return float((scatter + drift).mean() / 2)
 
 
 def draw_committee(
@@ -76,7 +97,10 @@ def draw_committee(
     progress: bool,
     n_jobs: int | None = None,
 ) -> Posterior:
-    """Lengths that are left at None grow for as long as that pays, up to a limit."""
+    """Unless a length is given, each round is twice the last, until the predictions are settled.
+
+    The earlier rounds become warm-up.
+    """
     scales = model.scales_of(model.joint())
     joint = model.joint(noncentred=scales.weights)
     check_size(joint, count, max(MEMBERS // count, 8))
@@ -88,34 +112,36 @@ def draw_committee(
     chains = engine.chains(density, usual.sampler, starts)
     groups: Any = ChainGroups(engine, chains, n_jobs)
 
-    may_settle, most = warmup is None and draws is None, draws or _most_draws(usual, density.work)
-    warmup, draws = usual.warmup if warmup is None else warmup, draws or usual.draws
-    thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
-    kept, fields = draws // thin, ("position", *usual.sampler.statistics)
+    work, discarded = usual.draws * (density.work or 0), 0
+    first, last = _times_within(_LITTLE_WORK, work, 1, 2), _times_within(_MOST_WORK, work, 4, 16)
+    if warmup is not None or draws is not None:
+        first, last = 4, 0
+    warmup, draws = first * usual.warmup if warmup is None else warmup, draws or first * usual.draws
     with progress_bar("committee", warmup + draws, progress) as groups.bar:
-        records = groups.run(kept, thin, fields, warmup)
-        while may_settle and 2 * draws <= most and _is_settling(records, len(model.rows[0])):
-            # All the draws so far become warm-up, and the metric is learnt again where they ended.
-            groups.bar.total += 3 * draws
-            records = groups.run(kept, 2 * thin, fields, warmup=draws)
-            warmup, draws, thin = warmup + 2 * draws, 2 * draws, 2 * thin
-    statistics = {field: values.cpu() for field, values in records.items()}
-    run = CommitteeRun(
-        joint,
-        statistics.pop("position"),
-        chains.density.backend,
-        statistics,
-        {"sampler": name, "warmup": warmup},
-        fixed=model.fixed,
-        chains=groups,
-        thin=thin,
-        made=kept * thin,
-        progress=progress,
-        predictions=predictions,
-    )
-    while _could_converge((posterior := from_run(run)).diagnostics, most // run.made):
-        run = run.extended(kept).thinned(2)
-    return posterior
+        while True:
+            thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
+            kept = draws // thin
+            records = groups.run(kept, thin, ("position", *usual.sampler.statistics), warmup)
+            statistics = {field: values.cpu() for field, values in records.items()}
+            run = CommitteeRun(
+                joint,
+                statistics.pop("position"),
+                chains.density.backend,
+                statistics,
+                {"sampler": name, "warmup": discarded + warmup},
+                fixed=model.fixed,
+                chains=groups,
+                thin=thin,
+                made=kept * thin,
+                progress=progress,
+                predictions=predictions,
+            )
+            found = (posterior := from_run(run)).diagnostics
+            is_settled = found["monte_carlo_loss"] < _ENOUGH and found["r_hat"] < _APART
+            if is_settled or draws >= last * usual.draws:
+                return posterior
+            discarded, warmup, draws = discarded + warmup + run.made, 2 * warmup, 2 * draws
+            groups.bar.total += warmup + draws
 
 
 def _schedule(sampler: str | Sampler, density: Density) -> tuple[str, Schedule]:
@@ -130,29 +156,8 @@ def _schedule(sampler: str | Sampler, density: Density) -> tuple[str, Schedule]:
     return name, usual
 
 
-def _most_draws(usual: Schedule, work: float | None) -> int:
-    """Counted in arithmetic and not in seconds, so that a seed gives one result."""
-    most = usual.draws
-    while most < _LONGEST * usual.draws and 2 * most * (work or 0) <= _MOST_WORK:
-        most *= 2
-    return most
-
-
-def _is_settling(records: dict[str, Tensor], rows: int) -> bool:
-    """Whether most of the chains still fit the data better and better."""
-    if "log_density" not in records:
-        return False
-    early, late = (half.mean(1) for half in records["log_density"].chunk(2, dim=1))
-    gains = late - early
-    return bool(gains.quantile(0.25) > 0 and gains.median() > _WORTH_SETTLING * rows)
-
-
-def _is_mixed(r_hat: float, ess: float) -> bool:
-    return r_hat < R_HAT_BELOW and ess >= ESS_ABOVE
-
-
-def _could_converge(found: dict[str, Any], times_longer: int) -> bool:
-    """R-hat² − 1 falls as 1 / draws at best. Chains in separate modes would not gain at all."""
-    if times_longer < 2 or _is_mixed(found["r_hat"], found["ess"]):
-        return False
-    return found["r_hat"] ** 2 - 1 < times_longer * (R_HAT_BELOW**2 - 1)
+def _times_within(budget: float, work: float, least: int, most: int) -> int:
+    """How many times the usual round, as a power of two, the budget pays for."""
+    while least < most and 2 * least * work <= budget:
+        least *= 2
+    return least

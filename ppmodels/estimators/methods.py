@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppmodels.estimators.fits import Fit, MapFit
-from ppmodels.estimators.members import member_outputs
+from ppmodels.estimators.members import member_log_density_chunks
 from ppmodels.estimators.moderated import approximate
 from ppmodels.estimators.relevance import squared_slopes
 from ppmodels.estimators.training import Training
@@ -23,7 +23,7 @@ from ppmodels.process.contract import Process
 from ppmodels.processes.perceptron import is_a_cone
 
 CHAINS = 16  # two AVX2 cores' worth
-ROWS_JUDGED = 32
+ROWS_JUDGED = 128
 
 
 class Method(ABC):
@@ -51,14 +51,12 @@ class Committee(Method):
 
     def fit(self, training: Training) -> Fit:
         process, sizes, settings = training.process, training.sizes, training.settings
-        rows = torch.linspace(0, len(training.x) - 1, min(len(training.x), ROWS_JUDGED)).long()
-        x, c = training.x[rows], training.c[rows]
+        x, c, *_ = training.labelled().rows
+        rows = torch.linspace(0, len(x) - 1, min(len(x), ROWS_JUDGED)).long()
+        x, c = x[rows], c[rows]
 
         def predictions(samples: dict[str, Tensor]) -> Tensor:
-            outputs = member_outputs(process, sizes, samples, x)
-            if sizes.task == "regress":
-                return outputs[..., 0].flatten(1)
-            return outputs[:, range(len(c)), c].exp()
+            return torch.cat(list(member_log_density_chunks(process, sizes, samples, x, c)), dim=1)
 
         posterior = draw_committee(
             training.row_model(),

@@ -19,6 +19,8 @@ from ppmodels.process.contract import Process
 from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.sizes import Sizes, Theta
 
+PATH_REACH = 10.0  # standard deviations, past which a linear path is flat, so that a(x) is bounded
+
 
 class Gibbs(Process):
     """Q(x, c) ∝ b(x) exp(logit_c(x)), where b is a standard normal and a(x) = U(x) W + bias.
@@ -30,7 +32,8 @@ class Gibbs(Process):
     Two classes have the logits [0, a]. See Luttrell, "Error measures in adaptive networks" (1990).
 
     A member of the family supplies the potentials U, and a prior that holds W as "weight_out",
-    the bias as "bias_out", and the likelihood's own parameters.
+    the bias as "bias_out", and the likelihood's own parameters. If it also holds "weight_path", the
+    inputs themselves are further potentials, with those weights.
     """
 
     objectives = ("conditional",)
@@ -52,14 +55,13 @@ class Gibbs(Process):
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         U = self.potentials(x, theta)
-        a = U @ theta["weight_out"] + theta["bias_out"]
-        return self._likelihood(task_of(theta)).head(a, theta, U)
+        return self._likelihood(task_of(theta)).head(_outputs(x, U, theta), theta, U)
 
     def cause(self, theta: Theta) -> Distribution:
         """Q(c) ∝ E_b exp(logit_c(x)), by Monte Carlo."""
         x = self.potentials_at(theta).base_draws()
         if self._generative_task(theta) == "classify":
-            a = self.potentials(x, theta) @ theta["weight_out"] + theta["bias_out"]
+            a = _outputs(x, self.potentials(x, theta), theta)
             return dist.Categorical(logits=log_tilts(for_each_class(a)).logsumexp(0))
         # Completing the square in c leaves N(c; a, σ²) σ exp(a²/2σ²) for each draw of x.
         a, noise = self._moments(x, theta)
@@ -69,6 +71,8 @@ class Gibbs(Process):
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
         """Q(x|c) = b(x) exp(tilt_c · U(x)) / Z(c)."""
         potentials, weight = self.potentials_at(theta), theta["weight_out"]
+        if "weight_path" in theta:
+            potentials, weight = _with_path(potentials), torch.cat([weight, theta["weight_path"]])
         if self._generative_task(theta) == "classify":
             return TiltedNormal(potentials, for_each_class(weight).T, c)
         noise = constant_noise(theta)
@@ -115,3 +119,18 @@ class Gibbs(Process):
     def _bounded(self, theta: Theta, inputs: int, low: float, high: float) -> Potentials:
         function, weight = partial(self.potentials, theta=theta), theta["weight_out"]
         return Potentials(function, inputs, low, high, weight.dtype, weight.device)
+
+
+def _outputs(x: Tensor, U: Tensor, theta: Theta) -> Tensor:
+    a = U @ theta["weight_out"] + theta["bias_out"]
+    if "weight_path" in theta:
+        return a + x.clamp(-PATH_REACH, PATH_REACH) @ theta["weight_path"]
+    return a
+
+
+def _with_path(potentials: Potentials) -> Potentials:
+    def function(x: Tensor) -> Tensor:
+        return torch.cat([potentials.function(x), x.clamp(-PATH_REACH, PATH_REACH)], dim=-1)
+
+    low, high = min(potentials.low, -PATH_REACH), max(potentials.high, PATH_REACH)
+    return replace(potentials, function=function, low=low, high=high)

@@ -29,6 +29,7 @@ SETTINGS = {
     "activation": rules.one_of(ACTIVATIONS),
     "prior_scale": rules.scale,
     "noise": rules.one_of(("varying", "constant")),
+    "linear_path": rules.optional(rules.flag),
 }
 
 
@@ -49,6 +50,9 @@ class Network(Gibbs):
             every bias N(0, 1).
         noise: For regression. "varying" lets the last hidden layer move the log of the noise;
             "constant" does not.
+        linear_path: Whether the inputs also feed the outputs directly, by weights with a scale that
+            can switch them off. None lets the estimators add it, if they choose `hidden` and no
+            `prior_scale` is given.
         likelihood: A `Likelihood`, or its name. None means "categorical" or "normal", by the task.
 
     Example:
@@ -62,12 +66,14 @@ class Network(Gibbs):
         activation: str = "tanh",
         prior_scale: float | None = None,
         noise: str = "varying",
+        linear_path: bool | None = None,
         likelihood: str | Likelihood | None = None,
     ) -> None:
         self.hidden = hidden
         self.activation = activation
         self.prior_scale = prior_scale
         self.noise = noise
+        self.linear_path = linear_path
         self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
@@ -88,6 +94,8 @@ class Network(Gibbs):
             reach = 3.0 if layer == "0" and self.prior_scale is None else 1.0
             theta[f"bias_{layer}"] = normal(f"bias_{layer}", reach, width)
             fan_in = width
+        if self.linear_path:
+            theta |= self._path(sizes, theta.get("input_scale", 1.0), layers["out"])
         varies = self.noise == "varying" and len(layers) > 1
         return theta | self.likelihood_for(sizes).prior(sizes, len(theta["weight_out"]) * varies)
 
@@ -98,6 +106,9 @@ class Network(Gibbs):
             layers = list(self._layers(sizes))
             scales = {f"scale_{layer}": (f"weight_{layer}",) for layer in layers}
             scales["input_scale"] = (f"weight_{layers[0]}",)
+            if self.linear_path:
+                scales["scale_path"] = ("weight_path",)
+                scales["input_scale"] += ("weight_path",)
         return scales | self.likelihood_for(sizes).scales(sizes)
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
@@ -115,10 +126,13 @@ class Network(Gibbs):
         return x
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
-        if self.hidden is not None:
-            return self
-        is_large = len(x) >= ROWS_FOR_TWO_LAYERS
-        return with_settings(self, hidden=(16, 16) if is_large else DEFAULT_HIDDEN[sizes.task])
+        hidden, linear_path = self.hidden, self.linear_path
+        if linear_path is None:
+            is_default = type(self) is Network and hidden is None and self.prior_scale is None
+            linear_path = is_default and self.activation != "sign"
+        if hidden is None:
+            hidden = (16, 16) if len(x) >= ROWS_FOR_TWO_LAYERS else DEFAULT_HIDDEN[sizes.task]
+        return with_settings(self, hidden=hidden, linear_path=linear_path)
 
     def log_equivalent_modes(self, sizes: Sizes) -> float:
         """The units of a layer can swap places, and a tanh unit can flip its sign."""
@@ -134,6 +148,15 @@ class Network(Gibbs):
     def hidden_sites(self, theta: Theta) -> list[str]:
         self._check_gradient()
         return [name for name in theta if re.fullmatch(r"(weight|bias)_\d+", name)]
+
+    def _path(self, sizes: Sizes, input_scale: Tensor | float, outputs: int) -> Theta:
+        theta: Theta = {}
+        scale: Tensor | float | None = self.prior_scale
+        if scale is None:
+            usual = 0.0 if sizes.task == "classify" else -1.0
+            scale = theta["scale_path"] = draw("scale_path", dist.LogNormal(usual, 1.5))
+        spread = scale * input_scale / math.sqrt(sizes.inputs)
+        return theta | {"weight_path": normal("weight_path", spread, sizes.inputs, outputs)}
 
     def _check_gradient(self) -> None:
         if self.activation == "sign":

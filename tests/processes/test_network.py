@@ -226,6 +226,16 @@ def test_vector_pairs_follow_the_head():
     assert np.ptp((log_joint - SMALL.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
 
 
+def test_pairs_with_a_linear_path_match_quadrature():
+    network = Network(hidden=2, prior_scale=1.0, noise="constant", linear_path=True)
+    theta = CONTINUOUS | tensors(weight_path=[[0.3]])
+    x, c = network.model(sizes=Sizes(1), theta=theta, rows=2000)
+    a = outputs(theta, GRID)[:, 0] + 0.3 * GRID
+    assert follows(x, stats.norm.logpdf(GRID) + (a / 0.7) ** 2 / 2)
+    z = (c.numpy() - outputs(theta, x)[:, 0] - 0.3 * x[:, 0].numpy()) / 0.7
+    assert stats.kstest(z, "norm").pvalue > LEAST_P_VALUE
+
+
 def test_varying_noise_pairs_match_quadrature():
     network = Network(hidden=2, prior_scale=1.0)
     theta = CONTINUOUS | tensors(weight_noise=[[0.4], [-0.2]])

@@ -5,6 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy.special import rel_entr
 from sklearn.linear_model import LogisticRegression
 
 import ppmodels as pp
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.Conve
 
 @pytest.fixture
 def lengths(monkeypatch, seed):
-    """The warm-up and draws of a fit to a sharp curve, with defaults that are too short."""
-    usual = committee.SAMPLERS["mclmc"]._replace(warmup=20, draws=32)
+    """The warm-up and draws of a fit to a curve, with short rounds."""
+    usual = committee.SAMPLERS["mclmc"]._replace(warmup=10, draws=16)
     monkeypatch.setitem(committee.SAMPLERS, "mclmc", usual)
     X = np.linspace(-1, 1, 100)[:, None]
     y = np.sin(6 * X[:, 0]) + 0.001 * np.random.default_rng(seed).normal(size=100)
@@ -24,22 +25,55 @@ def lengths(monkeypatch, seed):
     def fit(**settings):
         fitted = pp.Regressor(pp.Network(8), progress=False, random_state=seed, **settings)
         diagnostics = fitted.fit(X, y).posterior_.diagnostics
+        assert "has not converged" in diagnostics["advice"][0]
         return diagnostics["warmup"], diagnostics["draws"]
 
     return fit
 
 
-def test_draws_that_are_still_improving_become_warm_up(lengths):
-    assert lengths() == (20 + 2 * 32 + 2 * 64, 128)
+def test_rounds_that_have_not_settled_become_warm_up(lengths):
+    assert lengths() == ((2 + 4 + 8) * (10 + 16) + 16 * 10, 16 * 16)
 
 
 def test_given_lengths_are_kept(lengths):
     assert lengths(num_warmup=20, num_samples=32) == (20, 32)
 
 
-def test_a_costly_run_does_not_grow(lengths, monkeypatch):
+def test_a_costly_run_grows_less(lengths, monkeypatch):
     monkeypatch.setattr(committee, "_MOST_WORK", 1)
-    assert lengths() == (20, 32)
+    assert lengths() == (2 * (10 + 16) + 4 * 10, 4 * 16)
+
+
+def test_an_easy_fit_stops_after_one_round_and_a_long_run_agrees(seed):
+    generator = np.random.default_rng(seed)
+    X = generator.normal(size=(100, 2))
+    y = X[:, 0] + generator.logistic(size=100) > 0
+    fitted = pp.Classifier(progress=False, random_state=seed).fit(X, y)
+    found, short = fitted.posterior_.diagnostics, fitted.predict_proba(X)
+    assert found["draws"] == 256 and not found["advice"]
+    fitted.posterior_ = fitted.posterior_.extended(512).thinned(8)
+    assert rel_entr(fitted.predict_proba(X), short).sum(1).mean() < 0.002
+
+
+def test_the_monte_carlo_loss_is_the_divergence_that_stuck_chains_leave(seed):
+    # Each chain keeps its own error in the mean of a unit normal, whose true mean is 0.
+    generator, chains, rows, error = torch.Generator().manual_seed(seed), 16, 20_000, 0.2
+    means = error * torch.randn(chains, 1, rows, generator=generator).expand(-1, 2, -1)
+    log_q = dist.Normal(means, 1.0).log_prob(torch.randn(rows, generator=generator))
+    assert committee.monte_carlo_loss(log_q) == pytest.approx(error**2 / chains / 2, rel=0.12)
+
+
+def test_chains_in_separate_modes_are_reported_however_many_there_are(seed):
+    def two_answers(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+        pyro.factor("wells", -50 * (w[0].square() - 1).square())
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=0.5 * w[0] + 0.01 * w[1] * x[:, 0]), obs=y)
+
+    X, y = np.random.default_rng(seed).normal(size=(20, 1)), np.arange(20) % 2
+    with pytest.warns(pp.ConvergenceWarning, match="chains disagree"):
+        fitted = pp.Classifier(two_answers, num_chains=64, progress=False, random_state=seed)
+        assert not fitted.fit(X, y).posterior_.diagnostics["converged"]
 
 
 def test_the_committees_sampler_crosses_a_long_ridge(seed):
