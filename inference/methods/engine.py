@@ -13,6 +13,7 @@ from ..compiler.contract import Density
 from ..density.backends import build_density
 from ..errors import FallbackWarning, NotLowerable, warn
 from ..model.joint import LogJoint
+from ..model.sites import batch_shape, sample_sites
 from ..model.starts import finite_points, first_points, starting_points
 from ..samplers.base import Sampler
 from ..samplers.driver import Chains
@@ -80,7 +81,12 @@ class Engine:
 
     def without_jacobian(self, z: Tensor) -> Tensor:
         """The log joint as a density of the constrained values. Its peak is the MAP fit."""
-        return self.joint.total(self.joint.scored(z), jacobian=lambda site: False)
+        trace = self.joint.scored(z)
+        for name, site in sample_sites(trace).items():
+            if "is_used" in site["infer"]:  # obs_mask's unused elements would shrink the noise
+                idle = -site["z"].reshape(*batch_shape(self.joint.sites[name]), -1).square().sum(-1)
+                site["log_prob"] = torch.where(site["infer"]["is_used"], site["log_prob"], idle)
+        return self.joint.total(trace, jacobian=lambda site: False)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

@@ -1,12 +1,12 @@
 """Check a model at one point: that it means what it seems to, and that its density is Pyro's."""
 
+import copy
 from contextlib import suppress
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.distributions.util import scale_and_mask
-from pyro.infer.mcmc.util import TraceEinsumEvaluator
 from pyro.poutine import Trace
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.distributions import MixtureSameFamily
 
 from ..errors import warn
 from .bijections import support_of
+from .enumeration import Elimination
 from .joint import LogJoint
 from .log_space import unconstrained
 from .sites import (
@@ -22,16 +23,14 @@ from .sites import (
     is_counted,
     is_data,
     is_deterministic,
-    is_enumerated,
     is_factor,
     is_masked,
-    is_weighted,
     plates,
     sample_sites,
     unwrapped,
 )
 
-_SATURATED = 10.0  # past this z, a value loses digits that Pyro's density would need
+_SATURATED = 10.0  # past this sum of |z|, an event loses digits that Pyro's density would need
 
 
 def check_model(joint: LogJoint, z: Tensor, scored: Trace) -> None:
@@ -43,24 +42,24 @@ def check_model(joint: LogJoint, z: Tensor, scored: Trace) -> None:
             _check_point_mass(site)
     for piece in joint.pieces():
         ours = scored if piece is joint else piece.scored(z, seed=2)
-        if (difference := _difference(piece, ours)) is None:
+        if (fault := _difference(piece, ours) or _enumeration_fault(piece, z, ours)) is None:
             continue
         if piece.total(piece.scored(z, seed=1)) != piece.total(ours):
             raise ValueError(
                 "The model's density differs between two runs at the same latent values. It draws "
                 "random numbers outside pyro.sample (dropout, say), or keeps state between runs."
             )
-        raise RuntimeError(
-            f"ppmodels and Pyro disagree on this model's density, {difference}. That is a fault "
-            "in ppmodels: please report it, with the model."
-        )
+        raise fault
 
 
 def _check_broadcasting(site: Site) -> None:
     """A column against a row counts every observation once for each of the others."""
     fn, value = unwrapped(site["fn"]), site["value"]
     own = value.shape[: max(value.ndim - len(fn.event_shape), 0)]
-    shape, shift = broadcast(own, fn.batch_shape), len(site["fn"].event_shape) - len(fn.event_shape)
+    shift = len(site["fn"].event_shape) - len(fn.event_shape)
+    weights = (x.shape + (1,) * shift for x in (site["scale"], site["mask"]) if torch.is_tensor(x))
+    theirs = broadcast(fn.batch_shape, *weights)
+    shape = broadcast(own, theirs)
     declared = {dim - shift for dim in plates(site)}
     long = [dim for dim in range(-len(shape), 0) if shape[dim] > 1]
     varying = [dim for dim in long if -dim <= len(own) and own[dim] > 1]
@@ -69,7 +68,8 @@ def _check_broadcasting(site: Site) -> None:
     pairs = [(a, b) for a in varying for b in long if b not in varying and not {a, b} <= declared]
     shapes = (
         f"At the site {site['name']!r}, data of shape {tuple(own)} broadcast against a "
-        f"distribution of shape {tuple(fn.batch_shape)}, so each observation counts several times."
+        f"distribution, scale or mask of shape {tuple(theirs)}, so each observation counts "
+        "several times."
     )
     if any(shape[a] == shape[b] for a, b in pairs):
         raise ValueError(
@@ -90,7 +90,7 @@ def _check_point_mass(site: Site) -> None:
         )
 
 
-def _difference(joint: LogJoint, ours: Trace) -> str | None:
+def _difference(joint: LogJoint, ours: Trace) -> Exception | None:
     """Where Pyro's own trace of the conditioned model has another density, if anywhere."""
     sites = sample_sites(ours)
     # Pyro's validation knows nothing of masks, or of alternatives with supports of their own.
@@ -109,11 +109,13 @@ def _difference(joint: LogJoint, ours: Trace) -> str | None:
             continue
         expected = site["log_prob"]
         found = own["log_prob"] if own else torch.zeros_like(expected)
-        # Outside a bound Pyro may give anything, and we give −∞.
-        is_close = found.numel() == expected.numel() and _is_close(found, expected)
-        if not is_close:
-            return f"at the site {name!r} ({found.sum():.10g} against {expected.sum():.10g})"
-    return _difference_of_sums(joint, ours, theirs) if joint.enumerates else None
+        if found.numel() != expected.numel() or not _is_close(found, expected):
+            return RuntimeError(
+                f"ppmodels and Pyro disagree on this model's density, at the site {name!r} "
+                f"({found.sum():.10g} against {expected.sum():.10g}). That is a fault in ppmodels: "
+                "please report it, with the model."
+            )
+    return None
 
 
 def _pyros_trace(joint: LogJoint, sites: dict[str, Site], validate: bool) -> Trace:
@@ -125,13 +127,14 @@ def _pyros_trace(joint: LogJoint, sites: dict[str, Site], validate: bool) -> Tra
         trace = prune_subsample_sites(poutine.trace(model).get_trace(*joint.args, **joint.kwargs))
         for name, site in sample_sites(trace).items():
             try:
-                site["unscaled_log_prob"] = site["fn"].log_prob(torch.as_tensor(site["value"]))
+                log_prob = site["fn"].log_prob(torch.as_tensor(site["value"]))
             except (ValueError, IndexError, RuntimeError) as error:
-                if validate or not is_masked(site):  # padding may be no index at all
+                # Rounding may put a latent off its support, and padding may be no index at all.
+                is_padded = not validate and is_masked(sites.get(name, site))
+                if name not in joint.latents and not is_padded:
                     raise ValueError(f"At the site {name!r}: {error}") from None
             else:
-                unscaled = site["unscaled_log_prob"]
-                site["log_prob"] = scale_and_mask(unscaled, site["scale"], site["mask"])
+                site["log_prob"] = scale_and_mask(log_prob, site["scale"], site["mask"])
     return trace
 
 
@@ -140,34 +143,42 @@ def _is_mixture(site: Site) -> bool:
 
 
 def _is_comparable(own: Site, theirs: Site) -> bool:
-    if "z" in own and (own["z"].abs() > _SATURATED).any() and unconstrained(unwrapped(own["fn"])):
-        return False
+    if "z" in own and unconstrained(fn := unwrapped(own["fn"])):
+        reach = own["z"].abs().sum(-1) if fn.event_shape else own["z"].abs()
+        if (reach > _SATURATED).any():
+            return False
     if _is_mixture(own):  # Pyro counts a component even outside its support
         return bool((own["log_prob"] >= theirs["log_prob"]).all())
     return is_masked(own) == is_masked(theirs)  # obs_mask's unused elements keep their prior
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
+    """Outside a bound Pyro may give anything, and we give −∞."""
     found, expected = found.flatten(), expected.flatten().to(found.dtype)
     is_finite = found.isfinite() & expected.isfinite()
     return torch.allclose(found[is_finite], expected[is_finite], rtol=1e-6, atol=1e-6)
 
 
-def _difference_of_sums(joint: LogJoint, ours: Trace, theirs: Trace) -> str | None:
-    """Pyro's own sum over the discrete sites, where it has one that is right."""
-    sites, own = sample_sites(theirs), sample_sites(ours)
-    if any(is_enumerated(site) and (is_masked(site) or is_weighted(site)) for site in own.values()):
+def _enumeration_fault(joint: LogJoint, z: Tensor, ours: Trace) -> Exception | None:
+    """With all its states at once, a model must say of each what it says of that one alone."""
+    if not joint.enumerates:
         return None
-    for name, site in sites.items():
-        if name not in own:
-            theirs.remove_node(name)
-        else:  # these have been compared, and have their bounds
-            site["log_prob"] = site["unscaled_log_prob"] = own[name]["log_prob"].clone()
-    with joint.context(), suppress(ValueError):  # it wants a plate for every axis
-        expected = TraceEinsumEvaluator(theirs, True, joint.batch_dims).log_prob(theirs)
-        found = joint.total(ours, jacobian=lambda site: False)
-        if not _is_close(found, expected):
-            return f"summed over its discrete sites ({found:.10g} against {expected.sum():.10g})"
+    with joint.context(seed=0):
+        likely = (summed := Elimination(ours)).draw()
+    sites, plain = sample_sites(ours), copy.copy(joint)
+    last = {name: sites[name]["fn"].enumerate_support(expand=False)[-1] for name in likely}
+    last = {name: x.reshape(sites[name]["fn"].event_shape) for name, x in last.items()}
+    for states in likely, {name: last[name].expand_as(likely[name]) for name in likely}:
+        plain.model, plain.batch_dims = poutine.condition(joint.model, states), None
+        found = summed.at(states)
+        for name, site in sample_sites(plain.scored(z, seed=2)).items():
+            if name not in found or not _is_close(found[name], site["log_prob"].sum()):
+                return ValueError(
+                    f"The site {name!r} has another density when the discrete sites are summed "
+                    "out. Their states then lie along new axes on the left. Do not sum over those "
+                    "or index from the left (see pyro.ops.indexing.Vindex), and use no state "
+                    "outside its plate, or beyond the history of its pyro.markov."
+                )
     return None
 
 

@@ -13,7 +13,7 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from .log_prob import without_nan
-from .sites import Site, is_counted, is_enumerated, is_masked, is_weighted, plates
+from .sites import Site, is_counted, is_enumerated, is_masked, is_weighted, plates, sample_sites
 
 
 class Term(NamedTuple):
@@ -25,12 +25,14 @@ class Term(NamedTuple):
 
 
 class Elimination:
-    """Sums the discrete sites out of `log_probs`, which are those of some sites of the trace.
+    """Sums the discrete sites out of `log_probs`, which are those of some sites of a scored trace.
 
     `terms` is what remains: a term for each set of sites that discrete latents tie together.
     """
 
-    def __init__(self, trace: Trace, log_probs: Mapping[str, Tensor]) -> None:
+    def __init__(self, trace: Trace, log_probs: Mapping[str, Tensor] | None = None) -> None:
+        if log_probs is None:
+            log_probs = {name: site["log_prob"] for name, site in sample_sites(trace).items()}
         trace.symbolize_dims()
         self._trace = trace
         sites: list[Site] = [trace.nodes[name] for name in log_probs]
@@ -68,6 +70,21 @@ class Elimination:
             chosen = support.reshape(-1, *event).index_select(0, index.expand(shape).flatten())
             values[site["name"]] = chosen.view((*shape, *event))
         return values
+
+    def at(self, states: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Each site's whole log probability if the discrete sites have these values."""
+        sites, is_chosen, totals = sample_sites(self._trace), {}, {}
+        for name, state in states.items():
+            is_same, event = sites[name]["value"] == state, sites[name]["fn"].event_shape
+            is_same = is_same.flatten(-len(event)).all(-1) if event else is_same
+            is_chosen[_symbol(sites[name])] = is_same
+        for name, site in sites.items():
+            log_prob = site["log_prob"]
+            for dim, symbol in site["infer"]["_dim_to_symbol"].items():
+                if symbol in is_chosen and -dim <= log_prob.ndim and log_prob.shape[dim] > 1:
+                    log_prob = torch.where(is_chosen[symbol], log_prob, 0).sum(dim, keepdim=True)
+            totals[name] = log_prob.sum()
+        return totals
 
     def _term(self, site: Site, log_prob: Tensor) -> Term:
         symbols = site["infer"]["_dim_to_symbol"]

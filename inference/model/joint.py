@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -31,6 +32,8 @@ from .sites import (
     is_conditioned,
     is_deterministic,
     is_enumerated,
+    is_masked,
+    is_weighted,
     plates,
     sample_sites,
 )
@@ -79,6 +82,9 @@ class SetLatents(Messenger):
                 )
         elif msg["value"] is not None:
             msg["infer"]["is_conditioned"] = is_conditioned(msg)
+            if np.ma.is_masked(msg["value"]) and not msg["fn"].event_shape:
+                seen = torch.as_tensor(~msg["value"].mask)
+                msg["mask"] = seen if msg["mask"] is None else seen & msg["mask"]
             msg["value"] = torch.as_tensor(msg["value"])
         elif is_enumerated(msg):
             if msg["infer"]["enumerate"] != "parallel" or msg["infer"].get("num_samples"):
@@ -92,8 +98,14 @@ class SetLatents(Messenger):
             msg["infer"].pop("_do_not_trace", None)  # ConjugateReparam's site has a density too
             if msg["name"].endswith("_unobserved") and isinstance(msg["mask"], Tensor):
                 # obs_mask's unused elements keep a prior, unscaled, and so do not drift.
-                msg["scale"], msg["mask"] = torch.where(msg["mask"], msg["scale"], 1.0), None
+                if is_weighted(msg):
+                    msg["scale"] = torch.where(msg["mask"], msg["scale"], 1.0)
+                msg["infer"]["is_used"], msg["mask"] = msg["mask"], None
             msg["value"] = self.choose(msg)
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        if is_enumerated(msg) and is_masked(msg):  # drawn with NaN parameters, it is no index
+            msg["value"] = msg["value"].nan_to_num()
 
 
 class _AllSet(Exception):
@@ -216,6 +228,11 @@ class LogJoint:
                 raise _changing_sites(site["name"])
             free = z[latent.span].view(latent.shape)
             value = transform(free)
+            if self.enumerates and value.shape != self.sites[site["name"]]["value"].shape:
+                raise ValueError(
+                    f"The support of the site {site['name']!r} depends on a discrete site that is "
+                    "summed out. Write the two as one MixtureSameFamily."
+                )
             found[site["name"]] = free, transform.log_abs_det_jacobian(free, value)
             return value
 

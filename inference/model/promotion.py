@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,8 +19,32 @@ _FACTORIES = {
     torch.arange,
 }
 _ARITHMETIC = {torch.div, Tensor.div, Tensor.__truediv__}
+_SAMPLERS = {torch.bernoulli, torch.binomial, torch.multinomial, torch.normal, torch.poisson}
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _LOOKS_ONLY = {Tensor.shape.__get__, Tensor.size, Tensor.dim, Tensor.ndim.__get__}  # type: ignore[attr-defined]
+_is_batched = torch._C._functorch.is_batchedtensor
+
+
+def _fills_by_batched_mask(x: Tensor, index: Any, value: Any) -> bool:
+    """Whether this is `x[mask] = number`, as in a multinomial's density, which vmap refuses."""
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape
+    return is_mask and _is_batched(index) and isinstance(value, int | float)
+
+
+def _sampled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """A draw. Where a parameter is NaN, as in a masked row, it is NaN, or −1 for a category."""
+    is_nan = sum(x.isnan() for x in args if isinstance(x, Tensor))
+    if not isinstance(is_nan, Tensor):
+        return func(*args, **kwargs)
+    known = [torch.where(is_nan > 0, 1, x) if isinstance(x, Tensor) else x for x in args]
+    if func is torch.binomial:  # under vmap both parameters must have a row for each draw
+        known = [x + 0 * torch.rand_like(x) for x in known]
+    drawn = func(*known, **kwargs)
+    if func is torch.multinomial:
+        return torch.where(is_nan.any(-1, keepdim=True), -1, drawn)
+    if func is torch.poisson:  # torch counts in int64, which overflows
+        drawn = torch.where(known[0] > 1e18, known[0], drawn)
+    return torch.where(is_nan > 0, torch.nan, drawn)
 
 
 class Promotion(TorchFunctionMode):
@@ -34,6 +59,8 @@ class Promotion(TorchFunctionMode):
         if not isinstance(x, Tensor):
             if type(x) in (list, tuple):
                 return type(x)([self.promote(item) for item in x])
+            if isinstance(x, np.ma.MaskedArray) and x.mask.any():  # torch would drop the mask
+                return np.where(x.mask, np.nan, x.data)
             return self.dtype if isinstance(x, torch.dtype) and x.is_floating_point else x
         dtype = self.dtype if x.is_floating_point() else x.dtype
         if x.dtype == dtype and x.device == self.device:
@@ -53,8 +80,10 @@ class Promotion(TorchFunctionMode):
         kwargs = {key: self.promote(x) for key, x in kwargs.items()} if kwargs else {}
         if func == _DATA:  # enumeration reads it, and vmap refuses
             return args[0].detach()
-        if has_lone_index(func, args, torch._C._functorch.is_batchedtensor):
+        if has_lone_index(func, args, _is_batched):
             return index_by_tensors(*args)
+        if func is Tensor.__setitem__ and _fills_by_batched_mask(*args):
+            return args[0].masked_fill_(*args[1:])
         if func in (Tensor.float, Tensor.double):
             return args[0].to(self.dtype)
         if func is torch.linalg.cholesky:  # a failure must cost one chain's step, not the run
@@ -62,9 +91,7 @@ class Promotion(TorchFunctionMode):
             return torch.where(failed[..., None, None] == 0, factor, torch.nan)
         if func is torch.cdist:  # by a matrix product, small distances lose their digits
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
-        if func is torch.binomial:  # under vmap both parameters must have a row for each draw
-            args = [x + 0 * torch.rand_like(x) for x in args]
-        result = func(*args, **kwargs)
+        result = _sampled(func, args, kwargs) if func in _SAMPLERS else func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
         if result.dtype != self.dtype and result.is_floating_point():

@@ -64,7 +64,7 @@ def to_arviz(
 
 def _log_likelihood(run: Run) -> Any:
     """Apart from the other groups, since an observation has no event axes here."""
-    z, sites = run.z.flatten(0, 1), run.joint.sites
+    z, sites = run.z.flatten(0, 1).double(), run.joint.sites
     pointwise = Pointwise(run.joint, z[0])
     for caveat in pointwise.caveats:
         warn(caveat)

@@ -35,7 +35,8 @@ class Pointwise:
         self._joint = joint
         conditioned = [k for k, site in joint.sites.items() if is_conditioned(site)]
         parents = joint.parents() if conditioned else {}
-        self._constants = {name for name in conditioned if not parents[name]}  # pinned parameters
+        unknown = joint.summed_out | set(joint.latents)
+        self._constants = {k for k in conditioned if not parents[k] & unknown}  # pinned parameters
         self.caveats = self._arrays(next(joint.pieces()), example)[1]
 
     def __call__(self, z: Tensor) -> dict[str, Tensor]:
@@ -98,7 +99,7 @@ def _terms(joint: LogJoint, z: Tensor) -> list[_Term]:
     if not joint.enumerates:
         return [_Term([site], site["log_prob"]) for site in sites.values()]
     with joint.context(z):
-        summed = Elimination(trace, {name: site["log_prob"] for name, site in sites.items()})
+        summed = Elimination(trace)
     terms = []
     for term in summed.terms:
         tied = [site for name, site in sites.items() if name in term.sites]

@@ -47,15 +47,27 @@ class Posterior:
         self._derived: list[str] = []  # the deterministic sites
 
     def summary(self) -> "pd.DataFrame":
-        """Each number's mean, standard deviation, quantiles, bulk ESS and R-hat."""
+        """Each number's mean, standard deviation, quantiles, bulk ESS and R-hat.
+
+        Example:
+            posterior.summary().loc["slope", "mean"]
+        """
         return self._summary(None)
 
     def to_arviz(self) -> Any:
-        """ArviZ's InferenceData or, from ArviZ 1 on, its DataTree."""
+        """ArviZ's InferenceData or, from ArviZ 1 on, its DataTree.
+
+        Example:
+            arviz.loo(posterior.to_arviz())
+        """
         return export.to_arviz(self.samples, self.statistics, self._run)
 
     def thinned(self, step: int) -> Self:
-        """Every `step`-th draw of each chain. The diagnostics stay those of all the draws."""
+        """Every `step`-th draw of each chain. The diagnostics stay those of all the draws.
+
+        Example:
+            posterior.thinned(10).predictive(new_x)
+        """
         check_count("step", step, 1)
         if step > (draws := next(iter(self.samples.values())).shape[1]):
             raise ValueError(f"step is {step}, but each chain has only {draws} draws.")
@@ -64,7 +76,11 @@ class Posterior:
         return self._changed(samples=samples, statistics=statistics, _run=run)
 
     def extended(self, num_samples: int) -> Self:
-        """These draws and `num_samples` more a chain, from where it stopped, with no warm-up."""
+        """These draws and `num_samples` more a chain, from where it stopped, with no warm-up.
+
+        Example:
+            posterior = posterior.extended(1000)
+        """
         check_count("num_samples", num_samples, 1)
         run, started = self._require_run("draw more"), time.perf_counter()
         check_size(run.joint, len(run.z), run.z.shape[1] + int(num_samples))
@@ -84,8 +100,9 @@ class Posterior:
         """New data and deterministic sites, (chain, draw, ...): `model(*args)` at each draw.
 
         With no arguments, the inputs are those that were fitted. Observed sites are drawn afresh,
-        but a parameter that `condition` pins stays pinned. `model` may be another one with the
-        same latent sites.
+        but a parameter that `condition` pins stays pinned, and so does an observed input of a
+        site that these arguments leave unobserved. `model` may be another one with the same
+        latent sites.
 
         Example:
             new_y = posterior.predictive(new_x)["y"]
@@ -124,7 +141,11 @@ class Posterior:
         model_kwargs: Mapping[str, Any] | None = None,
         seed: int = 0,
     ) -> dict[str, Tensor]:
-        """Every site, latents too, drawn from the prior: (1, num_samples, ...)."""
+        """Every site, latents too, drawn from the prior: (1, num_samples, ...).
+
+        Example:
+            prior_y = posterior.prior_predictive()["y"]
+        """
         check_count("num_samples", num_samples, 1)
         check_count("seed", seed, 0)
         joint = self._require_run("simulate").joint

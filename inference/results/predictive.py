@@ -21,6 +21,7 @@ from ..model.sites import (
     Site,
     broadcast,
     is_conditioned,
+    is_counted,
     is_data,
     is_deterministic,
     is_enumerated,
@@ -77,7 +78,7 @@ def posterior_predictive(
         return {
             name: site["value"]
             for name, site in forward(given).items()
-            if name not in joint.latents and (name in given or not is_enumerated(site))
+            if name not in joint.latents and (name in given or name not in summed)
         }
 
     return map_rows(run, z.double(), _stream(seed))
@@ -87,6 +88,8 @@ def prior_predictive(
     joint: LogJoint, number: int, seed: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> Values:
     """Every site, `number` times over, with no data observed."""
+    if flat := [name for name in joint.latents if not is_counted(joint.sites[name]).any()]:
+        raise ValueError(f"The site {flat[0]!r} cannot be drawn: its mask makes it improper.")
     twin = _with_inputs(joint, None, args, kwargs)
     forward = _Forward(twin, [*_data_names(joint), *joint.latents], {})
     return map_rows(
@@ -103,15 +106,25 @@ def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
     """
     own = samples[next(iter(joint.latents))].dtype
     for dtype in (own, torch.float32 if own == torch.float64 else torch.float64):
+        if dtype != own and any(_is_spoilt_in(dtype, samples[name]) for name in joint.latents):
+            break
         first = {name: samples[name][0, 0].to(dtype) for name in joint.latents}
         with suppress(RuntimeError), joint.context(seed=0, promote=False):
             model = poutine.trace(poutine.condition(joint.model, first))
             for site in sample_sites(model.get_trace(*joint.args, **joint.kwargs)).values():
                 with suppress(NotImplementedError, ValueError):
-                    if is_data(site) and site["name"] not in first:
+                    # The other samplers multiply no matrices, and some are very slow.
+                    if is_data(site) and site["name"] not in first and site["fn"].has_rsample:
                         site["fn"].sample()
             return {k: x.to(dtype) if x.is_floating_point() else x for k, x in samples.items()}
     return samples
+
+
+def _is_spoilt_in(dtype: torch.dtype, draws: Tensor) -> bool:
+    """Whether rounding would blur their spread, or turn some into 0 or ∞."""
+    limits, size, spread = torch.finfo(dtype), draws.abs(), draws.std((0, 1), correction=0)
+    is_blurred = (spread < 100 * limits.eps * size) & (spread > 1e-14 * size)
+    return bool((is_blurred | (size > limits.max) | ((size > 0) & (size < limits.tiny))).any())
 
 
 def _stream(seed: int) -> int:
@@ -120,7 +133,9 @@ def _stream(seed: int) -> int:
 
 
 def _data_names(joint: LogJoint) -> list[str]:
-    return [name for name, site in joint.sites.items() if is_data(site)]
+    """With an `obs_mask`, the data of a site y are at y_observed."""
+    names = [name for name, site in joint.sites.items() if is_data(site)]
+    return names + [name.removesuffix("_observed") for name in names]
 
 
 def _with_inputs(
@@ -149,30 +164,27 @@ def _latents(joint: LogJoint, z: Tensor, discrete: bool = True) -> Values:
     trace = joint.scored(z)
     sites = sample_sites(trace)
     with joint.context():
-        drawn = Elimination(trace, {name: site["log_prob"] for name, site in sites.items()}).draw()
+        drawn = Elimination(trace).draw()
     return {name: sites[name]["value"] for name in joint.latents} | drawn
 
 
 class _Given(Messenger):
-    """Gives the summed-out latents their values, or else draws them."""
+    """Gives the summed-out latents their values. One that has other rows now loses its own."""
 
     def __init__(self, values: Values) -> None:
         super().__init__()
         self.values = values
 
     def _pyro_sample(self, msg: Site) -> None:
-        if is_enumerated(msg) and msg["name"] in self.values:
-            msg["value"] = _drawn_value(msg, self.values)
+        if is_enumerated(msg) and (name := msg["name"]) in self.values:
+            if _fits(msg, self.values[name]):
+                msg["value"] = self.values[name].reshape(msg["fn"].shape())
+            else:
+                del self.values[name]
 
 
-def _drawn_value(site: Site, values: Values) -> Tensor:
-    value, shape = values[site["name"]], site["fn"].shape()
-    if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
-        raise ValueError(
-            f"The site {site['name']!r} has shape {tuple(shape)} at these inputs, but its draws "
-            f"have {tuple(value.shape)}: they belong to the old rows."
-        )
-    return value.reshape(shape)
+def _fits(site: Site, value: Tensor) -> bool:
+    return [n for n in value.shape if n != 1] == [n for n in site["fn"].shape() if n != 1]
 
 
 class _Unobserve(Messenger):
@@ -206,21 +218,27 @@ class _Forward:
 
     def __init__(self, joint: LogJoint, drawn: Collection[str], example: Values) -> None:
         self.joint, self.drawn = joint, drawn
-        self.pinned = {*example, *self._pinned_parameters(example)}
+        self.pinned = {*example, *self._held(example)}
 
     def __call__(self, given: Values) -> dict[str, Site]:
         joint = copy.copy(self.joint)
         joint.model = _Unobserve(self.pinned)(joint.model)
         with joint.context(), _Given(given):
             sites = sample_sites(joint.run(lambda site: self._choose(site, given)))
-        if unused := [name for name in joint.latents if name in given and name not in sites]:
-            raise ValueError(f"The model has no site {unused[0]!r}, only {list(sites)}.")
+        for name in filter(given.__contains__, joint.latents):
+            if not {name, name.removesuffix("_unobserved")} & sites.keys():  # obs_mask may be gone
+                raise ValueError(f"The model has no site {name!r}, only {list(sites)}.")
         return {name: site for name, site in sites.items() if not is_factor(site)}
 
     def _choose(self, site: Site, given: Values) -> Tensor:
-        name = site["name"]
+        name, shape = site["name"], site["fn"].shape()
+        if name in given and _fits(site, given[name]):
+            return given[name].reshape(shape)
         if name in given:
-            return _drawn_value(site, given)
+            raise ValueError(
+                f"The site {name!r} has shape {tuple(shape)} at these inputs, but its draws have "
+                f"{tuple(given[name].shape)}: they belong to the old rows."
+            )
         if name not in self.drawn and not site["infer"].get("was_observed"):
             raise ValueError(f"There are no draws of the site {name!r}, only of {list(given)}.")
         try:
@@ -230,15 +248,16 @@ class _Forward:
                 f"The site {name!r} cannot be drawn: it is improper, or has no sampler."
             ) from None
 
-    def _pinned_parameters(self, example: Values) -> set[str]:
-        """`condition` gives both data and parameters. Data depend on a latent, and nothing random
-        depends on them."""
+    def _held(self, example: Values) -> set[str]:
+        """Pinned parameters, and the observed parents of data that these inputs leave out.
+
+        `condition` gives both data and parameters. Data depend on a latent, and nothing random
+        depends on them.
+        """
         with self.joint.context(seed=0), finding_parents() as parents, _Given(example):
             sites = sample_sites(self.joint.run(lambda site: self._choose(site, example)))
         random = [k for k, site in sites.items() if not (is_deterministic(site) or is_factor(site))]
-        return {
-            name
-            for name in random
-            if is_conditioned(sites[name])
-            and (not parents[name] or any(name in parents[child] for child in random))
-        }
+        asked = {k for k in random if not sites[k]["is_observed"]} & set(_data_names(self.joint))
+        inputs, causes = (set().union(*(parents[k] for k in names)) for names in (asked, random))
+        pinned = {k for k in random if is_conditioned(sites[k]) and (k in causes or not parents[k])}
+        return pinned | {name for name in inputs if sites[name]["is_observed"]}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..model.batching import map_rows
-from ..model.joint import LogJoint, is_deterministic
+from ..model.joint import LogJoint
+from ..model.sites import is_deterministic
 from ..parallel.progress import progress_bar
 from ..samplers.driver import Chains
 from .convergence import judge_mixing, judge_movement

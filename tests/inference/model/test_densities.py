@@ -377,3 +377,64 @@ def test_data_can_leave_torch_whatever_the_device():
 
     z = torch.zeros(1, dtype=torch.float64, device="meta")
     assert joint.LogJoint(model, (torch.arange(4.0),))(z).device.type == "meta"
+
+
+def after_the_chain():
+    gap, state = pyro.sample("gap", dist.Normal(0.0, 1.0)), 0
+    for t in pyro.markov(range(3)):
+        state = pyro.sample(f"s{t}", dist.Categorical(T([[9, 1], [2, 8]])[state]), infer=SUMMED)
+    pyro.sample("y", dist.Normal(gap * state, 1.0), obs=T(1))
+
+
+def summed_over_the_states():
+    gap = pyro.sample("gap", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", 4):
+        k = pyro.sample("k", dist.Bernoulli(0.5), infer=SUMMED)
+    pyro.sample("y", dist.Normal(gap * k.sum(), 1.0), obs=T(3))
+
+
+def with_a_support_for_each_state():
+    pyro.sample("y", dist.Uniform(0.0, 1 + pyro.sample("k", dist.Bernoulli(0.5), infer=SUMMED)))
+
+
+@pytest.mark.parametrize(
+    "model", [after_the_chain, summed_over_the_states, with_a_support_for_each_state]
+)
+def test_a_model_that_enumeration_would_change_is_refused(model):
+    with pytest.raises(ValueError, match=r"'y'.*summed out"):
+        pp.log_density(model)
+
+
+@pytest.mark.parametrize(
+    "handler", [poutine.scale(scale=X.exp()), poutine.mask(mask=X > 0)], ids=["scale", "mask"]
+)
+def test_a_column_of_weights_against_a_row_is_refused(handler):
+    with pytest.raises(ValueError, match=r"'y'.*squeeze the column"):
+        pp.log_density(handler(in_plate), X[:, 0], Y)
+
+
+def test_a_masked_rows_discrete_latent_may_have_missing_covariates():
+    def model(x):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)), poutine.mask(mask=~x.isnan()):
+            k = pyro.sample("k", dist.Bernoulli(logits=slope * x), infer=SUMMED)
+            pyro.sample("y", dist.Normal(T([0, 2])[k.long()], 1.0), obs=x)
+
+    assert_same_density((model, T([0.5, math.nan, 2])), (model, T([0.5, 2])))
+
+
+def test_the_hidden_cells_of_a_masked_array_are_not_data():
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Poisson((slope * torch.as_tensor(x)).exp()), obs=y)
+
+    hidden = np.ma.masked_equal([1, 999, 2], 999)
+    assert_same_density((model, hidden, hidden), (model, T([1, 2]), T([1, 2])))
+    with pytest.raises(ValueError, match="NaN"):
+        pp.log_density(model, hidden, T([1, 0, 2]))
+
+
+def test_a_large_correlation_matrix_is_not_blamed_for_pyros_rounding():
+    density = pp.log_density(lambda: pyro.sample("c", dist.LKJ(20, T(2))), backend="torch")
+    expected = dist.LKJ(20, T(2)).log_prob(torch.eye(20).double())
+    assert density(torch.zeros(1, 190).double())[0].item() == pytest.approx(float(expected))

@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro import poutine
+from pyro.infer import config_enumerate
 from pyro.infer.reparam import LocScaleReparam
 from scipy import special, stats
 
@@ -269,3 +270,109 @@ def test_mirror_modes_are_excused_only_if_their_masses_are_equal(centre, is_symm
     assert 0 < (posterior.samples["place"][..., 1] > 0).double().mean() < 1
     assert posterior.diagnostics["converged"] == is_symmetric
     assert any("unequal mass" in line for line in posterior.diagnostics["advice"]) != is_symmetric
+
+
+@pytest.mark.parametrize(
+    ("family", "missing"),
+    [
+        (lambda m: dist.Bernoulli(logits=m), math.nan),
+        (lambda m: dist.Poisson(m.exp()), math.nan),
+        (lambda m: dist.Normal(0.0, m.exp()), math.nan),
+        (lambda m: dist.Categorical(logits=m[:, None] * T([0, 1])), -1),
+    ],
+)
+def test_a_masked_row_with_missing_inputs_does_not_stop_a_prediction(family, missing, seed):
+    x = T([1, math.nan])
+
+    def model():
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 2), poutine.mask(mask=~x.isnan()):
+            pyro.sample("y", family(slope * x), obs=T([1, 0]))
+
+    drawn = at([[0.5]] * 1000, model).predictive(seed=seed)["y"]
+    np.testing.assert_array_equal(drawn[..., 1], missing)
+    fn = family(T([0.5]))
+    below = fn.log_prob(T(0)).exp() if fn.support.is_discrete else fn.cdf(T(0))
+    assert_share(drawn[..., :1] <= 0, below.numpy())
+
+
+def test_a_huge_count_does_not_overflow():
+    def model():
+        pyro.sample("y", dist.Poisson(pyro.sample("b", dist.Normal(0.0, 99.0)).exp()), obs=T(3))
+
+    assert at([[60.0]] * 2, model).predictive()["y"].log().tolist() == [pytest.approx([60, 60])]
+
+
+def test_classes_of_rows_with_several_answers_are_drawn_afresh_for_new_rows(seed):
+    @config_enumerate  # which also marks the answers, once they are not observed
+    def model(rows, answers=None):
+        gap = pyro.sample("gap", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", rows, dim=-2):
+            k = pyro.sample("k", dist.Bernoulli(0.3))
+            with pyro.plate("questions", 2, dim=-1):
+                pyro.sample("answers", dist.Bernoulli(logits=gap * k), obs=answers)
+
+    new = at([[2.0]] * 1000, model, 3, torch.ones(3, 2)).predictive(5, seed=seed)
+    assert list(new) == ["answers"]
+    assert_share(new["answers"], 0.7 * 0.5 + 0.3 * special.expit(2))
+
+
+def test_an_observed_input_is_kept_when_its_response_is_asked_for(seed):
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            x = pyro.sample("x", dist.Normal(slope, 1.0), obs=x)
+            pyro.sample("y", dist.Normal(slope * x, 1e-6), obs=y)
+
+    posterior = at([[2.0]] * 500, model, T([0, 1]), T([0, 2]))
+    np.testing.assert_allclose(posterior.predictive(T([50]))["y"], 100, atol=1e-4)
+    assert_share(posterior.predictive(seed=seed)["x"] > 2, 0.5)
+
+
+def test_missing_responses_leave_the_mode_the_evidence_and_predictions_right(seed):
+    y = T([0.3, 1.2, math.nan, 2])
+
+    def model(rows, y=None):
+        precision = pyro.sample("precision", dist.Gamma(2.0, 2.0))
+        with pyro.plate("rows", rows):
+            is_seen = None if y is None else ~y.isnan()
+            pyro.sample("y", dist.Normal(0.0, precision.rsqrt()), obs=y, obs_mask=is_seen)
+
+    seen = y[~y.isnan()]
+    best = pp.sample(model, 4, y, method="map")
+    assert best.samples["precision"].item() == pytest.approx(3 / float(2 + seen @ seen / 2), 1e-4)
+    assert best.predictive(7)["y"].shape == (1, 1, 7)
+    tempered = pp.sample(model, 4, y, method="smc", num_samples=200, seed=seed)
+    expected = stats.multivariate_t(np.zeros(3), df=4).logpdf(seen)
+    assert abs(tempered.log_evidence - expected) < 0.05 + 4 * tempered.log_evidence_error
+
+
+def test_a_pin_under_another_pin_is_no_observation():
+    def model():
+        centre = pyro.sample("centre", dist.Normal(0.0, pyro.sample("spread", dist.HalfNormal(1))))
+        pyro.sample("y", dist.Normal(pyro.sample("x", dist.Normal(centre, 1.0)), 1.0), obs=T(1))
+
+    pinned = poutine.condition(model, {"spread": T(1), "centre": T(0)})
+    assert list(at([[0.0]], pinned).to_arviz().log_likelihood.data_vars) == ["y"]
+
+
+def test_a_multinomial_needs_no_loop_over_draws():
+    def model():
+        shares = pyro.sample("shares", dist.Dirichlet(T([1, 1])))
+        pyro.sample("counts", dist.Multinomial(3, shares), obs=T([3, 0]))
+
+    found = at([[0.0], [math.log(3)]], model).to_arviz().log_likelihood["counts"]
+    np.testing.assert_allclose(found[0], 3 * np.log([0.5, 0.75]))
+
+
+def test_draws_are_not_rounded_to_a_precision_that_would_blur_them():
+    def model():
+        times = pyro.sample("times", dist.Normal(torch.zeros(1), 1e10).to_event(1))
+        pyro.deterministic("total", torch.ones(1, 1) @ times)
+
+    assert at([[1.7e9 + 1], [1.7e9 + 2]], model).samples["times"].diff(dim=1).item() == 1
+
+
+def test_a_flat_prior_is_not_simulated():
+    with pytest.raises(ValueError, match=r"'x'.*improper"):
+        at([[0.0]], lambda: pyro.sample("x", dist.Normal(0.0, 1.0).mask(False))).prior_predictive()
