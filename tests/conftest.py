@@ -31,4 +31,5 @@ def empty_folder(tmp_path, monkeypatch):
 def small_forests():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ppmodels.comparison.baselines.TREES", 25)
+        patch.setattr("ppmodels.comparison.learners._ROUNDS", (8,))
         yield

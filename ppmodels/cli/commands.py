@@ -42,6 +42,16 @@ def compare(
     folds: Annotated[
         int | None, o.option("--folds", "K", "Score on K stratified folds; 5 by default.")
     ] = None,
+    groups: Annotated[
+        str | None, o.option("--groups", "COLUMN", "Keep rows that share this value in one fold.")
+    ] = None,
+    no_groups: Annotated[
+        bool, o.option("--no-groups", None, "Group neither a subject's rows nor copied rows.")
+    ] = False,
+    time: Annotated[
+        str | None, o.option("--time", "COLUMN", "Train on earlier rows, and test on later ones.")
+    ] = None,
+    weights: o.Weights = None,
     models: Annotated[
         list[Model] | None, o.option("--model", None, f"{_FAMILY} Repeat it for several.")
     ] = None,
@@ -49,6 +59,7 @@ def compare(
         list[str] | None,
         o.option("--method", "NAME", "Repeat it for each; map, laplace and committee by default."),
     ] = None,
+    likelihood: o.GivenLikelihood = None,
     changes: o.Changes = None,
     task: o.GivenTask = None,
     seed: o.Seed = 0,
@@ -69,12 +80,16 @@ def compare(
     with plain_messages():
         if test is not None and folds is not None:
             raise ValueError("Give either --test or --folds, not both.")
+        if test is not None and time is not None:
+            raise ValueError("Give either --test or --time, not both.")
+        if groups is not None and no_groups:
+            raise ValueError("Give either --groups or --no-groups, not both.")
         check_output(report, data, test)
         from ppmodels.cli.fitting import Request, compare_files, show
 
         reading = Reading(
             target=target,
-            task=task and task.value,
+            task=_task(task, likelihood),
             drop=drop or (),
             categorical=categorical or (),
             missing=missing or (),
@@ -83,8 +98,13 @@ def compare(
             encoding=encoding,
             sheet=sheet,
             symbols=symbols,
+            groups=False if no_groups else groups,
+            time=time,
+            weights=weights,
         )
-        request = Request(data, reading, models or [], changes or [], seed, jobs, scheduler)
+        request = Request(
+            data, reading, models or [], likelihood, changes or [], seed, jobs, scheduler
+        )
         result, told = compare_files(request, test, folds, methods, as_json)
         show(result, as_json, report, told)
 
@@ -96,6 +116,10 @@ def fit(
         Path, typer.Option("--output", "-o", metavar="MODEL", help="Where to save the model.")
     ],
     target: o.Target = None,
+    no_groups: Annotated[
+        bool, o.option("--no-groups", None, "Read a subject's identifier as any other column.")
+    ] = False,
+    weights: o.Weights = None,
     model: Annotated[Model | None, o.option("--model", None, _FAMILY)] = None,
     method: Annotated[
         str,
@@ -105,6 +129,7 @@ def fit(
             "committee (the default), map, laplace, ensemble, early_stopping, variational, ...",
         ),
     ] = "committee",
+    likelihood: o.GivenLikelihood = None,
     changes: o.Changes = None,
     task: o.GivenTask = None,
     seed: o.Seed = 0,
@@ -126,7 +151,7 @@ def fit(
 
         reading = Reading(
             target=target,
-            task=task and task.value,
+            task=_task(task, likelihood),
             drop=drop or (),
             categorical=categorical or (),
             missing=missing or (),
@@ -135,10 +160,14 @@ def fit(
             encoding=encoding,
             sheet=sheet,
             symbols=symbols,
+            groups=False if no_groups else None,
+            weights=weights,
         )
         models = [model] if model else []
         fit_file(
-            Request(data, reading, models, changes or [], seed, jobs, scheduler), method, output
+            Request(data, reading, models, likelihood, changes or [], seed, jobs, scheduler),
+            method,
+            output,
         )
 
 
@@ -172,6 +201,14 @@ def predict(
             sheet=sheet,
         )
         write_csv(predict_file(model, data, reading), output)
+
+
+def _task(task: o.Task | None, likelihood: str | None) -> str | None:
+    if likelihood is None:
+        return task and task.value
+    if task is o.Task.classify:
+        raise ValueError("--likelihood is for regression, so it cannot go with --task classify.")
+    return "regress"
 
 
 def main() -> None:

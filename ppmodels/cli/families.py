@@ -43,12 +43,21 @@ def choose_models(models: list[Model], sequences: bool) -> list[Model]:
 
 
 def make_processes(
-    models: list[Model], changes: list[str]
+    models: list[Model], likelihood: str | None, changes: list[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The processes by name, and the estimators' settings. A change goes to all that have it."""
     processes = {model.value: getattr(pp, FAMILIES[model])() for model in models}
     if Model.perceptron in models:
         processes["perceptron"].set_params(noise=1.0)  # few real tables can be separated
+    if likelihood is not None:
+        having = [process for process in processes.values() if "likelihood" in process.get_params()]
+        if not having:
+            raise ValueError(
+                "--likelihood is for --model network or rbf. For a linear model with that "
+                "likelihood, use the network with --set 'hidden=()'."
+            )
+        for process in having:
+            process.set_params(likelihood=str(likelihood))
     settings = {}
     for change in changes:
         name, equals, text = (part.strip() for part in change.partition("="))

@@ -4,19 +4,20 @@ import json
 import shlex
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
 import typer
 
 import ppmodels as pp
 from ppmodels.cli.families import Model, choose_models, make_processes
 from ppmodels.tables.cells import is_real, listed
 from ppmodels.tables.doubts import note_leaks
-from ppmodels.tables.files.later import read_test
+from ppmodels.tables.files.later import read_test, read_test_column
 from ppmodels.tables.files.reading import Reading
 from ppmodels.tables.files.training import TrainingFile, read_training
 from ppmodels.tables.inputs import check_table
@@ -30,6 +31,7 @@ class Request:
     path: Path
     reading: Reading
     models: list[Model]
+    likelihood: str | None
     changes: list[str]
     seed: int
     jobs: int | None
@@ -53,7 +55,13 @@ class _Setup(NamedTuple):
 
 def fit_file(request: Request, method: str, output: Path) -> None:
     data = read_training(request.path, request.reading)
-    setup = _set_up(request, data)
+    with _notes_before_errors(data):
+        setup = _set_up(request, data)
+    if "groups" in data.aside:
+        setup.notes.append(
+            f"Column {data.aside['groups'].name!r} identifies subjects, so it is not an input. To "
+            "turn that off, add --no-groups."
+        )
     from sklearn.exceptions import DataConversionWarning
 
     from ppmodels.estimators.base import check_arguments
@@ -67,7 +75,8 @@ def fit_file(request: Request, method: str, output: Path) -> None:
     _describe(request.path, data, setup, err=False)
     with _workers(request), warnings.catch_warnings():
         warnings.simplefilter("ignore", DataConversionWarning)  # the notes have said it all
-        estimator.fit(data.X, data.y)
+        weights = {"sample_weight": data.aside["weights"]} if "weights" in data.aside else {}
+        estimator.fit(data.X, data.y, **weights)
     if isinstance(estimator._encoding, TableEncoding):  # so that it reads "12%" in Python too
         estimator._encoding = estimator._encoding.with_units(data.form.unit)
     save(estimator, output, notes={"file": data.form._asdict()})
@@ -80,7 +89,9 @@ def compare_files(
     """The comparison, and those of its notes that were printed before the fits began."""
     data = read_training(request.path, request.reading)
     later = None if test is None else read_test(test, request.reading, data)
-    setup = _set_up(request, data)
+    with _notes_before_errors(data):
+        setup = _set_up(request, data)
+    facts = _facts(request.reading, data, test, setup.notes)
     if later:
         setup.notes.extend(f"In the test data: {note}" for note in later.notes + later.doubts)
     _describe(request.path, data, setup, err=err)
@@ -95,6 +106,7 @@ def compare_files(
             task=setup.task,
             methods=methods or None,
             seed=request.seed,
+            **facts,
             **setup.settings,
         )
     return replace(result, notes=list(dict.fromkeys(setup.notes + result.notes))), setup.notes
@@ -127,12 +139,48 @@ def show(result: Any, as_json: bool, report: Path | None, told: Sequence[str] = 
         typer.echo(f"Wrote {written}.", err=True)
 
 
+def _facts(
+    reading: Reading, data: TrainingFile, test: Path | None, notes: list[str]
+) -> dict[str, Any]:
+    """The arguments of `compare` that say more of each row."""
+    from ppmodels.comparison.groups import number_groups
+    from ppmodels.comparison.row_facts import note_subjects
+
+    facts: dict[str, Any] = dict(data.aside)
+    is_assumed = reading.groups is None and "groups" in facts
+    notes += [note_subjects(facts["groups"].name)] if is_assumed else []
+    for flag in data.aside:
+        try:
+            later = [] if test is None else [read_test_column(test, reading, data, flag)]
+            facts[flag] = pd.concat([facts[flag], *later])
+        except ValueError:
+            if flag != "groups" or not is_assumed:
+                raise
+            del facts[flag]  # the test rows do not say whose they are
+    if is_assumed and "groups" in facts:  # a row with no subject is a group of its own
+        labels = facts["groups"]
+        facts["groups"] = pd.Series(number_groups(labels), name=labels.name)
+    groups = facts.get("groups", False if reading.groups is False else None)
+    return {"groups": groups, "time": facts.get("time"), "sample_weight": facts.get("weights")}
+
+
+@contextmanager
+def _notes_before_errors(data: TrainingFile) -> Iterator[None]:
+    """How the file was read is often the cause."""
+    try:
+        yield
+    except ValueError:
+        for note in data.notes:
+            typer.echo(note, err=True)
+        raise
+
+
 def _set_up(request: Request, data: TrainingFile) -> _Setup:
     """Only here is torch loaded, so a bad file is refused without that wait."""
     from ppmodels.process.contract import check_task
 
     models = choose_models(request.models, data.has_sequences)
-    processes, settings = make_processes(models, request.changes)
+    processes, settings = make_processes(models, request.likelihood, request.changes)
     task, notes = request.reading.task, list(data.notes)
     if task is None and not is_real(data.y):
         task = "classify"
@@ -164,6 +212,7 @@ def _describe(path: Path, data: TrainingFile, setup: _Setup, *, err: bool) -> No
         "numbers": listed(numbers, 12),
         "symbols" if data.has_sequences else "categories": listed(texts, 12),
         "target": f"{data.y.name!r} ({kind})",
+        **{flag: repr(column.name) for flag, column in data.aside.items()},
         "dropped": listed(data.dropped, 12),
     }
     features = data.features.shape[1]

@@ -12,6 +12,15 @@ class Task(StrEnum):
     regress = "regress"
 
 
+class Likelihood(StrEnum):
+    normal = "normal"
+    student_t = "student_t"
+    lognormal = "lognormal"
+    poisson = "poisson"
+    negative_binomial = "negative_binomial"
+    mixture = "mixture"
+
+
 class Mark(StrEnum):
     point = "point"
     comma = "comma"
@@ -37,6 +46,15 @@ GivenTask = Annotated[Task | None, option("--task", None, "Inferred from the tar
 Changes = Annotated[
     list[str] | None,
     option("--set", "NAME=VALUE", "A setting, such as hidden=32,8 or num_samples=2000."),
+]
+GivenLikelihood = Annotated[
+    Likelihood | None,
+    option(
+        "--likelihood", None, "Of a regression; normal by default, or negative_binomial for counts."
+    ),
+]
+Weights = Annotated[
+    str | None, option("--weights", "COLUMN", "How much each row counts; 3 is the row three times.")
 ]
 Seed = Annotated[int, option("--seed", "N", "Seed for all that is random; 0 by default.")]
 Report = Annotated[Path | None, option("--report", "FILE.html", "Also write a page with plots.")]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import typer
 from scipy.special import entr
@@ -15,7 +16,7 @@ from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
 from ppmodels.estimators.inspection import encoding_of
 from ppmodels.estimators.loading import load, read_notes
-from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_quantiles
+from ppmodels.estimators.uncertainty import noise_and_ignorance
 from ppmodels.inference.errors import warn
 from ppmodels.tables.cells import as_text
 from ppmodels.tables.columns import Column
@@ -92,7 +93,7 @@ def _classes(classifier: Any, X: Any) -> pd.DataFrame:
 
 def _quantities(regressor: Any, X: Any) -> pd.DataFrame:
     mean, std = regressor.predict(X, return_std=True)
-    lower, upper = predictive_quantiles(regressor, X, INTERVAL)
+    lower, upper = np.moveaxis(regressor.predict_quantiles(X, INTERVAL), -1, 0)
     columns = {"prediction": mean, "std": std, "lower": lower, "upper": upper}
     if mean.ndim == 1:
         return pd.DataFrame(columns)

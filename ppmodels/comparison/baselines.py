@@ -1,113 +1,191 @@
-"""Three cheap models from scikit-learn, which any network has to beat.
+"""Cheap models from scikit-learn, which any network has to beat, and the user's own."""
 
-A regression baseline predicts a normal density. Its spread comes from rows that were left out of
-the fit that predicted them, since training residuals would make it overconfident.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.dummy import DummyRegressor
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, RidgeCV
 
-from ppmodels.comparison.predictions import INTERVAL, Predictions, class_predictions
+from ppmodels.comparison.learners import Examples, boosted, cross_fitted, weight_keyword
+from ppmodels.comparison.predictions import Predictions, class_predictions
 from ppmodels.comparison.sequences import summarise_sequences
-from ppmodels.comparison.splits import Split
+from ppmodels.comparison.spreads import count_predictions, normal_predictions
+from ppmodels.estimators.methods import METHODS
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.tables.inputs import encode_fold
 
 BASELINES = {
-    "classify": ("frequencies", "linear", "forest"),
-    "regress": ("mean", "linear", "forest"),
+    "classify": ("frequencies", "linear", "forest", "boosting"),
+    "regress": ("mean", "linear", "forest", "boosting"),
 }
 TREES = 300
 _TREES_AT_ONCE = 25  # a whole forest of deep trees can take gigabytes
 _LARGEST_FEATURE = 1e30  # trees compute in float32
+_PENALTIES = np.logspace(-4, 5, 10)
 
 # Test means, residuals of left-out training rows, and each test row's multiple of their covariance.
 _Regression = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def as_features(X: Any, split: Split) -> tuple[np.ndarray, np.ndarray]:
-    """Standardised numbers for the training and the test rows, by what the former teach."""
-    numbers = torch.tensor((summarise_sequences if X.ndim == 1 else encode_fold)(X, split.training))
-    scaling = Scaling.of_inputs(numbers[split.training])
+def all_baselines(own: Any, task: str, *, weighted: bool) -> dict[str, Any]:
+    """Ours, each of which is its own name, and then the user's estimators."""
+    if not isinstance(own, Mapping | None):
+        raise ValueError('baselines must be a dict such as {"neighbours": KNeighborsClassifier()}.')
+    baselines: dict[str, Any] = {name: name for name in BASELINES[task]}
+    for key, model in (own or {}).items():
+        if (name := str(key)) in baselines or name in METHODS or name in BASELINES["classify"]:
+            raise ValueError(f"The name {name!r} is one of ours. Give your baseline another.")
+        if isinstance(model, type) or not all(hasattr(model, a) for a in ("fit", "get_params")):
+            raise ValueError(f"Baseline {name!r} must be a scikit-learn estimator, not {model!r}.")
+        is_of_other_task = is_regressor if task == "classify" else is_classifier
+        if hasattr(model, "__sklearn_tags__") and is_of_other_task(model):
+            raise ValueError(f"Baseline {name!r} cannot {task}, which is the task.")
+        if task == "classify" and not hasattr(model, "predict_proba"):
+            raise ValueError(
+                f"Baseline {name!r} gives no probabilities. Wrap it in CalibratedClassifierCV."
+            )
+        if weighted and not weight_keyword(model):
+            raise ValueError(f"Baseline {name!r} takes no sample_weight.")
+        baselines[name] = model
+    return baselines
+
+
+def as_features(X: Any, training: np.ndarray) -> np.ndarray:
+    """Standardised numbers for every row, by what the training rows teach."""
+    numbers = torch.tensor((summarise_sequences if X.ndim == 1 else encode_fold)(X, training))
+    scaling = Scaling.of_inputs(numbers[training])
     x = scaling.standardise(numbers).masked_fill(scaling.constant, 0).numpy()
-    return x[split.training], x[split.test].clip(-_LARGEST_FEATURE, _LARGEST_FEATURE)
+    return x.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE)
 
 
 def predict_baseline(
-    name: str, x: np.ndarray, y: np.ndarray, x_test: np.ndarray, y_test: np.ndarray, seed: int
+    model: Any, examples: Examples, x_test: Any, y_test: np.ndarray, counts: bool = False
 ) -> Predictions:
+    """`model` is one of our names, or an estimator. For `counts` the scores are probabilities."""
+    y, is_ours = examples.y, isinstance(model, str)
+    model = model if is_ours else _seeded(model, examples.seed)
     if y.dtype.kind != "f":
-        classify = {"frequencies": _frequencies, "linear": _logistic, "forest": _forest_votes}[name]
-        return class_predictions(classify(x, y, x_test, seed), y_test)
+        return class_predictions(_log_probabilities(model, examples, x_test), y_test)
+    if counts:
+        return count_predictions(
+            *_count_means(model, examples, x_test), y, examples.weights, y_test
+        )
 
     scaling = Scaling.of(torch.tensor(y.reshape(len(y), -1)))
     centre, scale = scaling.mean.numpy(), scaling.scale.numpy()
-    c, c_test = ((values.reshape(len(values), -1) - centre) / scale for values in (y, y_test))
-    regress = {"mean": _mean, "linear": _ridge, "forest": _forest_mean}[name]
-    mean, residuals, widening = regress(x, c, x_test, seed)
-    # One more row, with no correlations, keeps the covariance of many targets invertible. As in
-    # the Regressor, a constant target is known to within its rounding error.
-    variances = np.square(residuals).mean(0) + 1e-12 + scaling.constant.numpy() * len(c)
-    covariance = (residuals.T @ residuals + np.diag(variances)) / (len(residuals) + 1)
-    whitened = np.linalg.solve(np.linalg.cholesky(covariance), (c_test - mean).T).T
-    log_determinant = np.linalg.slogdet(covariance)[1] + c.shape[1] * np.log(2 * np.pi * widening)
-    losses = (np.square(whitened).sum(1) / widening + log_determinant) / 2 + np.log(scale).sum()
-
-    spread = scale * np.sqrt(np.outer(widening, covariance.diagonal()))
-    normal = stats.norm((centre + scale * mean).reshape(y_test.shape), spread.reshape(y_test.shape))
-    lower, upper = map(normal.ppf, INTERVAL)
-    return Predictions(
-        row_losses=losses,
-        predictions=normal.mean(),
-        lower=lower,
-        upper=upper,
-        pit=normal.cdf(y_test),
-    )
+    c = (y.reshape(len(y), -1) - centre) / scale
+    if is_ours:
+        regress = {"mean": _mean, "linear": _ridge, "forest": _forest, "boosting": _boosting}[model]
+        found = regress(replace(examples, y=c), x_test)
+    else:
+        parts = cross_fitted(model, examples, x_test)
+        mean, left_out = ((part.reshape(len(part), -1) - centre) / scale for part in parts)
+        found = mean, c - left_out, np.ones(len(mean))
+    return normal_predictions(*found, examples.weights, scaling, y_test)
 
 
-def _frequencies(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: int) -> np.ndarray:
-    return np.tile(np.log(np.bincount(y) / len(y)), (len(x_test), 1))
+def _seeded(model: Any, seed: int) -> Any:
+    unset = [k for k, v in model.get_params().items() if k.endswith("random_state") and v is None]
+    return clone(model).set_params(**dict.fromkeys(unset, seed)) if unset else clone(model)
 
 
-def _logistic(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: int) -> np.ndarray:
-    logits = LogisticRegression(max_iter=1000).fit(x, y).decision_function(x_test)
+def _log_probabilities(model: Any, examples: Examples, x_test: Any) -> np.ndarray:
+    if not isinstance(model, str):
+        with np.errstate(divide="ignore"):
+            return np.log(np.asarray(examples.fit(model).predict_proba(x_test), dtype=float))
+    if model == "frequencies":
+        totals = np.bincount(examples.y, examples.weights)
+        return np.tile(np.log(totals / totals.sum()), (len(x_test), 1))
+    if model == "forest":  # one more tree votes evenly: a class that no tree chose is only rare
+        forests = _forests(RandomForestClassifier, examples)
+        votes = sum(_TREES_AT_ONCE * forest.predict_proba(x_test) for forest in forests)
+        return np.log((votes + 1 / (examples.y.max() + 1)) / (TREES + 1))
+    if model == "linear":
+        logits = examples.fit(LogisticRegression(max_iter=1000)).decision_function(x_test)
+    else:
+        logits = boosted(HistGradientBoostingClassifier(), examples)[0].decision_function(x_test)
     if logits.ndim == 1:
         logits = np.column_stack([np.zeros_like(logits), logits])
     return torch.tensor(logits).log_softmax(1).numpy()  # predict_log_proba underflows
 
 
-def _forest_votes(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: int) -> np.ndarray:
-    """One more tree votes evenly: a class that no tree chose is rare, not impossible."""
-    forests = _forests(RandomForestClassifier, x, y, seed)
-    votes = sum(_TREES_AT_ONCE * forest.predict_proba(x_test) for forest in forests)
-    return np.log((votes + 1 / (y.max() + 1)) / (TREES + 1))
+def _count_means(model: Any, examples: Examples, x_test: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For the test rows, and for each training row when left out."""
+    if not isinstance(model, str):
+        mean, left_out = cross_fitted(model, examples, x_test)
+        return mean.ravel(), left_out
+    examples = replace(
+        examples, y=examples.y + 1e-9
+    )  # a Poisson fit refuses rows that are all zero
+    if model == "boosting":
+        fitted, left_out = boosted(HistGradientBoostingRegressor(loss="poisson"), examples)
+        return fitted.predict(x_test), left_out
+    total = len(examples.y) if examples.weights is None else examples.weights.sum()
+    models = {
+        "mean": DummyRegressor(),
+        "linear": PoissonRegressor(alpha=1 / total, max_iter=1000),  # as C=1 is for classes
+        "forest": _small_forest(examples),
+    }
+    mean, left_out = cross_fitted(models[model], examples, x_test)
+    most = 10 * examples.y.max()  # one far input would otherwise be exponentiated without limit
+    return mean.clip(max=most), left_out.clip(max=most)
 
 
-def _mean(x: np.ndarray, c: np.ndarray, x_test: np.ndarray, seed: int) -> _Regression:
-    left_out = (c - c.mean(0)) * len(c) / (len(c) - 1)
-    return np.tile(c.mean(0), (len(x_test), 1)), left_out, np.ones(len(x_test))
+def _mean(examples: Examples, x_test: np.ndarray) -> _Regression:
+    c, weights = (
+        examples.y,
+        np.ones(len(examples.y)) if examples.weights is None else examples.weights,
+    )
+    if examples.groups is not None:
+        return _by_inner_folds(DummyRegressor(), examples, x_test)
+    mean = np.average(c, 0, weights)
+    left_out = (c - mean) / (1 - weights / weights.sum())[:, None]
+    return np.tile(mean, (len(x_test), 1)), left_out, np.ones(len(x_test))
 
 
-def _ridge(x: np.ndarray, c: np.ndarray, x_test: np.ndarray, seed: int) -> _Regression:
+def _ridge(examples: Examples, x_test: np.ndarray) -> _Regression:
     """The penalty is the one with the least leave-one-out error."""
-    penalties = np.logspace(-4, 5, 10)
+    c = examples.y
+    if examples.groups is not None or examples.weights is not None:
+        return _by_inner_folds(RidgeCV(_PENALTIES), examples, x_test)
     # With a `scoring`, the stored results are the leave-one-out predictions.
-    ridge = RidgeCV(penalties, scoring="neg_mean_squared_error", store_cv_results=True).fit(x, c)
-    left_out = ridge.cv_results_[..., np.argmax(penalties == ridge.alpha_)].reshape(c.shape)
+    ridge = RidgeCV(_PENALTIES, scoring="neg_mean_squared_error", store_cv_results=True)
+    ridge.fit(examples.x, c)
+    left_out = ridge.cv_results_[..., np.argmax(ridge.alpha_ == _PENALTIES)].reshape(c.shape)
     return ridge.predict(x_test).reshape(len(x_test), -1), c - left_out, np.ones(len(x_test))
 
 
-def _forest_mean(x: np.ndarray, c: np.ndarray, x_test: np.ndarray, seed: int) -> _Regression:
+def _boosting(examples: Examples, x_test: np.ndarray) -> _Regression:
+    fits = [boosted(HistGradientBoostingRegressor(), replace(examples, y=c)) for c in examples.y.T]
+    mean = np.column_stack([fitted.predict(x_test) for fitted, _ in fits])
+    return (
+        mean,
+        examples.y - np.column_stack([left_out for _, left_out in fits]),
+        np.ones(len(mean)),
+    )
+
+
+def _forest(examples: Examples, x_test: np.ndarray) -> _Regression:
     """The density widens where the trees disagree, as far as the out-of-bag rows bear that out."""
-    rows, both = len(x), np.concatenate([x, x_test]).astype(np.float32)
+    if examples.groups is not None or examples.weights is not None:
+        return _by_inner_folds(_small_forest(examples), examples, x_test)
+    c, rows, both = (
+        examples.y,
+        len(examples.y),
+        np.concatenate([examples.x, x_test]).astype(np.float32),
+    )
     counts, sums, squares = np.zeros(len(both)), np.zeros((len(both), c.shape[1])), 0.0
-    for forest in _forests(RandomForestRegressor, x, c.squeeze(1) if c.shape[1] == 1 else c, seed):
+    for forest in _forests(RandomForestRegressor, _with_flat_target(examples)):
         for tree, bag in zip(forest.estimators_, forest.estimators_samples_, strict=True):
             unseen = np.bincount(bag, minlength=len(both)) == 0
             votes = tree.predict(both, check_input=False).reshape(sums.shape) * unseen[:, None]
@@ -128,7 +206,23 @@ def _forest_mean(x: np.ndarray, c: np.ndarray, x_test: np.ndarray, seed: int) ->
     return means[rows:], residuals / np.sqrt(widening[:rows, None]), widening[rows:]
 
 
-def _forests(kind: Any, x: np.ndarray, y: np.ndarray, seed: int) -> Iterator[Any]:
-    stream = np.random.RandomState(seed)
+def _by_inner_folds(model: Any, examples: Examples, x_test: np.ndarray) -> _Regression:
+    """Leaving out one row at a time would leave in the rest of its group."""
+    mean, left_out = cross_fitted(model, _with_flat_target(examples), x_test)
+    residuals = examples.y - left_out.reshape(examples.y.shape)
+    return mean.reshape(len(x_test), -1), residuals, np.ones(len(x_test))
+
+
+def _with_flat_target(examples: Examples) -> Examples:
+    return replace(examples, y=examples.y[:, 0]) if examples.y.shape[1] == 1 else examples
+
+
+def _small_forest(examples: Examples) -> RandomForestRegressor:
+    """For inner folds, which fit it six times."""
+    return RandomForestRegressor(TREES // 3, min_samples_leaf=3, random_state=examples.seed)
+
+
+def _forests(kind: Any, examples: Examples) -> Iterator[Any]:
+    stream = np.random.RandomState(examples.seed)
     for _ in range(TREES // _TREES_AT_ONCE):
-        yield kind(_TREES_AT_ONCE, random_state=stream).fit(x, y)
+        yield examples.fit(kind(_TREES_AT_ONCE, random_state=stream))

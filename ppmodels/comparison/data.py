@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ppmodels.comparison.sequences import check_sequences, keep_unscorable_in_training
-from ppmodels.comparison.splits import Split, note_copies, note_rare_classes, stratified_folds
+from ppmodels.comparison.folds import choose_folds
+from ppmodels.comparison.pairing import Pairing
+from ppmodels.comparison.row_facts import read_facts
+from ppmodels.comparison.sequences import check_sequences, without_unscorable
+from ppmodels.comparison.splits import Split
 from ppmodels.frames import as_pandas
 from ppmodels.process.contract import Process, check_task
 from ppmodels.process.sequences import SequenceProcess
@@ -20,8 +25,6 @@ from ppmodels.tables.targets import (
     note_similar_classes,
     target_frame,
 )
-
-_DEFAULT_FOLDS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +40,10 @@ class Data:
     target: str | None
     task: str
     classes: list[str] | None
+    groups: np.ndarray | None
+    sample_weight: np.ndarray | None
+    _group_name: str | None
+    _times: np.ndarray | None
     _labels: np.ndarray | None  # the classes as the user has them
     _sequences: bool
     notes: list[str]
@@ -45,11 +52,14 @@ class Data:
     @property
     def tested(self) -> np.ndarray:
         """The positions of the rows that were scored."""
-        return np.sort(np.concatenate([split.test for split in self.splits]))
+        return np.unique(np.concatenate([split.test for split in self.splits]))
 
     @property
     def test_rows(self) -> int:
         return len(self.tested)
+
+    def _pairing(self) -> Pairing:
+        return Pairing.of(self.splits, self.sample_weight, self.groups, self._times)
 
 
 def read_data(
@@ -57,7 +67,11 @@ def read_data(
     X: Any,
     y: Any,
     test: tuple[Any, Any] | None,
-    folds: int | None,
+    *,
+    folds: Any,
+    groups: Any,
+    time: Any,
+    sample_weight: Any,
     task: str | None,
     seed: int,
 ) -> Data:
@@ -67,19 +81,25 @@ def read_data(
         raise ValueError("The processes must all take tables, or all take sequences.")
     X_test, y_test = test or (None, None)
     X, X_test = as_pandas(X), as_pandas(X_test)
-    notes: list[str] = []
+    tables = [X] if test is None else [X, X_test]
+    by_position = not all(process.standardise_inputs for process in processes)
     inputs: Any
     if isinstance(first, SequenceProcess):
         inputs, features = check_sequences(X, X_test)
-    else:
-        by_position = not all(process.standardise_inputs for process in processes)
-        inputs, notes = check_table(X, X_test, by_position=by_position)
-        features = list(inputs.columns)
+    elif np.ndim(X) != 2:
+        raise ValueError("The training inputs must be a dense table of shape (rows, features).")
 
     rows = len(X)
     vectors = task != "classify" and all(process.vector_targets for process in processes)
     targets = target_frame(y, rows, "training", vectors=vectors)
     names = [name for name in targets.columns if isinstance(name, str)]
+    facts = read_facts(tables, targets, groups, time, sample_weight, by_position=by_position)
+    notes = list(facts.notes)
+    if not isinstance(first, SequenceProcess):
+        if facts.set_aside:
+            X, X_test = _without(facts.set_aside, X, X_test)
+        inputs, remarks = check_table(X, X_test, by_position=by_position)
+        features, notes = list(inputs.columns), notes + remarks
     if task is None:
         task, assumption = choose_task(targets, processes)
         notes.insert(0, assumption)
@@ -99,19 +119,17 @@ def read_data(
             raise ValueError("A target has one value in every row, so there is nothing to predict.")
         notes += note_sentinels(targets.iloc[:rows])
 
-    if test is not None:
-        splits = [Split(np.arange(rows), np.arange(rows, len(inputs)))]
-    else:
-        folds = _DEFAULT_FOLDS if folds is None else folds
-        splits = stratified_folds(values if classes else np.zeros(rows, dtype=int), folds, seed)
-        notes += note_rare_classes(values, classes, folds) if classes else []
-        for process in processes:
-            if isinstance(process, SequenceProcess):
-                splits, untested = keep_unscorable_in_training(process, inputs, splits)
-                notes += untested
-    if min(len(split.training) for split in splits) < 2:
-        raise ValueError("Each fold must leave at least two rows to train on. Use more folds.")
-    cautions = note_copies(inputs, values, splits)
+    chosen = choose_folds(
+        inputs, values, classes, rows, facts, folds, seed, finds_copies=groups is not False
+    )
+    splits, cautions = chosen.splits, chosen.cautions
+    notes += chosen.notes
+    for process in processes:
+        if isinstance(process, SequenceProcess) and test is None:
+            is_shuffled = isinstance(folds, Integral | None) and time is None
+            may_train = is_shuffled and chosen.groups is None
+            splits, untested = without_unscorable(process, inputs, splits, may_train)
+            notes += untested
     if not isinstance(first, SequenceProcess):
         cautions += note_leaks(inputs.iloc[:rows], values[:rows], task)
 
@@ -125,8 +143,19 @@ def read_data(
         target=", ".join(names) or None,
         task=task,
         classes=classes,
+        groups=chosen.groups,
+        sample_weight=facts.weights,
+        _group_name=facts.group_name,
+        _times=chosen.times,
         _labels=labels,
         _sequences=isinstance(first, SequenceProcess),
         notes=notes + cautions,
         _cautions=cautions,
     )
+
+
+def _without(names: list[str], X: pd.DataFrame, X_test: Any) -> tuple[pd.DataFrame, Any]:
+    if X_test is not None and not isinstance(X_test, pd.DataFrame):
+        X_test = pd.DataFrame(X_test, columns=X.columns)
+    test = None if X_test is None else X_test.drop(columns=names, errors="ignore")
+    return X.drop(columns=names), test

@@ -1,19 +1,26 @@
 """The processes that are to be set against one another, each under a name of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ppmodels.estimators.encoding import learn_encoding
+from ppmodels.frames import as_pandas
 from ppmodels.inference.errors import held_warnings
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import PlainModel, as_process
 
 
-def named_processes(given: Any, X: Any, y: Any) -> dict[str, Process]:
+def named_processes(
+    given: Any, X: Any, y: Any, set_aside: Sequence[str] = ()
+) -> dict[str, Process]:
+    """The columns that are `set_aside` will not be inputs."""
+    if set_aside and isinstance(X := as_pandas(X), pd.DataFrame):
+        X = X.drop(columns=list(set_aside), errors="ignore")
     listed = list(given.values()) if isinstance(given, Mapping) else given
     if not (isinstance(listed, list | tuple) and listed):
         listed = [given]
@@ -30,7 +37,7 @@ def named_processes(given: Any, X: Any, y: Any) -> dict[str, Process]:
     return dict(zip(names, processes, strict=True))
 
 
-def describe(process: Process) -> str:
+def describe(process: object) -> str:
     return " ".join(repr(process).split())
 
 

@@ -1,17 +1,26 @@
 """What to fit to which rows, settled and checked before any time is spent."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib import metadata
 from numbers import Integral
 from typing import Any
 
-from ppmodels.comparison.baselines import BASELINES
+from ppmodels.comparison.baselines import all_baselines
 from ppmodels.comparison.data import Data, read_data
-from ppmodels.comparison.fits import Fitting, baseline_job, method_jobs, run_jobs
+from ppmodels.comparison.fits import (
+    Fitting,
+    baseline_job,
+    may_be_counts,
+    method_jobs,
+    run_jobs,
+    targets_for,
+)
+from ppmodels.comparison.learners import Examples
 from ppmodels.comparison.names import describe, named_processes
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Fold, Score, pool
+from ppmodels.comparison.splits import Split
 from ppmodels.comparison.verdict import judge, note_doubtful_scores, with_restarts_judged
 from ppmodels.estimators.base import check_arguments
 from ppmodels.estimators.classifier import Classifier
@@ -20,17 +29,24 @@ from ppmodels.estimators.regressor import Regressor
 from ppmodels.estimators.training import sampler_name
 from ppmodels.inference.parallel.tasks import worker_count
 from ppmodels.inference.samplers.base import Sampler
-from ppmodels.process.contract import Process
+from ppmodels.likelihoods.table import has_default_likelihood
+from ppmodels.process.contract import Process, with_settings
+from ppmodels.tables.targets import are_counts
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
 _PACKAGES = ("ppmodels", "torch", "pyro-ppl", "numpy", "scikit-learn")
+_Folds = dict[tuple[str | None, str], list[Fold]]  # by process and method
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keyword arguments of `compare`, but for the test rows."""
 
-    folds: int | None = None
+    folds: Any = None
+    groups: Any = None
+    time: Any = None
+    sample_weight: Any = None
+    baselines: Mapping[str, Any] | None = None
     task: str | None = None
     methods: Sequence[str] | None = None
     objective: str = "conditional"
@@ -57,6 +73,7 @@ class Options:
 class Plan:
     processes: dict[str, Process]
     methods: dict[str, list[str]]  # of each process
+    baselines: dict[str, Any]
     data: Data
     options: Options
     keeps_every_fit: bool = False
@@ -65,16 +82,35 @@ class Plan:
     def of(
         cls, process: Any, X: Any, y: Any, test: tuple[Any, Any] | None = None, **settings: Any
     ) -> "Plan":
-        processes, options = named_processes(process, X, y), Options(**settings)
+        options = Options(**settings)
+        named = [
+            n for n in (options.groups, options.time, options.sample_weight) if isinstance(n, str)
+        ]
+        processes = named_processes(process, X, y, named)
         if test is not None and options.folds is not None:
-            raise ValueError("Give either test data or a number of folds, not both.")
+            raise ValueError("Give either test data or folds, not both.")
+        if options.time is not None and not (
+            test is None and isinstance(options.folds, Integral | None)
+        ):
+            raise ValueError("time sets the folds, so give it without test data or a splitter.")
         if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
             raise ValueError("test must be a pair, (X_test, y_test).")
         methods = _methods(processes, options)
         data = read_data(
-            list(processes.values()), X, y, test, options.folds, options.task, options.seed
+            list(processes.values()),
+            X,
+            y,
+            test,
+            folds=options.folds,
+            groups=options.groups,
+            time=options.time,
+            sample_weight=options.sample_weight,
+            task=options.task,
+            seed=options.seed,
         )
-        plan = cls(processes, methods, data, options)
+        weighted = data.sample_weight is not None
+        baselines = all_baselines(options.baselines, data.task, weighted=weighted)
+        plan = cls(processes, methods, baselines, data, options)
         for name, each in processes.items():
             for method in methods[name]:
                 check_arguments(plan._estimator(each).set_params(method=method))
@@ -86,32 +122,55 @@ class Plan:
         for index, split in enumerate(data.splits):
             keep = self.keeps_every_fit or index == 0
             for name, process in self.processes.items():
-                arguments = self.methods[name], data.X, data.y, split, keep
+                arguments = self.methods[name], data.X, data.y, split, keep, data.sample_weight
                 for job in method_jobs(self._estimator(process), *arguments):
                     yield name, job
-            yield None, baseline_job(BASELINES[data.task], data.X, data.y, split, self.options.seed)
+            if not may_be_counts(data.y):
+                yield None, self._baseline_job(split, counts=False)
 
-    def comparison(self, folds: Mapping[tuple[str | None, str], list[Fold]]) -> Comparison:
+    def later_jobs(self, folds: _Folds) -> Iterator[tuple[None, Fitting]]:
+        """The baselines, if they had to wait for the fits to show whether y is taken as counts."""
+        for split in self.data.splits if may_be_counts(self.data.y) else ():
+            yield None, self._baseline_job(split, counts=_has_masses(folds))
+
+    def comparison(self, folds: _Folds) -> Comparison:
         """From the folds of each process's each method."""
         scores: dict[str, Score] = {}
-        for process, methods in [*self.methods.items(), (None, BASELINES[self.data.task])]:
-            own = {
-                method: pool(method, process, folds[process, method], self.data.y, self.data.splits)
-                for method in methods
-            }
+        data, pairing = self.data, self.data._pairing()
+        rows = data.y, data.splits, data.sample_weight, pairing
+        if _has_masses(folds):
+            folds = {key: [fold.as_mass() for fold in own] for key, own in folds.items()}
+            note = "The target was taken as counts, so every log loss is that of a probability."
+            data = replace(data, notes=[*data.notes, note])
+        pooled = {key: pool(key[1], key[0], own, *rows) for key, own in folds.items()}
+        baselines = {name: pooled[None, name] for name in self.baselines}
+        for process, methods in self.methods.items():
+            own = {method: pooled[process, method] for method in methods}
             if {"map", "committee"} <= own.keys():
-                own["map"] = with_restarts_judged(own["map"], own["committee"])
-            prefix = f"{process}: " if process is not None and len(self.processes) > 1 else ""
+                own["map"] = with_restarts_judged(own["map"], own["committee"], baselines)
+            prefix = f"{process}: " if len(self.processes) > 1 else ""
             scores |= {prefix + method: score for method, score in own.items()}
-        if self.data.classes:
-            for fitted in (fit for score in scores.values() for fit in score._estimators):
-                fitted.classes_ = self.data._labels  # it was fitted to their numbers
+        if data._labels is not None:
+            for score in scores.values():
+                for fitted, split in zip(score._estimators, data.splits, strict=False):
+                    # It was fitted to their numbers.
+                    fitted.classes_ = data._labels[targets_for(split, data.y)[1]]
+        scores |= baselines
         verdict = judge(scores)
-        data = replace(self.data, notes=self.data.notes + note_doubtful_scores(scores, verdict))
+        data = replace(data, notes=data.notes + note_doubtful_scores(scores, verdict))
         return Comparison(**vars(data), methods=scores, verdict=verdict, settings=self._settings())
 
+    def _baseline_job(self, split: Split, *, counts: bool) -> Fitting:
+        data = self.data
+        rows = Examples(data.X, data.y, data.sample_weight, data.groups, self.options.seed)
+        return baseline_job(self.baselines, rows, split, counts)
+
     def _estimator(self, process: Process) -> Classifier | Regressor:
-        options = self.options
+        options, data = self.options, self.data
+        # It is settled once, since the rows of a fold could each tell otherwise.
+        is_open = data.task == "regress" and has_default_likelihood(process)
+        if is_open and may_be_counts(data.y) and are_counts(data.y[: data.rows]):
+            process = with_settings(process, likelihood="negative_binomial")
         return (Classifier if self.data.task == "classify" else Regressor)(
             process,
             objective=options.objective,
@@ -126,26 +185,45 @@ class Plan:
     def _settings(self) -> dict[str, Any]:
         """All that the scores depend on."""
         methods = list(dict.fromkeys(method for own in self.methods.values() for method in own))
-        settled = replace(self.options, folds=self.data.folds, task=self.data.task, methods=methods)
+        settled = replace(
+            self.options, folds=self._folds_setting(), task=self.data.task, methods=methods
+        )
         settled = replace(settled, sampler=sampler_name(settled.sampler))
         processes = {name: describe(process) for name, process in self.processes.items()}
         return {
             "process": processes if len(processes) > 1 else next(iter(processes.values())),
-            **{k: v for k, v in asdict(settled).items() if k not in ("n_jobs", "progress")},
+            **{
+                k: _setting(k, v)
+                for k, v in vars(settled).items()
+                if k not in ("n_jobs", "progress")
+            },
             "versions": {package: _version(package) for package in _PACKAGES},
         }
+
+    def _folds_setting(self) -> Any:
+        given = self.options.folds
+        return self.data.folds if given is None and self.options.time is None else given
 
 
 def run_plans(plans: Sequence[Plan]) -> list[Comparison]:
     """The fits of all the plans share the workers, and one progress bar."""
-    jobs = [(plan, process, job) for plan in plans for process, job in plan.jobs()]
     options = plans[0].options
-    results = run_jobs([job for _, _, job in jobs], options.n_jobs, options.progress)
-    folds: dict[Plan, dict[tuple[str | None, str], list[Fold]]] = {plan: {} for plan in plans}
-    for (plan, process, _), result in zip(jobs, results, strict=True):
-        for method, fold in result.items():
-            folds[plan].setdefault((process, method), []).append(fold)
+    folds: dict[Plan, _Folds] = {plan: {} for plan in plans}
+
+    def run(jobs: Sequence[tuple[Plan, str | None, Fitting]]) -> None:
+        results = run_jobs([job for _, _, job in jobs], options.n_jobs, options.progress)
+        for (plan, process, _), result in zip(jobs, results, strict=True):
+            for method, fold in result.items():
+                folds[plan].setdefault((process, method), []).append(fold)
+
+    run([(plan, *job) for plan in plans for job in plan.jobs()])
+    if later := [(plan, *job) for plan in plans for job in plan.later_jobs(folds[plan])]:
+        run(later)
     return [plan.comparison(folds[plan]) for plan in plans]
+
+
+def _has_masses(folds: _Folds) -> bool:
+    return any(fold.is_mass for own in folds.values() for fold in own)
 
 
 def _methods(processes: Mapping[str, Process], options: Options) -> dict[str, list[str]]:
@@ -170,6 +248,15 @@ def _methods(processes: Mapping[str, Process], options: Options) -> dict[str, li
         if not methods[name]:
             raise ValueError(f"methods must name one of {list(process.methods)}, for {name}.")
     return methods
+
+
+def _setting(name: str, value: Any) -> Any:
+    """As a plain value. Those for each row are not repeated."""
+    if isinstance(value, str | Integral | None) or name == "methods":
+        return value
+    if isinstance(value, Mapping) and name == "baselines":
+        return {str(key): describe(model) for key, model in value.items()}
+    return describe(value) if name == "folds" and hasattr(value, "split") else "as given"
 
 
 def _version(package: str) -> str:

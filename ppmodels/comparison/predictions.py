@@ -1,6 +1,6 @@
 """What one fit says about rows that it has not seen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,10 +32,20 @@ class Predictions:
     pit: np.ndarray | None = None
     _chain_losses: np.ndarray | None = None  # (rows, chains): of each chain's members alone
     _restart_losses: np.ndarray | None = None  # (rows, restarts): the MAP's, most probable first
+    _shuffled_losses: np.ndarray | None = None  # of each target, given another row's inputs
+
+    def of_rows(self, rows: slice) -> "Predictions":
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+
+    def among(self, seen: np.ndarray, classes: int) -> "Predictions":
+        """Those of a fit that had only the classes `seen`, and numbered them in turn."""
+        probabilities = np.zeros((len(self.predictions), classes))
+        probabilities[:, seen] = self.probabilities
+        return replace(self, probabilities=probabilities, predictions=seen[self.predictions])
 
 
 def class_predictions(log_q: np.ndarray, y: np.ndarray) -> Predictions:
-    """From (rows, classes) log probabilities. Every fit has trained on every class."""
+    """From (rows, classes) log probabilities."""
     return Predictions(
         row_losses=-log_q[np.arange(len(y)), y],
         predictions=log_q.argmax(1),

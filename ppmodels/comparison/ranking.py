@@ -87,6 +87,12 @@ def rank_by_evidence(
         task: "classify" or "regress". None decides from y, as `compare` does, and says so.
         num_chains: The restarts of each fit.
         n_jobs: How many fits run at once, as in joblib.
+
+    Returns:
+        A `Ranking`, which prints as a table. Its `best` is a fitted estimator.
+
+    Example:
+        >>> pp.rank_by_evidence([pp.Network(2), pp.Network(8)], X, y).best.predict(X_new)
     """
     named = _labelled(processes, X, y)
     check_count("seed", seed, 0)

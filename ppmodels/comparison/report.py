@@ -17,6 +17,7 @@ from ppmodels.comparison.scores import Score
 from ppmodels.writing import write_atomically
 
 _MOST_NAMES = 100
+_MOST_FOLDS = 10
 _DIAGNOSTIC_NAMES = {"r_hat": "R-hat", "ess": "ESS"}
 
 
@@ -27,6 +28,9 @@ def write_report(
 
     `command` is shown as the way to repeat the run. If `path` cannot be written, the page goes to
     a temporary file, and an OSError names that file.
+
+    Example:
+        >>> pp.write_report(pp.compare(pp.Network(), X, y), "report.html")
     """
     if not isinstance(comparison, Comparison):
         raise TypeError(f"Give the result of compare first, not a {type(comparison).__name__}.")
@@ -54,8 +58,9 @@ def _render(comparison: Comparison, command: str | None) -> str:
     losses = [score.log_loss for score in comparison.methods.values()]
     settings = dict(comparison.settings)
     versions = settings.pop("versions") | {"Python": platform.python_version()}
-    if settings["folds"] is None:
-        del settings["folds"]  # there were test data
+    for name in ("folds", "groups", "time", "sample_weight", "baselines"):
+        if settings[name] is None:
+            del settings[name]
     subject = "" if comparison.target is None else f" for “{comparison.target}”"
     return environment.from_string(template).render(
         title=f"Is the committee worth it{subject}?",
@@ -68,6 +73,7 @@ def _render(comparison: Comparison, command: str | None) -> str:
         header=header,
         rows=rows,
         lowest=losses.index(min(losses)),
+        each_fold=_each_fold(comparison),
         groups=draw_groups(comparison),
         diagnostics={
             name: _diagnostics(score)
@@ -80,6 +86,25 @@ def _render(comparison: Comparison, command: str | None) -> str:
         versions=versions,
         data=_data(comparison),
     )
+
+
+def _each_fold(comparison: Comparison) -> list[list[str]]:
+    """A header, and each method's scores on training rows, on test rows, and fold by fold."""
+    key, words, form = ("error", "error", ".1%") if comparison.classes else ("rmse", "RMSE", ".4g")
+    count = len(comparison.splits)
+    numbers = range(1, min(count, _MOST_FOLDS) + 1) if count > 1 else ()
+    header = ["method", f"training {words}", f"test {words}", "training log loss", "test log loss"]
+    table = [header + [f"fold {number}" for number in numbers]]
+    for name, score in comparison.methods.items():
+        means = score.folds.mean()
+        errors = means[f"training_{key}"], getattr(score, key)
+        losses = [
+            means["training_log_loss"],
+            score.log_loss,
+            *score.folds["log_loss"][list(numbers)],
+        ]
+        table.append([name, *(format(v, form) for v in errors), *(f"{v:.4f}" for v in losses)])
+    return table
 
 
 def _diagnostics(score: Score) -> dict[str, str]:
@@ -134,6 +159,7 @@ def _data(comparison: Comparison) -> dict[str, str]:
         "sequences" if comparison._sequences else "rows": f"{comparison.rows:,}",
         "scored": f"{comparison.test_rows:,}, "
         + (f"in {comparison.folds} folds" if comparison.folds else "given apart as test data"),
+        "groups": f"{comparison._group_count():,}" if comparison.groups is not None else "",
         "target": comparison.target or "",
         "classes": _listed(classes),
         "channels" if comparison._sequences else "features": _listed(features),

@@ -15,8 +15,10 @@ from matplotlib.figure import Figure
 
 from ppmodels import plots
 from ppmodels.comparison.fits import take
+from ppmodels.comparison.recommendation import beats_constant
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Score
+from ppmodels.comparison.verdict import ranked
 from ppmodels.estimators.methods import METHODS
 from ppmodels.plots import style
 from ppmodels.plots.calibration import draw_coverage, draw_frequencies
@@ -33,6 +35,8 @@ _SINGLES = [name for name, method in _PREFERRED if method.is_one_network]
 _COMMITTEES = [name for name, method in _PREFERRED if method.has_members]
 _MOST_TARGETS = 3
 _MOST_CURVES = 4
+_MOST_INPUTS = 15
+_MOST_FOLDS = 20
 
 
 class Picture(NamedTuple):
@@ -52,6 +56,14 @@ def draw_groups(comparison: Comparison) -> list[Group]:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         pictures = [_differences(comparison), _reliability(comparison), *_split(comparison)]
         groups = [Group("On rows that the fits had not seen", "", pictures)]
+        groups.append(
+            Group(
+                "Fold by fold, and on the training rows",
+                "",
+                [*_each_fold(comparison), _overfitting(comparison)],
+            )
+        )
+        groups += _importances(comparison)
         for process in comparison.verdicts:
             groups += _fits(comparison, process)
     return groups
@@ -60,6 +72,7 @@ def draw_groups(comparison: Comparison) -> list[Group]:
 def _differences(comparison: Comparison) -> Picture:
     names, reference = list(comparison.methods), comparison.reference
     gaps = np.array([comparison.difference(name, reference) for name in names])
+    gaps[np.isinf(gaps)] = 0  # one group has no standard error
     ax = _axes(height=max(3.6, 0.42 * len(names)))
     ax.axvline(0, color="0.3", lw=0.8, ls="--")
     for place, (score, (mean, error)) in enumerate(
@@ -81,6 +94,64 @@ def _differences(comparison: Comparison) -> Picture:
     ax.locator_params("x", nbins=4)
     caption = f"Each method's log loss less that of “{reference}”, ± two standard errors."
     return _picture(ax, "Paired differences in log loss", f"{caption} Left is better.")
+
+
+def _each_fold(comparison: Comparison) -> Iterator[Picture]:
+    if not 1 < len(comparison.splits) <= _MOST_FOLDS:
+        return
+    verdict, ax = comparison.verdict, _axes()
+    best_baseline = ranked(comparison.methods, baselines=True)[0]
+    chosen = [comparison.reference, verdict.map, verdict.recommended, best_baseline]
+    scores = {name: comparison.methods[name] for name in chosen if name}
+    looks = style.distinct_styles([score.method for score in scores.values()])
+    for (name, score), look in zip(scores.items(), looks, strict=True):
+        ax.plot(score.folds["log_loss"], label=style.plain(name, longest=24), lw=0.8, **look)
+    ax.set(xlabel="fold", ylabel="log loss (nats a row)")
+    ax.locator_params("x", integer=True)
+    style.legend(ax)
+    caption = "A lead that holds in every fold is not the luck of one fit. Lower is better."
+    yield _picture(ax, "Log loss in each fold", caption)
+
+
+def _overfitting(comparison: Comparison) -> Picture:
+    names, ax = list(comparison.methods), _axes(max(3.6, 0.42 * len(comparison.methods)))
+    test = [score.log_loss for score in comparison.methods.values()]
+    training = [score.folds["training_log_loss"].mean() for score in comparison.methods.values()]
+    ax.hlines(range(len(names)), training, test, color=style.GREY)
+    ax.plot(training, range(len(names)), "o", color="0.3", mfc="white", label="training rows")
+    ax.plot(test, range(len(names)), "o", color=style.BLUE, label="test rows")
+    ax.set_yticks(range(len(names)), [_two_lines(comparison, name) for name in names], size=9)
+    ax.set(ylim=(len(names) - 0.5, -1.5), xlabel="log loss (nats a row)")
+    ax.locator_params("x", nbins=4)
+    style.legend(ax, ncols=2, loc="upper center", columnspacing=0.5, handletextpad=0)
+    caption = "A long line shows a method that memorises its training rows. Only the test counts."
+    return _picture(ax, "Log loss on training and test rows", caption)
+
+
+def _importances(comparison: Comparison) -> Iterator[Group]:
+    if comparison._sequences:
+        return
+    name = ranked(comparison.methods, baselines=False)[0]
+    rises = comparison.importances(name)
+    shown = rises.iloc[:_MOST_INPUTS]
+    ax = _axes(height=max(1.8, 0.8 + 0.26 * len(shown)))
+    ax.barh(range(len(shown)), shown, color=style.BLUE)
+    ax.axvline(0, color="0.3", lw=0.8)
+    ax.set_yticks(
+        range(len(shown)), [style.plain(each, longest=24) for each in shown.index], size=9
+    )
+    ax.set(ylim=(len(shown) - 0.5, -0.5), xlabel="rise in log loss (nats)")
+    ax.locator_params("x", nbins=4)
+    rows = "the first fold" if comparison.folds else "the test rows"
+    caption = (
+        f"How much worse “{name}” predicts {rows} when one input is shuffled. Inputs that carry "
+        "the same information share the credit, and none of this shows a cause."
+    )
+    if len(rises) > len(shown):
+        caption += f" These are the first {len(shown)} of {len(rises):,}."
+    if not beats_constant(comparison.methods[name], comparison.methods):
+        caption += " This fit does not clearly beat a constant, so the bars may be chance."
+    yield Group("Which inputs matter", caption, [_picture(ax, "The importance of each input")])
 
 
 def _reliability(comparison: Comparison) -> Picture:
@@ -144,7 +215,10 @@ def _fits(comparison: Comparison, process: str) -> Iterator[Group]:
 
 def _boundaries(comparison: Comparison, scores: list[Score]) -> tuple[str, list[Picture]]:
     rows, fits = comparison.splits[0].training, [score.estimator for score in scores]
-    X, y = take(comparison.X, rows, fits[0].process_), fits[0].classes_[comparison.y[rows]]
+    X, y = (
+        take(comparison.X, rows, fits[0].process_),
+        np.asarray(comparison._labels)[comparison.y[rows]],
+    )
     caption = f"{_which_fits(comparison)}, with their training rows. Paler is less sure."
     if len(fits) == 1:
         ax = plots.boundary(fits[0], X, y, ax=_axes())
@@ -186,7 +260,7 @@ def _target_names(comparison: Comparison) -> list[str]:
 def _two_lines(comparison: Comparison, name: str) -> str:
     score = comparison.methods[name]
     if name == score.method:
-        return name
+        return style.plain(name, longest=24)
     return f"{style.plain(score.process, longest=24)}\n{score.method}"
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import pandas as pd
 
 from ppmodels.comparison.data import Data
-from ppmodels.comparison.scores import Difference, Score, paired_difference
+from ppmodels.comparison.importances import permutation_importances
+from ppmodels.comparison.pairing import Difference
+from ppmodels.comparison.scores import Score
 from ppmodels.comparison.verdict import Verdict, judge, ranked, remarks
 
 _MEASURES = {
@@ -34,10 +36,11 @@ class Comparison(Data):
     Attributes:
         methods: A `Score` for each method and then each baseline. With several processes, a
             method's name is "process: method".
-        verdict: The committee against the MAP network.
+        verdict: What to use, and the committee against the MAP network.
         settings: The arguments and versions that repeat the run.
         rows, test_rows: How many rows the table has, and how many were scored.
         X, y, splits, tested: The training and then the test rows, and how they were used.
+        groups, sample_weight: Each of those rows' group, as a number, and its weight; or None.
         notes: What was assumed, and anything odd about the data or the fits.
     """
 
@@ -52,7 +55,8 @@ class Comparison(Data):
         for name, score in self.methods.items():
             if score.process is not None:
                 scores.setdefault(score.process, {})[name] = score
-        return {process: judge(own) for process, own in scores.items()}
+        baselines = {name: self.methods[name] for name in ranked(self.methods, baselines=True)}
+        return {process: judge(own | baselines) for process, own in scores.items()}
 
     @property
     def reference(self) -> str:
@@ -69,7 +73,23 @@ class Comparison(Data):
         for name in (method, other):
             if name not in self.methods:
                 raise ValueError(f"{name!r} is not one of the methods, {list(self.methods)}.")
-        return paired_difference(self.methods[method].row_losses, self.methods[other].row_losses)
+        return self.methods[method]._minus(self.methods[other])
+
+    def importances(self, method: str | None = None) -> "pd.Series[float]":
+        """How much the log loss rises when each input is shuffled, from the largest down.
+
+        It is for the first split's fit by `method`, by default the best that is not a baseline.
+
+        Example:
+            >>> result.importances().head()
+        """
+        names = ranked(self.methods, baselines=False)
+        if method not in (None, *names):
+            raise ValueError(f"method must be one of {names}, not {method!r}.")
+        if self._sequences:
+            raise ValueError("Only the columns of a table can be shuffled.")
+        fitted = self.methods[method or names[0]].estimator
+        return permutation_importances(fitted, self, self.settings["seed"])
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each method. `difference` is its log loss less that of `reference`."""
@@ -80,6 +100,7 @@ class Comparison(Data):
         methods = self._summaries()
         for name, score in self.methods.items():
             methods[name]["diagnostics"] = score.diagnostics
+            methods[name]["folds"] = score.folds.to_dict("records")
             if score.restarts is not None:
                 methods[name]["restarts"] = score.restarts.to_dict("records")
         return _finite(
@@ -87,6 +108,7 @@ class Comparison(Data):
                 "rows": self.rows,
                 "test_rows": self.test_rows,
                 "folds": self.folds,
+                "groups": self._group_count(),
                 "features": self.features,
                 "target": self.target,
                 "task": self.task,
@@ -108,7 +130,7 @@ class Comparison(Data):
             "  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip()
             for name, *cells in table
         ]
-        parts = [[self._heading()], lines, [str(self.verdict)], self._remarks(), self.notes]
+        parts = [[self._heading()], lines, self.verdict._lines, self._remarks(), self.notes]
         return "\n\n".join("\n".join(part) for part in parts if part)
 
     def _repr_html_(self) -> str:
@@ -121,7 +143,7 @@ class Comparison(Data):
             # The classes stop MathJax from reading dollar signs in labels as mathematics.
             f'<div class="tex2jax_ignore mathjax_ignore">{tags("p", [self._heading()])}'
             f"<table><thead><tr>{tags('th', header)}</tr></thead><tbody>{rows}</tbody></table>"
-            f"<p>{tags('strong', [str(self.verdict)])}</p>"
+            f"<p>{'<br>'.join(tags('strong', [line]) for line in self.verdict._lines)}</p>"
             f"{tags('p', self._remarks() + self.notes)}</div>"
         )
 
@@ -141,6 +163,9 @@ class Comparison(Data):
     def _remarks(self) -> list[str]:
         return remarks(self.methods, self.verdict)
 
+    def _group_count(self) -> int | None:
+        return None if self.groups is None else int(self.groups.max()) + 1
+
     def _heading(self) -> str:
         feature, rows = ("channel", "sequences") if self._sequences else ("feature", "rows")
         features = f"{len(self.features)} {feature}{'s' * (len(self.features) != 1)}"
@@ -150,9 +175,13 @@ class Comparison(Data):
             values = f"{len(self.classes)} classes: {', '.join(shown)}"
         target = "the target" if self.target is None else repr(self.target)
         scoring = f"{self.folds} folds" if self.folds else f"{self.test_rows} test {rows}"
+        size = f"{self.rows} {'weighted ' * (self.sample_weight is not None)}{rows}"
+        if self.groups is not None:
+            scoring += f", with {self._group_count()} groups"
+            scoring += f" by {self._group_name!r}" if self._group_name else ""
         return (
             f"Predicting {target} ({values}) from {features}.\n"
-            f"{self.rows} {rows}; scored on {scoring}; {self.backend} back end."
+            f"{size}; scored on {scoring}; {self.backend} back end."
         )
 
     def _table(self) -> list[list[str]]:

@@ -39,10 +39,10 @@ def check_sequences(X: Any, X_test: Any) -> tuple[np.ndarray, list[str]]:
     return np.fromiter(sequences, dtype=object), names or [str(i) for i in range(channels)]
 
 
-def keep_unscorable_in_training(
-    process: Process, sequences: np.ndarray, splits: list[Split]
+def without_unscorable(
+    process: Process, sequences: np.ndarray, splits: list[Split], may_train: bool
 ) -> tuple[list[Split], list[str]]:
-    """Train on any sequence that its fold's fit would refuse to score, and say so."""
+    """Test no sequence that its fold's fit would refuse. If it `may_train` on it, it does."""
     kept, reasons = [], []
     for training, test in splits:
         encoding = learn_encoding(process, sequences[training])
@@ -51,7 +51,8 @@ def keep_unscorable_in_training(
         is_scorable = np.array([reason is None for reason in found])
         reasons += [f"sequence {row} {why}" for row, why in zip(test, found, strict=True) if why]
         if is_scorable.any():
-            kept.append(Split(np.union1d(training, test[~is_scorable]), test[is_scorable]))
+            training = np.union1d(training, test[~is_scorable]) if may_train else training
+            kept.append(Split(training, test[is_scorable]))
     if sum(len(split.test) for split in kept) < 2:
         raise ValueError(f"Too few of the sequences can be scored. For instance, {reasons[0]}.")
     note = f"{len(reasons)} of the sequences could not be tested. For instance,"

@@ -12,14 +12,13 @@ import pandas as pd
 import torch
 from sklearn.base import clone
 
-from ppmodels.comparison.fits import take
+from ppmodels.comparison.fits import take, targets_for
 from ppmodels.comparison.plan import Plan, run_plans
 from ppmodels.comparison.predictions import floored
 from ppmodels.comparison.result import Comparison
-from ppmodels.comparison.scores import paired_difference
 from ppmodels.comparison.splits import shrink_training
 from ppmodels.comparison.study import LEARNT, Study
-from ppmodels.comparison.verdict import winner_of
+from ppmodels.comparison.verdict import decide
 from ppmodels.estimators.inspection import member_log_densities
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process
@@ -39,13 +38,16 @@ def prior_scales(
     scales: Iterable[float | None] = (0.3, 1.0, 3.0, 10.0, None),
     *,
     test: tuple[Any, Any] | None = None,
-    folds: int | None = None,
+    folds: Any = None,
     seed: int = 0,
     **settings: Any,
 ) -> Study:
     """The verdict at each `prior_scale` of the process. None lets the data set the scales.
 
-    The keyword arguments are those of `compare`.
+    The keyword arguments are those of `compare`. It returns a `Study`, with a row for each scale.
+
+    Example:
+        >>> pp.studies.prior_scales(pp.Network(8), X, y, [1, 10, None]).plot()
     """
     _check_one(process)
     if "prior_scale" not in as_process(process).get_params():
@@ -74,14 +76,17 @@ def training_sizes(
     sizes: Iterable[int] | None = None,
     *,
     test: tuple[Any, Any] | None = None,
-    folds: int | None = None,
+    folds: Any = None,
     seed: int = 0,
     **settings: Any,
 ) -> Study:
     """The verdict when each fit has only so many rows; by default all, and halved up to 4 times.
 
     The test rows stay the same, and each set of training rows holds the smaller ones. The keyword
-    arguments are those of `compare`.
+    arguments are those of `compare`. It returns a `Study`, with a row for each size.
+
+    Example:
+        >>> pp.studies.training_sizes(pp.Network(8), X, y, [50, 100, 200]).plot()
     """
     _check_one(process)
     plan = _plan(process, X, y, test=test, folds=folds, seed=seed, **settings)
@@ -110,7 +115,7 @@ def committee_sizes(
     sizes: Iterable[int] | None = None,
     *,
     test: tuple[Any, Any] | None = None,
-    folds: int | None = None,
+    folds: Any = None,
     seed: int = 0,
     **settings: Any,
 ) -> Study:
@@ -118,7 +123,10 @@ def committee_sizes(
 
     It is the mean over many picks, and the column `spread` is their standard deviation. The last
     row is the whole committee, and sizes beyond that are left out. The keyword arguments are those
-    of `compare`.
+    of `compare`. It returns a `Study`, with a row for each size.
+
+    Example:
+        >>> pp.studies.committee_sizes(pp.Network(8), X, y, [1, 10, 100]).plot()
     """
     _check_one(process)
     wanted = [2**k for k in range(20)] if sizes is None else _counts(sizes, 1)
@@ -129,9 +137,10 @@ def committee_sizes(
     sizes, row_losses, spreads = _smaller_committees(result, wanted, seed)
     rows = []
     for losses, spread in zip(row_losses, spreads, strict=True):
-        gap = paired_difference(result.methods["map"].row_losses, losses)
+        few = replace(result.methods["committee"], row_losses=losses)
+        winner, gap = decide(result.methods["map"], few, result.methods)
         verdict = {"difference": gap.mean, "standard_error": gap.standard_error}
-        smaller = {"committee": np.nanmean(losses), "winner": winner_of(gap), "spread": spread}
+        smaller = {"committee": few._pairing.mean(losses), "winner": winner, "spread": spread}
         rows.append(_row(result, *plan.processes) | verdict | smaller)
     return Study(pd.DataFrame(rows, pd.Index(sizes, name="members")), [result])
 
@@ -148,19 +157,24 @@ def _smaller_committees(
     members = [next(iter(fit.posterior_.samples.values())).shape[:2].numel() for fit in fits]
     sizes = np.array([size for size in wanted if size < min(members)] + [min(members)])
     row_losses, totals = (
-        np.full((len(sizes), len(result.y)), np.nan),
+        np.zeros((len(sizes), len(result.y))),
         np.zeros((_SUBSETS, len(sizes))),
     )
-    for fit, count, (_, test) in zip(fits, members, result.splits, strict=True):
-        orders, means = [rng.permutation(count) for _ in range(_SUBSETS)], []
-        held_out = take(result.X, test, fit.process), result.y[test]
+    weights = np.ones(len(result.y)) if result.sample_weight is None else result.sample_weight
+    repeats = np.bincount(
+        np.concatenate([test for _, test in result.splits]), minlength=len(weights)
+    )
+    for fit, count, split in zip(fits, members, result.splits, strict=True):
+        test, done = split.test, 0
+        orders = [rng.permutation(count) for _ in range(_SUBSETS)]
+        held_out = take(result.X, test, fit.process), targets_for(split, result.y)[0][test]
         for log_q in member_log_densities(fit, fit.posterior_.samples, *held_out):
             sums = torch.stack([log_q[order].logcumsumexp(0)[sizes - 1] for order in orders])
             losses = floored(np.log(sizes)[:, None] - sums.numpy())
-            totals += losses.sum(2)
-            means.append(losses.mean(0))
-        row_losses[:, test] = np.concatenate(means, axis=1)
-    return sizes.tolist(), row_losses, (totals / result.test_rows).std(0, ddof=1)
+            rows, done = test[done : done + log_q.shape[1]], done + log_q.shape[1]
+            totals += losses @ weights[rows]
+            row_losses[:, rows] += losses.mean(0) / repeats[rows]
+    return sizes.tolist(), row_losses, (totals / (repeats @ weights)).std(0, ddof=1)
 
 
 def _plan(process: Any, X: Any, y: Any, **settings: Any) -> Plan:

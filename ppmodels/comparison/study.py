@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppmodels.comparison.baselines import BASELINES
 from ppmodels.comparison.result import Comparison
 from ppmodels.plots import style
 
@@ -31,7 +30,7 @@ class Study:
         return self._table.copy()
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Log loss against the setting. A MAP network outside the band has won or lost."""
+        """Log loss against the setting. Inside the band, the MAP network is level."""
         ax, table, first = style.axes(ax), self._table, self.comparisons[0]
         is_fixed = np.array([value != LEARNT for value in table.index])
         x = table.index[is_fixed].to_numpy(dtype=float)
@@ -45,10 +44,10 @@ class Study:
             alone = ~is_fixed | (is_fixed.sum() == 1)
             ax.vlines(x[alone], low[alone], high[alone], lw=14, **band)
 
-        baseline = table[list(BASELINES[first.task])].mean().idxmin()
+        baseline = table[self._baselines].mean().idxmin()
         for method in [*first.settings["methods"], baseline]:
             losses, look = table[method].to_numpy(), style.method_style(method)
-            label = f"best baseline: {method}" if method == baseline else method
+            label = f"best baseline: {style.plain(method)}" if method == baseline else method
             ax.plot(x[is_fixed], losses[is_fixed], label=label, **look)
             ax.plot(x[~is_fixed], losses[~is_fixed], linestyle="", **look)
         if (doubtful := ~table["converged"].to_numpy()).any():
@@ -69,6 +68,10 @@ class Study:
         return f"<div>{table}<p><strong>{escape(self._summary())}</strong></p></div>"
 
     @property
+    def _baselines(self) -> list[str]:
+        return [n for n, score in self.comparisons[0].methods.items() if score.process is None]
+
+    @property
     def _setting(self) -> str:
         return str(self._table.index.name).replace("_", " ")
 
@@ -78,7 +81,7 @@ class Study:
             for winner, run in groupby(self._table["winner"].items(), key=lambda row: row[1])
         ]
         summary = f"By {self._setting}: {'; '.join(runs)}."
-        baseline = self._table[list(BASELINES[self.comparisons[0].task])].min(axis=1)
+        baseline = self._table[self._baselines].min(axis=1)
         if len(
             beaten := self._table.index[baseline < self._table[["map", "committee"]].min(axis=1)]
         ):

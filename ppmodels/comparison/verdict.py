@@ -5,24 +5,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ppmodels.comparison.pairing import Difference
 from ppmodels.comparison.predictions import SMALLEST_PROBABILITY
-from ppmodels.comparison.scores import Difference, Score, paired_difference
-
-_BASELINES = {
-    "frequencies": "the class frequencies",
-    "mean": "the mean",
-    "linear": "the linear model",
-    "forest": "the random forest",
-}
+from ppmodels.comparison.recommendation import beats_constant, explain, recommend, title
+from ppmodels.comparison.scores import Score
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`difference` is the MAP network's log loss less the committee's, paired by row.
+    """What to use, and whether the committee beats the MAP network.
 
-    `winner` is "committee", "map" or "undecided"; a winner needs two standard errors. `map` and
-    `committee` name the scores compared: of several processes, the best of each. If either was not
-    run there is no difference. `converged` says whether the committee did, in every fold.
+    Attributes:
+        recommended: The name of the method or baseline to use.
+        winner: "committee", "map" or "undecided". A winner leads the other by two standard errors,
+            and a constant too.
+        difference, standard_error: The MAP network's log loss less the committee's, paired by row;
+            None if either was not run.
+        map, committee: The names of the scores compared: of several processes, the best of each.
+        converged: Whether the committee did, in every fold.
+        sentence: All this in words, with the recommended method's gain.
+        cost: Its time in words, which unlike the rest differs from run to run.
     """
 
     winner: str
@@ -32,53 +34,52 @@ class Verdict:
     map: str | None
     committee: str | None
     sentence: str
+    recommended: str
+    cost: str
 
     def __str__(self) -> str:
         return self.sentence
 
+    @property
+    def _lines(self) -> list[str]:
+        """What to use; its gain and its cost; and the contest."""
+        advice, _, contest = self.sentence.rpartition("\n")
+        return [*f"{advice} {self.cost}".rstrip().split("\n"), contest]
+
 
 def judge(scores: Mapping[str, Score]) -> Verdict:
     single, committee = _best(scores, "map"), _best(scores, "committee")
+    converged = committee is None or scores[committee].converged
+    winner, gap = "undecided", None
     if single is None or committee is None:
-        converged = committee is None or scores[committee].converged
-        sentence = _without_a_contest(scores, converged)
-        return Verdict("undecided", None, None, converged, single, committee, sentence)
-
-    gap = paired_difference(scores[single].row_losses, scores[committee].row_losses)
-    names = ["MAP network", "committee"]
-    if single != "map":
-        names = [
-            f"{names[0]} of {scores[single].process}",
-            f"{names[1]} of {scores[committee].process}",
-        ]
-    loser, leader = names if gap.mean >= 0 else names[::-1]
-    if gap.is_clear:
-        rival = f" against the {loser}" if single != "map" else ""
-        sentence = f"The {leader} wins{rival}: its log loss is lower by {_margin(gap)}"
+        contest = _without_a_contest(scores, converged)
     else:
-        sentence = (
-            f"Undecided: these rows cannot tell the {leader} from the {loser}, since its lead in "
-            f"log loss, {_margin(gap)}, is within two standard errors"
-        )
-    converged = scores[committee].converged
-    if not converged:
-        sentence += "; but the committee did not converge, so do not rely on this"
-    elif not scores[single].converged:
-        sentence += "; but the MAP network did not converge, so do not rely on this"
-    elif gap.is_clear and abs(gap.mean) < 2 * (scores[committee].monte_carlo_error or 0):
-        sentence += "; but that is within the committee's Monte Carlo noise, so raise num_samples"
-    return Verdict(winner_of(gap), *gap, converged, single, committee, f"{sentence}.")
+        winner, gap = decide(scores[single], scores[committee], scores)
+        contest = _contest(scores, single, committee, winner, gap)
+    advice, cost = explain(recommended := recommend(scores), scores)
+    sentence, (mean, error) = f"{advice}\n{contest}", gap or (None, None)
+    return Verdict(winner, mean, error, converged, single, committee, sentence, recommended, cost)
 
 
-def with_restarts_judged(single: Score, committee: Score) -> Score:
+def decide(
+    single: Score, committee: Score, baselines: Mapping[str, Score]
+) -> tuple[str, Difference]:
+    """The winner, and the MAP network's log loss less the committee's."""
+    gap = single._minus(committee)
+    winner, leader = ("committee", committee) if gap.mean > 0 else ("map", single)
+    return winner if gap.is_clear and beats_constant(leader, baselines) else "undecided", gap
+
+
+def with_restarts_judged(single: Score, committee: Score, baselines: Mapping[str, Score]) -> Score:
     """Add to the MAP's table of restarts the verdict that each would have led to."""
     if single.restarts is None or single._restart_losses is None:
         return single
-    gaps = [paired_difference(losses, committee.row_losses) for losses in single._restart_losses.T]
+    each = [replace(single, row_losses=losses) for losses in single._restart_losses.T]
+    winners, gaps = zip(*(decide(restart, committee, baselines) for restart in each), strict=True)
     restarts = single.restarts.assign(
         difference=[gap.mean for gap in gaps],
         standard_error=[gap.standard_error for gap in gaps],
-        winner=[winner_of(gap) for gap in gaps],
+        winner=list(winners),
     )
     return replace(single, restarts=restarts)
 
@@ -123,17 +124,36 @@ def _best(scores: Mapping[str, Score], method: str) -> str | None:
     return next((name for name in names if scores[name].method == method), None)
 
 
-def winner_of(gap: Difference) -> str:
-    if not gap.is_clear:
-        return "undecided"
-    return "committee" if gap.mean > 0 else "map"
+def _contest(
+    scores: Mapping[str, Score], single: str, committee: str, winner: str, gap: Difference
+) -> str:
+    loser, leader = (single, committee) if gap.mean >= 0 else (committee, single)
+    first, second = title(leader, scores), title(loser, scores)
+    if winner != "undecided":
+        sentence = f"T{first[1:]} wins against {second}: its log loss is lower by {_margin(gap)}"
+    elif not beats_constant(scores[leader], scores):
+        sentence = f"No winner: neither {first} nor {second} clearly beats a constant"
+        if beats_constant(scores[loser], scores):
+            sentence = f"No winner: {first} leads {second}, but does not clearly beat a constant"
+    else:
+        sentence = (
+            f"Undecided: these rows cannot tell {first} from {second}, since its lead in log "
+            f"loss, {_margin(gap)}, is within two standard errors"
+        )
+    if not scores[committee].converged:
+        sentence += "; but the committee did not converge, so do not rely on this"
+    elif not scores[single].converged:
+        sentence += "; but the MAP network did not converge, so do not rely on this"
+    elif winner != "undecided" and abs(gap.mean) < 2 * (scores[committee].monte_carlo_error or 0):
+        sentence += "; but that is within the committee's Monte Carlo noise, so raise num_samples"
+    return f"{sentence}."
 
 
 def _without_a_contest(scores: Mapping[str, Score], converged: bool) -> str:
     best, *others = ranked(scores, baselines=False)
     sentence = "No verdict, which needs both 'map' and 'committee'"
     if others:
-        gap = paired_difference(scores[others[0]].row_losses, scores[best].row_losses)
+        gap = scores[others[0]]._minus(scores[best])
         sentence += f": of those run, {best} leads {others[0]} by {_margin(gap)}{_caveat(gap)}"
     return sentence + ("." if converged else "; and the committee did not converge.")
 
@@ -143,15 +163,13 @@ def _on_baselines(scores: Mapping[str, Score], verdict: Verdict) -> str | None:
     if verdict.difference is not None:
         judged = [name for name in judged if name in (verdict.map, verdict.committee)]
     ours, baseline = judged[0], ranked(scores, baselines=True)[0]
-    gap = paired_difference(scores[ours].row_losses, scores[baseline].row_losses)
+    gap = scores[ours]._minus(scores[baseline])
+    named = title(baseline, scores)
     if gap.mean <= 0:
-        return (
-            f"The best cheap baseline, {_BASELINES[baseline]}, trails {ours} by "
-            f"{_margin(gap)}{_caveat(gap)}."
-        )
+        return f"The best cheap baseline, {named}, trails {ours} by {_margin(gap)}{_caveat(gap)}."
     beaten = "every method run" if verdict.difference is None else "both"
     return (
-        f"A cheap baseline, {_BASELINES[baseline]}, {'beats' if gap.is_clear else 'is ahead of'} "
+        f"A cheap baseline, {named}, {'beats' if gap.is_clear else 'is ahead of'} "
         f"{beaten}: it leads {ours} by {_margin(gap)}{_caveat(gap)}."
     )
 
@@ -161,7 +179,7 @@ def _on_other_methods(scores: Mapping[str, Score], verdict: Verdict) -> str | No
     if verdict.difference is None or names[0] in judged:
         return None
     better = next(name for name in names if name in judged)
-    gap = paired_difference(scores[better].row_losses, scores[names[0]].row_losses)
+    gap = scores[better]._minus(scores[names[0]])
     if not gap.is_clear:
         return None
     return f"The {names[0]} fit beats both: it leads {better} by {_margin(gap)}."

@@ -23,7 +23,7 @@ from ppmodels.inference.parallel import cluster
 from ppmodels.tables.files.safe_csv import write_csv
 
 pytestmark = [
-    pytest.mark.usefixtures("empty_folder"),
+    pytest.mark.usefixtures("empty_folder", "small_forests"),
     pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning"),
     pytest.mark.filterwarnings("default::sklearn.exceptions.DataConversionWarning"),
 ]
@@ -110,6 +110,86 @@ def test_the_demo_writes_the_report_after_the_result(monkeypatch):
     done = ppmodels("demo", "--report", "page.html", "--json", status=2)
     assert json.loads(done.stdout)["rows"] == 20
     assert done.stderr.endswith("Error: page.html is full after 20 rows.\n")
+
+
+ONE_FIT = [
+    "--model",
+    "linear",
+    "--method",
+    "map",
+    "--set",
+    "prior_scale=1",
+    "--set",
+    "num_chains=1",
+]
+
+
+def visits():
+    table = simulate(40, 0)[["u", "kind"]]
+    days = pd.date_range("2024-01-01", periods=40, freq="3D")[::-1].strftime("%d/%m/%Y")
+    return table.assign(day=days, patient=[f"P{row % 10}" for row in range(40)])
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "groups"),
+    [
+        ([], {}, 10),
+        (["--groups", "patient", "--time", "day"], {"groups": "patient", "time": "day"}, 10),
+        (["--no-groups"], {"groups": False}, None),
+    ],
+)
+def test_groups_and_time_are_as_in_the_library(options, arguments, groups):
+    table = visits()
+    table.to_csv("data.csv", index=False)
+    done = ppmodels(
+        "compare", "data.csv", "--target=kind", "--folds=2", "--json", *ONE_FIT, *options
+    )
+    printed, settings = json.loads(done.stdout), {"methods": ["map"], "num_chains": 1, "folds": 2}
+    y = table.pop("kind")
+    expected = pp.compare(pp.Linear(prior_scale=1), table, y, **settings, **arguments)
+    assert (printed["groups"], printed["features"]) == (groups, expected.features)
+    assert printed["methods"]["map"]["log_loss"] == pytest.approx(expected.methods["map"].log_loss)
+    assert ("identifies subjects" in done.stderr) == (not options)
+
+
+def test_a_test_file_brings_its_own_groups_and_a_fit_needs_no_identifier():
+    table = visits().drop(columns="day")
+    table.to_csv("data.csv", index=False)
+    table.assign(patient=table["patient"] + "b", u=table["u"] + 1e-4).dropna().to_csv(
+        "test.csv", index=False
+    )
+    done = ppmodels("compare", "data.csv", "--target=kind", "--test=test.csv", *ONE_FIT)
+    assert "with 20 groups by 'patient'" in done.stdout
+    ppmodels("fit", "data.csv", "--target=kind", "-o", "model", *ONE_FIT)
+    assert pp.load("model").input_names_ == ["u"]
+
+
+def test_a_likelihood_and_weights_reach_the_fit_and_its_intervals():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"u": rng.normal(size=40), "w": rng.integers(1, 4, 40)})
+    table.assign(n=(counts := rng.poisson(np.exp(table["u"] / 2)))).to_csv("data.csv", index=False)
+    fit = ["--method=map", "--set=hidden=()", "--set=prior_scale=1", "--set=num_chains=1"]
+    ppmodels("fit", "data.csv", "-o", "model", "--likelihood=poisson", "--weights=w", *fit)
+    found = predictions("model", "data.csv")
+    expected = stats.poisson(found[["prediction"]]).ppf([0.05, 0.95])
+    np.testing.assert_array_equal(found[["lower", "upper"]], expected)
+    # A Poisson regression's residuals sum to zero, but for its prior.
+    assert table["w"] @ (found["prediction"] - counts) == pytest.approx(0, abs=0.5)
+    refused = ppmodels("fit", "data.csv", "-o", "model", "--likelihood=poisson", *ONE_FIT, status=2)
+    assert "--likelihood is for --model network" in refused.stderr
+
+
+def test_the_notes_on_reading_come_before_an_error_that_they_explain():
+    Path("data.csv").write_text("u,region\n1.5,NA\n2,EU\n7,EU\n4,NA\n")
+    said = ppmodels("fit", "data.csv", "-o", "model", status=2).stderr
+    assert said.index("'NA' was taken as missing") < said.index("only one class")
+
+
+def test_parquet_keeps_a_category_of_integers():
+    table = simulate(40, 0)[["u", "kind"]]
+    table.assign(ward=pd.Categorical([7, 8, 9, 7] * 10)).to_parquet("data.parquet")
+    done = ppmodels("fit", "data.parquet", "--target=kind", "-o", "model", *ONE_FIT)
+    assert "categories: 'ward'" in done.stdout
 
 
 @pytest.fixture(scope="module")

@@ -77,7 +77,7 @@ def test_summary_is_strict_json(classified):
     single, committee = (summary["methods"][name]["log_loss"] for name in ["map", "committee"])
     assert summary["verdict"]["difference"] == pytest.approx(single - committee)
     assert summary["verdict"]["winner"] in ("committee", "map", "undecided")
-    assert list(summary["methods"]) == [*OURS, "frequencies", "linear", "forest"]
+    assert list(summary["methods"]) == [*OURS, "frequencies", "linear", "forest", "boosting"]
     for method in summary["methods"].values():
         assert {"log_loss", "seconds", "error"} <= set(method)
     assert summary["methods"]["committee"]["diagnostics"][0]["r_hat"] > 0.9
@@ -86,14 +86,14 @@ def test_summary_is_strict_json(classified):
 def test_the_frame_pairs_every_method_with_the_committee(classified):
     result = classified[0]
     frame, committee = result.to_frame(), result.methods["committee"].row_losses[120:]
-    assert frame["baseline"].tolist() == [False] * 3 + [True] * 3
+    assert frame["baseline"].tolist() == [False] * 3 + [True] * 4
     for name, row in frame.drop("committee").iterrows():
         gaps = result.methods[name].row_losses[120:] - committee
         assert (row["difference"], row["standard_error"]) == pytest.approx(
             (gaps.mean(), stats.sem(gaps))
         )
-    with pytest.raises(ValueError, match="'boosting' is not one of the methods"):
-        result.difference("map", "boosting")
+    with pytest.raises(ValueError, match="'bagging' is not one of the methods"):
+        result.difference("map", "bagging")
 
 
 def test_the_kept_restart_is_the_most_probable_and_gives_the_verdict(classified):
@@ -213,7 +213,7 @@ def test_regression_is_scored_in_the_units_of_the_target():
         SMALL, *linear_rows(120, 0), test=(X_test, y_test), methods=methods, **QUICK
     )
     noise = y_test - 500 - 30 * X_test[:, 0]
-    assert list(result.methods) == [*methods, "mean", "linear", "forest"]
+    assert list(result.methods) == [*methods, "mean", "linear", "forest", "boosting"]
     for summary in map(result.to_dict()["methods"].get, [*methods, "linear"]):
         assert summary["coverage"] == pytest.approx(0.9, abs=0.08)
         assert summary["rmse"] == pytest.approx(np.sqrt(np.mean(noise**2)), rel=0.2)
@@ -387,23 +387,3 @@ NAMED = pd.DataFrame(X6, columns=["u", "v"])
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         pp.compare(**{"process": SMALL, "X": NAMED, "y": Y6, **arguments})
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("form", ["folds", "test", "other labels", "sequences"])
-def test_test_rows_that_were_trained_on_are_counted(form):
-    X, y = logistic_rows(30, 0)
-    process, test = pp.Linear(), (X[:20], y[:20])
-    if form == "folds":
-        X, y, test = pd.concat([X, X]), np.tile(y, 2), None
-    elif form == "other labels":
-        test = X[:20], np.where(y[:20] == LABELS[0], LABELS[1], LABELS[0])
-    elif form == "sequences":
-        X = list(X.to_numpy()[:, :, None])
-        process, test = pp.HMM(states=1), (X[:20], y[:20])
-    result = pp.compare(process, X, y, test=test, methods=["map"], progress=False)
-    seen = 20
-    if form == "folds":
-        seen = sum(np.isin(test % 30, training % 30).sum() for training, test in result.splits)
-    counts = [note.split()[0] for note in result.notes if "also occur" in note]
-    assert counts == ([] if form == "other labels" else [str(seen)])

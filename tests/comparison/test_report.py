@@ -81,7 +81,7 @@ def test_the_page_fits_the_screen_and_asks_for_nothing_else(browser, report, wid
     assert messages == []
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     pictures = page.evaluate("[...document.images].map(i => [i.naturalWidth, i.width, i.alt])")
-    assert len(pictures) == 6
+    assert len(pictures) == 9
     assert all(natural > 0 and shown >= 280 and alt for natural, shown, alt in pictures)
     verdict = page.locator(".verdict").bounding_box()
     assert verdict["y"] + verdict["height"] < 700
@@ -91,13 +91,18 @@ def test_the_page_says_what_the_comparison_does_and_labels_stay_text(browser, re
     page = browser.new_page()
     page.goto(report.as_uri())
     sections = page.evaluate("[...document.querySelectorAll('section')].map(s => s.id)")
-    assert sections == ["verdict", "scores", "plots", "diagnostics", "notes", "settings"]
+    assert sections == ["verdict", "scores", "folds", "plots", "diagnostics", "notes", "settings"]
     assert page.inner_text(".verdict") == str(comparison.verdict)
     assert page.locator("#notes li").all_inner_texts() == comparison.notes
-    assert page.locator("tbody th").all_inner_texts() == list(comparison.methods)
+    assert page.locator("#scores tbody th").all_inner_texts() == list(comparison.methods)
     losses = page.locator("td[data-name='log loss']").all_inner_texts()
     assert losses == [f"{score.log_loss:.4f}" for score in comparison.methods.values()]
     assert page.inner_text("tr.lowest th") == comparison.to_frame()["log_loss"].idxmin()
+    assert page.inner_text(".cost") == comparison.verdict.cost
+    folds = comparison.methods["map"].folds
+    shown = page.locator("#folds tbody tr").first.locator("td").all_inner_texts()
+    assert shown[2] == f"{folds['training_log_loss'].mean():.4f}"
+    assert shown[4:] == [f"{loss:.4f}" for loss in folds["log_loss"]]
     worst = max(fold["r_hat"] for fold in comparison.methods["committee"].diagnostics)
     assert page.inner_text("dt:text-is('R-hat') + dd").endswith(f"{worst:.3g}")
     assert "num_samples" in page.inner_text(".advice")
@@ -112,10 +117,12 @@ def test_the_page_says_what_the_comparison_does_and_labels_stay_text(browser, re
 
 @pytest.mark.long
 def test_labels_stay_text_in_the_pictures(report, comparison):
-    differences, reliability, split, single, committee, dissent = words_in_pictures(report)
+    differences, reliability, split, *more, single, committee, dissent = words_in_pictures(report)
     assert set(comparison.methods) <= differences
     assert {"map", "laplace", "committee"} <= reliability and {"noise", "ignorance"} <= split
     assert {"MAP network", *LABELS, *COLUMNS} <= single
+    folds, overfitting, importances = more
+    assert "fold" in folds and set(comparison.methods) <= overfitting and COLUMNS[1] in importances
     assert set(COLUMNS) <= committee & dissent
 
 
@@ -127,10 +134,10 @@ def test_several_processes_with_vector_targets(tmp_path):
     processes = {"<one>": pp.Linear(), "$two$": pp.Linear()}
     comparison = pp.compare(processes, X, y, methods=["map", "committee"], **QUICK)
     path = pp.write_report(comparison, tmp_path / "report.html")
-    assert headings(path)[1:5] == [f"Intervals for {t}, by {p}" for p in processes for t in y]
+    assert headings(path)[3:7] == [f"Intervals for {t}, by {p}" for p in processes for t in y]
     differences, coverage, *others = words_in_pictures(path)
     assert set(processes) <= differences and "share of targets inside it" in coverage
-    assert len(others) == 2 + 8
+    assert len(others) == 2 + 3 + 8
     assert {"Committee", "$down$", "feature 0", "90% for the mean"} <= others[-1]
 
 
@@ -140,7 +147,7 @@ def test_sequences_with_one_method(tmp_path):
     X = [random.normal(c, 1, (random.integers(2, 5), 1)) for c in y]
     comparison = pp.compare(pp.HMM(states=1), X, y, methods=["map"], **QUICK)
     path = pp.write_report(comparison, tmp_path / "report.html")
-    differences, reliability = words_in_pictures(path)
+    differences, reliability, _, _ = words_in_pictures(path)
     assert "map" in differences & reliability
     assert "<dt>sequences</dt><dd>12</dd>" in path.read_text("utf-8")
 

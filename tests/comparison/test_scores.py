@@ -4,8 +4,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
-import torch
-from scipy import optimize, special, stats
+from scipy import special, stats
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
@@ -13,6 +12,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 import ppmodels as pp
 from ppmodels.comparison import baselines
 from ppmodels.comparison.baselines import as_features, predict_baseline
+from ppmodels.comparison.learners import Examples
 from ppmodels.comparison.predictions import Predictions, class_predictions
 from ppmodels.comparison.scores import Fold, monte_carlo_error, pool
 from ppmodels.comparison.splits import Split
@@ -87,19 +87,19 @@ def test_monte_carlo_error_is_the_spread_of_the_score_over_fresh_chains(seed):
 )
 def test_verdict_is_a_paired_t_test_at_two_standard_errors(seed, t, winner, words):
     rng = np.random.default_rng(seed)
-    committee = 0.2 + rng.exponential(size=25)
+    committee = 0.2 + rng.exponential(size=100)
     single = shifted(committee, t, rng)
     verdict = judge({"map": scored("map", single), "committee": scored("committee", committee)})
     expected = stats.ttest_rel(single, committee).statistic
     assert verdict.difference / verdict.standard_error == pytest.approx(expected)
     assert verdict.winner == winner
-    assert str(verdict).startswith(words)
+    assert str(verdict).splitlines()[-1].startswith(words)
     assert "but" not in str(verdict)
 
 
 def test_doubts_about_either_fit_qualify_the_verdict():
     rng = np.random.default_rng(0)
-    losses = 1 + rng.exponential(size=25)
+    losses = 1 + rng.exponential(size=100)
     single, committee = scored("map", shifted(losses, 3, rng)), scored("committee", losses)
     noisy = scored("committee", losses, _chain_losses=losses[:, None] + [-0.1, 0.1])
     for scores, words in [
@@ -120,7 +120,7 @@ def test_doubts_about_either_fit_qualify_the_verdict():
 )
 def test_a_baseline_that_beats_both_is_named(t, words, is_chance):
     rng = np.random.default_rng(0)
-    losses = 1 + rng.exponential(size=25)
+    losses = 1 + rng.exponential(size=100)
     scores = {
         "map": scored("map", losses + 0.5),
         "committee": scored("committee", losses),
@@ -134,15 +134,65 @@ def test_a_baseline_that_beats_both_is_named(t, words, is_chance):
 
 def test_a_verdict_that_depends_on_the_restart_is_pointed_out():
     rng = np.random.default_rng(0)
-    losses = 1 + rng.exponential(size=25)
+    losses = 1 + rng.exponential(size=100)
     restarts = np.column_stack([shifted(losses, t, rng) for t in (-4, 0, 4, 9)])
     committee = scored("committee", losses)
     single = with_restarts_judged(
-        scored("map", restarts[:, 0], _restart_losses=restarts), committee
+        scored("map", restarts[:, 0], _restart_losses=restarts), committee, {}
     )
     assert single.restarts["winner"].tolist() == ["map", "undecided", "committee", "committee"]
     scores = {"map": single, "committee": committee, "mean": scored("mean", losses + 1, None)}
     assert "depends on the restart: 2 would lose, 1 would win" in remarks(scores, judge(scores))[-1]
+
+
+def contest(t_of_constant, **more):
+    """The committee clearly leads the MAP network, and a constant by so many standard errors."""
+    rng = np.random.default_rng(0)
+    losses = 1 + rng.exponential(size=100)
+    scores = {
+        "map": scored("map", losses + 0.5),
+        "committee": scored("committee", losses),
+        "frequencies": scored("frequencies", shifted(losses, t_of_constant, rng), None),
+    }
+    return scores | {name: scored(name, losses + gap, None) for name, gap in more.items()}
+
+
+@pytest.mark.parametrize("t", [-3, 0.9])
+def test_there_is_no_winner_unless_it_beats_a_constant(t):
+    verdict = judge(contest(t))
+    assert (verdict.winner, verdict.recommended, verdict.cost) == ("undecided", "frequencies", "")
+    assert "No winner: neither" in str(verdict)
+
+
+def test_a_small_lead_over_a_constant_gives_advice_but_no_winner():
+    verdict = judge(contest(1.9))
+    assert (verdict.winner, verdict.recommended) == ("undecided", "committee")
+    assert "could still be chance" in str(verdict)
+
+
+def test_a_better_shape_of_noise_is_not_taken_for_learning():
+    scores = contest(500)
+    losses = scores["committee"].row_losses
+    assert judge(scores).winner == "committee"
+    scores["committee"] = scored("committee", losses, _shuffled_losses=losses[::-1])
+    assert judge(scores).winner == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("gaps", "name", "words"),
+    [
+        ({"linear": 0.1}, "committee", "Use the committee."),
+        ({"linear": 0.001}, "linear", "Use the linear model."),
+        ({"linear": 0.1, "mine": -0.1}, "mine", "Use your baseline 'mine'."),
+    ],
+)
+def test_the_simplest_method_that_is_as_good_as_the_best_is_recommended(gaps, name, words):
+    scores = contest(900, **gaps)
+    verdict, own = judge(scores), scores[name]
+    assert (verdict.recommended, verdict.winner) == (name, "committee")
+    assert str(verdict).startswith(words) and "seconds a fit" in verdict.cost
+    truth = stats.gmean(own.probabilities[:, 0])
+    assert f"{own.error:.1%} errors" in str(verdict) and f"of {truth:.1%}," in str(verdict)
 
 
 def test_without_both_sides_there_is_a_ranking_but_no_verdict():
@@ -155,11 +205,11 @@ def test_without_both_sides_there_is_a_ranking_but_no_verdict():
 def test_class_baselines_are_scikit_learns_and_rule_nothing_out(monkeypatch):
     monkeypatch.setattr(baselines, "TREES", 50)
     x, y = np.repeat([-2.0, 0.0, 2.0], 20)[:, None], np.repeat([0, 1, 2], 20)
-    linear = predict_baseline("linear", x, y, x, y, 0)
+    linear = predict_baseline("linear", Examples(x, y), x, y)
     np.testing.assert_allclose(
         linear.probabilities, LogisticRegression().fit(x, y).predict_proba(x)
     )
-    forest = predict_baseline("forest", x, y, x[:1], y[-1:], 0)
+    forest = predict_baseline("forest", Examples(x, y), x[:1], y[-1:])
     np.testing.assert_allclose(forest.probabilities, [np.array([50 + 1 / 3, 1 / 3, 1 / 3]) / 51])
 
 
@@ -167,7 +217,7 @@ def test_ridge_takes_its_spread_from_rows_left_out():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(30, 12))
     c = 3 + x[:, :1] + 0.5 * rng.normal(size=(30, 1))
-    _, residuals, _ = baselines._ridge(x, c, x, 0)
+    _, residuals, _ = baselines._ridge(Examples(x, c), x)
     refitted = [
         c - cross_val_predict(Ridge(penalty), x, c, cv=LeaveOneOut()).reshape(c.shape)
         for penalty in (0.1, 1.0, 10.0)
@@ -175,13 +225,13 @@ def test_ridge_takes_its_spread_from_rows_left_out():
     np.testing.assert_allclose(residuals, min(refitted, key=np.linalg.norm), atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["mean", "linear", "forest"])
+@pytest.mark.parametrize("name", ["mean", "linear", "forest", "boosting"])
 def test_regression_baselines_cover_new_rows_although_they_can_overfit(name, monkeypatch):
     monkeypatch.setattr(baselines, "TREES", 50)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1200, 60 if name == "linear" else 3))
     y = 1e4 + 50 * (x.sum(1) + rng.normal(size=1200))
-    found = predict_baseline(name, x[:200], y[:200], x[200:], y[200:], 0)
+    found = predict_baseline(name, Examples(x[:200], y[:200]), x[200:], y[200:])
     assert pooled(found, y[200:]).coverage == pytest.approx(0.9, abs=0.05)
     normal = stats.norm(found.predictions, (found.upper - found.lower) / (2 * stats.norm.ppf(0.95)))
     np.testing.assert_allclose(found.row_losses, -normal.logpdf(y[200:]))
@@ -190,7 +240,7 @@ def test_regression_baselines_cover_new_rows_although_they_can_overfit(name, mon
 def test_a_baselines_density_of_vectors_has_their_correlation():
     truth = stats.multivariate_normal([5.0, -300.0], [[1.0, 90.0], [90.0, 1e4]])
     y, x = truth.rvs(4000, random_state=0), np.zeros((2000, 1))
-    found = predict_baseline("mean", x, y[:2000], x, y[2000:], 0)
+    found = predict_baseline("mean", Examples(x, y[:2000]), x, y[2000:])
     assert found.row_losses.mean() == pytest.approx(-truth.logpdf(y[2000:]).mean(), abs=0.01)
 
 
@@ -199,18 +249,9 @@ def test_baselines_see_the_positions_of_aligned_symbols_and_the_spread_of_channe
     symbols = [np.array(list(["xab", "xba"][c]), dtype=object) for c in y]
     numbers = [rng.normal(0, 1 + 9 * c, (rng.integers(30, 40), 2)) for c in y]
     for sequences in (symbols, numbers):
-        x, x_test = as_features(np.fromiter(sequences, object), Split(*np.split(np.arange(40), 2)))
-        assert (
-            predict_baseline("linear", x, y[:20], x_test, y[20:], 0).predictions == y[20:]
-        ).all()
-
-
-@pytest.mark.parametrize("level", [0.05, 0.4, 0.95])
-def test_quantiles_are_those_of_the_mixture_however_far_from_normal(level):
-    means, stds = np.array([-40.0, 0.0, 0.1, 3e4]), np.array([0.01, 1.0, 30.0, 1e-3])
-    expected = optimize.brentq(lambda q: stats.norm.cdf(q, means, stds).mean() - level, -1e3, 1e5)
-    found = uncertainty.mixture_quantile(torch.tensor(means), torch.tensor(stds), level)
-    assert float(found) == pytest.approx(expected, abs=1e-6)
+        x = as_features(np.fromiter(sequences, object), np.arange(20))
+        found = predict_baseline("linear", Examples(x[:20], y[:20]), x[20:], y[20:])
+        assert (found.predictions == y[20:]).all()
 
 
 class HeavyTails(pp.Process):

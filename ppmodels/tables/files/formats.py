@@ -94,6 +94,10 @@ def _read_arrow(file: IO[bytes], kind: str, limited: bool) -> pd.DataFrame:
     if limited:
         limits.check_table(source.count_rows(), len(source.physical_schema) - 1)
     table = source.to_table().to_pandas()
+    for column in (source.physical_schema.pandas_metadata or {}).get("columns", ()):
+        # Parquet itself keeps only categories of text.
+        if column.get("pandas_type") == "categorical" and column.get("name") in table:
+            table[column["name"]] = table[column["name"]].astype("category")
     named = [name for name in table.index.names if name is not None and name not in table]
     return table.reset_index(named) if named else table
 

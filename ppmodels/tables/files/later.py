@@ -38,6 +38,16 @@ def read_test(path: Path, reading: Reading, training: TrainingFile) -> LaterFile
     return read_later(path, reading, training.form, features, training.has_sequences, training.y)
 
 
+def read_test_column(path: Path, reading: Reading, training: TrainingFile, flag: str) -> pd.Series:
+    """The groups or the weights of the rows that `read_test` gives."""
+    name = str(training.aside[flag].name)
+    column = Column(name, "category" if flag == "groups" else "number")
+    features = [column, *(Column.of(each) for _, each in training.features.items())]
+    if training.has_sequences:
+        raise ValueError(f"With sequences, --{flag} needs folds and not --test.")
+    return read_later(path, reading, training.form, features, False, training.y).X[name]
+
+
 def read_later(
     path: Path,
     reading: Reading,

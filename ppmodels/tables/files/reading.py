@@ -19,6 +19,9 @@ class Reading:
     encoding: str = "utf-8"
     sheet: str | None = None
     symbols: bool | None = None
+    groups: str | bool | None = None  # None looks for a subject's identifier, and False does not
+    time: str | None = None
+    weights: str | None = None
 
 
 class Form(NamedTuple):

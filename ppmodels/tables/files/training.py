@@ -28,6 +28,7 @@ from ppmodels.tables.files.long_form import KEYS, gather, label_sequences, order
 from ppmodels.tables.files.reading import Form, Reading
 from ppmodels.tables.indexes import counts_from_start, labels_rows
 from ppmodels.tables.notation import Marks, read_amounts
+from ppmodels.tables.subjects import find_subjects
 
 _MOST_NUMBERED_SYMBOLS = 20
 
@@ -38,6 +39,7 @@ class TrainingFile(NamedTuple):
     y: pd.Series
     form: Form
     notes: list[str]
+    aside: dict[str, pd.Series]  # by flag: the groups, times or weights of the rows of y
 
     @property
     def has_sequences(self) -> bool:
@@ -46,6 +48,7 @@ class TrainingFile(NamedTuple):
     @property
     def dropped(self) -> list[str]:
         used = {*self.features, self.form.target, *KEYS * self.has_sequences}
+        used |= {column.name for column in self.aside.values()}
         return [name for name in self.form.columns if name not in used]
 
 
@@ -67,6 +70,13 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
         raise ValueError("--symbols and --numbers are for sequences in long form.")
     drop = _columns(table.cells, reading.drop, "--drop")
     declared = _columns(table.cells, reading.categorical, "--categorical")
+    flags = {"groups": reading.groups, "time": reading.time, "weights": reading.weights}
+    aside = {
+        flag: _column(table.cells, given, f"--{flag}")
+        for flag, given in flags.items()
+        if isinstance(given, str)
+    }
+    drop += [name for name in aside.values() if name not in drop]
     candidates = [name for name in names if name not in (*drop, *keys)]
     if len(candidates) < 2:
         raise ValueError(f"A feature and a target are needed, beside {listed([*keys, *drop])}.")
@@ -82,6 +92,12 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
     if "," in marks:
         notes.append("Read decimal commas (see --decimal).")
     features = [name for name in candidates if name != target]
+    if reading.groups is None and not keys:
+        others = table.cells.drop(columns=[target, *aside.values()])
+        subjects = find_subjects(others, table.cells[target])[0]
+        if subjects is not None and features != [subjects]:
+            aside["groups"], drop = subjects, list({*drop, subjects})
+            features = [name for name in features if name != subjects]
     labels = _row_labels(table, features, declared)
     notes += [
         f"Dropped column {name!r}, which labels the rows. If it is a measurement, give it a name "
@@ -103,11 +119,12 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
         channels = cells.loc[steps.index].drop(columns=[*keys, target])
         settled = _read_channels(channels, marks, reading.symbols)
         X, filled = gather(settled.table, steps)
+        first = steps.index[~steps["sequence"].duplicated()]
         lost += jumps + filled + note_sentinels(settled.table)
     else:
         y, lost = drop_unlabelled(y, "rows")
         settled = _read_features(cells.loc[y.index].drop(columns=target), marks)
-        X = settled.table
+        X, first = settled.table, y.index
     units = settled.units | {target: unit}
     form = Form(
         columns=names,
@@ -120,7 +137,18 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
         counted=counts_from_start(table.cells.iloc[:, 0]),
         suffixes={name: unit for name, unit in units.items() if unit not in ("", "%")},
     )
-    return TrainingFile(settled.table, X, y, form, notes + remarks + lost + settled.notes)
+    facts = {
+        flag: _read_fact(flag, table.cells[name][first], marks) for flag, name in aside.items()
+    }
+    return TrainingFile(settled.table, X, y, form, notes + remarks + lost + settled.notes, facts)
+
+
+def _read_fact(flag: str, column: pd.Series, marks: Marks) -> pd.Series:
+    if flag == "groups":
+        return as_categories(column)
+    if column.dtype.kind in "mM" or (flag == "time" and read_numbers(column)[1].any()):
+        return column
+    return read_amounts(column, marks).numbers(f"is not a number, as --{flag} needs")
 
 
 def _columns(cells: pd.DataFrame, given: Any, flag: str) -> list[str]:
