@@ -137,7 +137,7 @@ def draw_committee(
                 predictions=predictions,
             )
             found = (posterior := from_run(run)).diagnostics
-            is_settled = found["monte_carlo_loss"] < _ENOUGH and found["r_hat"] < _APART
+            is_settled = found["monte_carlo_loss"] < _ENOUGH and not found["advice"]
             if is_settled or draws >= last * usual.draws:
                 return posterior
             discarded, warmup, draws = discarded + warmup + run.made, 2 * warmup, 2 * draws

@@ -189,7 +189,8 @@ class Estimator(BaseEstimator):
         self.process_, self._settings = check_arguments(self)
         c = self._learn_target(y, weights)
         is_joint = self._settings.objective == "joint"
-        self._encoding = learn_encoding(self.process_, X, weights, keep_missing=is_joint)
+        target = self._on_link(c) if c.is_floating_point() else c
+        self._encoding = learn_encoding(self.process_, X, weights, target, keep_missing=is_joint)
         x = encode(self, X, reset=True)
         if len(x) != len(c):
             raise ValueError(f"X has {len(x)} rows, but y has {len(c)}.")
@@ -244,7 +245,7 @@ class Estimator(BaseEstimator):
         raise NotImplementedError
 
     def _on_link(self, c: Tensor) -> Tensor:
-        """(rows, outputs): about what a network's outputs should be. NaN for unlabelled rows."""
+        """For a numeric c, about what a network's outputs should be. NaN for unlabelled rows."""
         raise NotImplementedError
 
     @property
@@ -269,7 +270,7 @@ class Estimator(BaseEstimator):
             return torch.cat(list(member_chunks(function, thetas, *rows)), dim=1)
 
         inputs = self._encoding.scaling or Scaling.none(self.sizes_.inputs)
-        target = self._target_scaling
+        target, widening = self._target_scaling, self._encoding.conditioning.widening
         return Fitted(
             sizes=self.sizes_,
             thetas=thetas,
@@ -279,6 +280,7 @@ class Estimator(BaseEstimator):
             alphabet=self._encoding.alphabet,
             input_mean=inputs.mean,
             input_scale=inputs.scale.masked_fill(inputs.constant, math.inf),
+            input_mixing=widening and widening.matrix(),
             target_mean=target.mean,
             target_scale=target.scale,
             log_class_weights=self._log_class_weights,

@@ -18,7 +18,6 @@ from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.fits import log_mean_exp
 from ppmodels.estimators.members import member_class_priors
 from ppmodels.inference.errors import warn
-from ppmodels.process.incomplete import UNLABELLED
 from ppmodels.tables.targets import class_numbers, note_similar_classes
 
 
@@ -137,10 +136,6 @@ class Classifier(ClassifierMixin, Estimator):
         self._class_frequencies = torch.tensor(counts / counts.sum())
         self._log_class_weights = None
         return torch.tensor(c, dtype=torch.int64)
-
-    def _on_link(self, c: Tensor) -> Tensor:
-        indicators = (c[:, None] == torch.arange(len(self.classes_))).double()
-        return indicators.masked_fill(c[:, None] == UNLABELLED, torch.nan)
 
 
 def _class_weights(prior: Any, labels: list[Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """From the user's X to a process's x, by what was learnt from the training data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
+from ppmodels.estimators.conditioning import Conditioning, learn_conditioning
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.stand_ins import stand_in
 from ppmodels.frames import as_pandas, unmasked
@@ -38,6 +39,7 @@ class TableEncoding:
     scaling: Scaling | None
     columns: tuple[Column, ...] | None  # None if the process has a `prepare` of its own
     named: bool  # whether training was on a data frame
+    conditioning: Conditioning = field(default_factory=Conditioning)
     alphabet = None
 
     @property
@@ -76,6 +78,7 @@ class SequenceEncoding:
     scaling: Scaling | None
     alphabet: Alphabet | None
     channels: list[str] | None
+    conditioning: Conditioning = field(default_factory=Conditioning)
 
     @property
     def input_names(self) -> list[str]:
@@ -99,22 +102,33 @@ class SequenceEncoding:
                     f"The channels are {names}, but in training they were {self.channels}."
                 )
             x = x[..., [*map(names.index, self.channels), -1]]
-        mask = _scaled(x[..., -1:], None)
-        return torch.cat([torch.where(mask > 0, _scaled(x[..., :-1], self.scaling), 0), mask], -1)
+        if self.scaling is None:
+            return x.double() if x.is_floating_point() else x
+        is_real, x = x[..., -1] > 0, x.to(torch.float64, copy=True)
+        x[..., :-1][is_real] = _conditioned(x[is_real][:, :-1], self)
+        return x
 
 
 def learn_encoding(
-    process: Process, X: Any, weights: NDArray[Any] | None = None, *, keep_missing: bool = False
+    process: Process,
+    X: Any,
+    weights: NDArray[Any] | None = None,
+    target: Tensor | None = None,
+    *,
+    keep_missing: bool = False,
 ) -> TableEncoding | SequenceEncoding:
+    """The `target` is as `learn_conditioning` takes it."""
     if not isinstance(process, SequenceProcess):
-        return _learn_table(process, X, weights, keep_missing)
+        return _learn_table(process, X, weights, target, keep_missing)
     sequences = read_sequences(X)
     alphabet = alphabet_of(sequences)
     x = stand_in(pack(sequences, alphabet), weights)
     sizes = replace(sequence_sizes(x), symbols=len(alphabet) if alphabet else None)
     real_steps = x[x[..., -1] > 0][:, :-1]
-    scaling = Scaling.of(real_steps) if process.standardise_inputs and not alphabet else None
-    return SequenceEncoding(sizes, scaling, alphabet, channel_names(X))
+    if alphabet or not process.standardise_inputs:
+        return SequenceEncoding(sizes, None, alphabet, channel_names(X))
+    scaling, conditioning = learn_conditioning(real_steps, Scaling.of, process.robust_to)
+    return SequenceEncoding(sizes, scaling, alphabet, channel_names(X), conditioning)
 
 
 def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
@@ -127,7 +141,7 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
         X = as_pandas(X)
         shown = X if hasattr(X, "columns") else np.empty((0, x.shape[-1]))
         validate_data(estimator, shown, reset=reset, skip_check_array=True)
-        return _scaled(x, encoding.scaling)
+        return _conditioned(x, encoding)
     table = as_table(X := as_pandas(X))
     # Columns that pandas numbered from 0 are not those that a file's reader named "1", "2", ...
     is_unnamed = isinstance(getattr(X, "columns", None), pd.RangeIndex) and hasattr(
@@ -139,11 +153,15 @@ def encode(estimator: Any, X: Any, *, reset: bool) -> Tensor:
         table = table.set_axis([column.name for column in encoding.columns], axis=1)
     inputs, notes = encode_columns(encoding.columns, table)
     _warn([] if reset else notes)  # learning the encoding has told of these
-    return _scaled(_as_tensor(inputs), encoding.scaling, in_place=True)
+    return _conditioned(_as_tensor(inputs), encoding, in_place=True)
 
 
 def _learn_table(
-    process: Process, X: Any, weights: NDArray[Any] | None, keep_missing: bool
+    process: Process,
+    X: Any,
+    weights: NDArray[Any] | None,
+    target: Tensor | None,
+    keep_missing: bool,
 ) -> TableEncoding:
     given = as_pandas(X)
     named = hasattr(given, "columns")
@@ -157,8 +175,14 @@ def _learn_table(
     )
     _warn(notes + (note_row_numbers(settled) if named and settled.shape[1] > 1 else []))
     x = _as_tensor(encode_columns(columns, table)[0])
-    scaling = Scaling.of_inputs(stand_in(x, weights)) if process.standardise_inputs else None
-    return TableEncoding(Sizes(x.shape[-1]), scaling, columns, named)
+    if not process.standardise_inputs:
+        return TableEncoding(Sizes(x.shape[-1]), None, columns, named)
+    # An input that is mixed with others could not be summed out when it is missing.
+    robust_to = set(process.robust_to) - ({"collinearity"} if keep_missing else set())
+    scaling, conditioning = learn_conditioning(
+        x, lambda x: Scaling.of_inputs(stand_in(x, weights)), robust_to, target
+    )
+    return TableEncoding(Sizes(x.shape[-1]), scaling, columns, named, conditioning)
 
 
 def _as_tensor(inputs: NDArray[Any]) -> Tensor:
@@ -167,12 +191,18 @@ def _as_tensor(inputs: NDArray[Any]) -> Tensor:
     return torch.from_numpy(np.array(inputs, dtype=dtype, order="C"))
 
 
-def _scaled(x: Tensor, scaling: Scaling | None, in_place: bool = False) -> Tensor:
+def _conditioned(
+    x: Tensor, encoding: TableEncoding | SequenceEncoding, in_place: bool = False
+) -> Tensor:
+    scaling, conditioning = encoding.scaling, encoding.conditioning
     if scaling is None:
         return x.double() if x.is_floating_point() else x
+    if wild_cells := conditioning.wild_cells:
+        _warn(wild_cells.notes(x, encoding.input_names))
+        x = wild_cells(x)
     x = x.to(torch.float64, copy=not in_place).sub_(scaling.mean).div_(scaling.scale)
     # Nothing was learnt from a constant column, so its later values are ignored.
-    return x.masked_fill_(scaling.constant, 0.0)
+    return conditioning.reshaped(x.masked_fill_(scaling.constant, 0.0))
 
 
 def _warn(notes: list[str]) -> None:

@@ -12,7 +12,7 @@ from sklearn.base import clone
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.members import last_member_outputs
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.estimators.storing import restore
+from ppmodels.estimators.storing import restore, upgraded
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.processes.network import Network
@@ -69,9 +69,9 @@ def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 @contextmanager
 def _reading(path: str | os.PathLike[str]) -> Iterator[Record]:
-    document, arrays = container.read(Path(path))
+    document, arrays, version = container.read(Path(path))
     try:
-        yield from_json(document, arrays)
+        yield upgraded(from_json(document, arrays), version)
     except WrongProcess as error:
         raise ValueError(f"{path} cannot be loaded: {error}") from error.__cause__
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -15,13 +15,16 @@ from typing import Any
 from sklearn.base import is_regressor
 from sklearn.utils.validation import check_is_fitted
 
+from ppmodels.estimators.conditioning import Conditioning
 from ppmodels.estimators.encoding import SequenceEncoding, TableEncoding
 from ppmodels.estimators.fits import Fit
 from ppmodels.estimators.members import last_member_outputs
 from ppmodels.estimators.moderated import ModeratedFit
+from ppmodels.estimators.reshaping import Warp, Widening
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.target import Target
 from ppmodels.estimators.training import Settings, sampler_name
+from ppmodels.estimators.wild_cells import WildCells
 from ppmodels.inference.networks.laplace import Evidence, ModeGaussian
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.contract import Process
@@ -56,6 +59,11 @@ class _Fields:
 
 _SIZES = _Fields(Sizes, "inputs classes targets steps symbols")
 _SCALING = _Fields(Scaling, "mean scale constant")
+_CONDITIONING = {
+    "wild_cells": _Fields(WildCells, "fences replacements"),
+    "widening": _Fields(Widening, "directions spreads"),
+    "warp": _Fields(Warp, "inputs centre width mean scale"),
+}
 _COLUMN = _Fields(Column, "name kind has_gaps median categories pools frequencies unit extremes")
 _GAUSSIAN = _Fields(ModeGaussian, "sites mode prior_root=root directions curvatures")
 _EVIDENCE = _Fields(
@@ -114,6 +122,14 @@ def save(
     container.write(Path(path), to_json(document, arrays), arrays)
 
 
+def upgraded(document: Record, version: int) -> Record:
+    """A document of any earlier format, as the present one would say the same."""
+    if version < 2:
+        added = {"inputs": _CONDITIONING, "target": ["knee"]}
+        document |= {part: dict.fromkeys(keys) | document[part] for part, keys in added.items()}
+    return document
+
+
 def restore(estimator: Any, process: Process, document: Record) -> None:
     """Give a new estimator all that the saved one had learnt, with this process as fitted."""
     estimator._settings = _FIT.read(document["fit"])
@@ -140,6 +156,7 @@ def _write_inputs(estimator: Any) -> Record:
     record = {
         "sizes": _SIZES.write(encoding.sizes),
         "scaling": _SCALING.write(encoding.scaling),
+        **{k: step.write(getattr(encoding.conditioning, k)) for k, step in _CONDITIONING.items()},
         "feature_count": getattr(estimator, "n_features_in_", None),
         "feature_names": getattr(estimator, "feature_names_in_", None),
     }
@@ -158,7 +175,8 @@ def _read_inputs(estimator: Any, record: Record) -> None:
     else:
         columns = record["columns"] and tuple(Column(**column) for column in record["columns"])
         encoding = TableEncoding(sizes, scaling, columns, record["named"])
-    estimator._encoding = encoding
+    steps = {key: step.read(record[key]) for key, step in _CONDITIONING.items()}
+    estimator._encoding = replace(encoding, conditioning=Conditioning(**steps))
     if record["feature_count"] is not None:
         estimator.n_features_in_ = record["feature_count"]
     if record["feature_names"] is not None:
@@ -180,7 +198,7 @@ def _write_target(estimator: Any) -> Record:
 
 def _read_target(estimator: Any, record: Record) -> None:
     if is_regressor(estimator):
-        scaling, knee = _SCALING.read(record["scaling"]), record.get("knee")
+        scaling, knee = _SCALING.read(record["scaling"]), record["knee"]
         estimator._target = Target.saved(estimator.process_, scaling, knee)
         return
     estimator.classes_ = record["classes"]

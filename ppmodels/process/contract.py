@@ -72,6 +72,8 @@ class Process(BaseEstimator):
     """Whether the estimators shift and scale the inputs, for priors that suit any units."""
     standardise_target: ClassVar[bool] = False
     """The same for a continuous c."""
+    robust_to: ClassVar[tuple[str, ...]] = ()
+    """What else standardising deals with: "wild_cells", "long_tails", "collinearity"."""
 
     def prior(self, sizes: Sizes) -> Theta:
         """Draw θ with `pyro.sample`, and return it with any values derived from it."""

@@ -22,6 +22,7 @@ class Fitted:
     alphabet: tuple[Any, ...] | None
     input_mean: Tensor
     input_scale: Tensor  # infinite for a constant column, which the process sees as 0
+    input_mixing: Tensor | None  # a symmetric matrix that then multiplies the inputs, if any
     target_mean: Tensor
     target_scale: Tensor
     log_class_weights: Tensor | None  # to add to the head's logits, after a swap of the prior

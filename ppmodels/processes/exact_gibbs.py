@@ -55,6 +55,7 @@ class ExactGibbs(Process):
     objectives = ("conditional",)
     vector_targets = True
     standardise_inputs = True
+    robust_to = Gibbs.robust_to
 
     def __init__(
         self,

@@ -39,6 +39,7 @@ class Gibbs(Process):
     objectives = ("conditional",)
     vector_targets = True
     standardise_inputs = True
+    robust_to = ("wild_cells", "long_tails", "collinearity")
     likelihood: str | Likelihood | None = None
 
     def potentials(self, x: Tensor, theta: Theta) -> Tensor:

@@ -62,6 +62,7 @@ class HMM(SequenceProcess):
     """
 
     standardise_inputs = True
+    robust_to = ("wild_cells",)
 
     def __init__(
         self,

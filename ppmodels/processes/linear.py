@@ -50,6 +50,7 @@ class Linear(Process):
     vector_targets = True
     standardise_inputs = True
     standardise_target = True
+    robust_to = ("wild_cells", "collinearity")
 
     def __init__(
         self,

@@ -47,6 +47,7 @@ class Mixture(Process):
     """
 
     standardise_target = True
+    robust_to = ("wild_cells", "long_tails", "collinearity")
 
     def __init__(
         self,

@@ -38,6 +38,7 @@ class Perceptron(Process):
 
     methods = ("committee", "map", "ensemble", "bayes_point", "gibbs")
     objectives = ("conditional",)
+    robust_to = ("wild_cells", "collinearity")
 
     def __init__(self, *, noise: float = 0.0, fit_intercept: bool = True) -> None:
         self.noise = noise

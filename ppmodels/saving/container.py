@@ -13,7 +13,7 @@ from ppmodels.writing import write_atomically
 
 Arrays = dict[str, NDArray[Any]]
 
-FORMAT = 1
+FORMAT = 2
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
@@ -24,7 +24,8 @@ def write(path: Path, document: Any, arrays: Arrays) -> None:
     write_atomically(path, safetensors.numpy.save(arrays, header))
 
 
-def read(path: Path) -> tuple[Any, Arrays]:
+def read(path: Path) -> tuple[Any, Arrays, int]:
+    """The document, its arrays, and the number of their format."""
     with path.open("rb") as file:
         header, start = _header(path, file)
         _check_version(path, header["ppmodels_format"])
@@ -41,7 +42,7 @@ def read(path: Path) -> tuple[Any, Arrays]:
             "Copy or save the model again."
         )
     try:
-        return json.loads(header["model"]), arrays
+        return json.loads(header["model"]), arrays, int(header["ppmodels_format"])
     except (ValueError, RecursionError):
         raise ValueError(f"{path} is not a model saved by ppmodels: it holds no JSON.") from None
 

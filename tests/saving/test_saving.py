@@ -70,7 +70,7 @@ def rewritten(fitted, path):
 
     def rewrite(change):
         fitted[0].save(path)
-        document, arrays = container.read(path)
+        document, arrays, _ = container.read(path)
         change(document)
         container.write(path, document, arrays)
         return path
@@ -345,7 +345,7 @@ def test_a_file_that_is_cut_or_changed_anywhere_is_refused(fitted, path):
         (b"size,label\n1,a\n2,b\n", "not a model saved by ppmodels"),
         (pickle.dumps({"weights": [1.0]}), "looks like a pickle"),
         (safetensors.numpy.save({"w": np.ones(2)}), "some other program"),
-        (safetensors.numpy.save({}, {"ppmodels_format": "2"}), "newer ppmodels, in format 2"),
+        (safetensors.numpy.save({}, {"ppmodels_format": "3"}), "newer ppmodels, in format 3"),
         (safetensors.numpy.save({}, {"ppmodels_format": "x"}), "format version is 'x'"),
     ],
     ids=["table", "pickle", "safetensors", "newer", "no version"],

@@ -133,7 +133,8 @@ def theta_from_model(S: Any, N: Any, A: Any) -> Theta:
 def mean_filter(fitted: Fitted) -> LinearFilter:
     """The mean of a `Linear` fit's members, in the user's units."""
     thetas, scale = fitted.thetas, fitted.target_scale.reshape(-1)
-    gain = (thetas["weight"].mean(0) / fitted.input_scale[:, None] * scale).T
+    weight, mixing = thetas["weight"].mean(0), fitted.input_mixing
+    gain = ((weight if mixing is None else mixing @ weight) / fitted.input_scale[:, None] * scale).T
     offset = fitted.target_mean + scale * thetas["bias"].mean(0) - gain @ fitted.input_mean
     roots = thetas["noise"].reshape(-1, len(scale), len(scale))
     return LinearFilter(gain, offset, (roots @ roots.mT).mean(0) * scale.outer(scale))
