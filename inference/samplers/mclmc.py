@@ -19,7 +19,7 @@ from .base import Running, Sampler, select
 from .integrators import Phase, isokinetic_step, unit
 from .metric import DiagonalMetric
 
-_UNDO_ABOVE = 1e4  # squared energy error, in units of its target
+_JUDGE_ABOVE, _UNDO_ABOVE = 9, 1e4  # squared energy errors, in units of their target
 
 
 class MclmcStatistics(NamedTuple):
@@ -60,13 +60,15 @@ class Mclmc(Sampler):
     energy_variance: float = 5e-4
     keeps_adapting: bool = False
     ridge_reach: float = 0.0  # more crosses a ridge much sooner, with somewhat more bias
+    # An unusually large error gets an accept step, or a cliff narrower than a step would go unseen.
+    judges_large_errors: bool = False
 
     statistics = ("log_density", "step_size", "energy_error")
     is_exact = False
     steps_per_draw = 4
 
     def noise(self, size: int) -> tuple[int, int]:
-        return size, 0
+        return size, self.steps_per_draw * self.judges_large_errors
 
     def init(self, density: ChainDensity, position: Tensor) -> MclmcState:
         if len(position) < 2:
@@ -96,6 +98,10 @@ class Mclmc(Sampler):
         is_good = excess < _UNDO_ABOVE
         steps = torch.where(state.finished, 0, state.steps) + 1
         undone = state.statistics.undone_steps + ~is_good
+        if self.judges_large_errors:
+            order = torch.arange(1, self.steps_per_draw + 1, device=steps.device)
+            toss = torch.where(order == steps, noise.uniform, 0).sum()
+            is_good = is_good & ((excess < _JUDGE_ABOVE) | (toss < (-error).exp()))
         return state._replace(
             **select(is_good, end, start.reversed())._asdict(),
             adaptation=state.adaptation.updated(excess),
