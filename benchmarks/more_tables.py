@@ -22,7 +22,6 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
 import ppmodels as pp
-from ppmodels.estimators.uncertainty import predictive_quantiles
 
 HALVES = ("tune", "report")
 MOST_TRAINING_ROWS = 2000
@@ -95,7 +94,7 @@ def committee(table, seed):
         seconds, diagnostics = time.process_time() - start, fitted.posterior_.diagnostics
         found = {"ours": error(fitted, table), "seconds": seconds, "draws": diagnostics["draws"]}
         if table.use != "classify":
-            low, high = predictive_quantiles(fitted, table.X_test, [0.05, 0.95])
+            low, high = fitted.predict_quantiles(table.X_test, [0.05, 0.95]).T
             found["covered"] = table.y_test.between(low, high).mean()
     return found | {"r_hat": diagnostics["r_hat"], "warns": bool(diagnostics["advice"])}
 

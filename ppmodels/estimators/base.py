@@ -280,7 +280,7 @@ class Estimator(BaseEstimator):
             alphabet=self._encoding.alphabet,
             input_mean=inputs.mean,
             input_scale=inputs.scale.masked_fill(inputs.constant, math.inf),
-            input_mixing=widening and widening.matrix(),
+            input_mixing=widening.matrix() if widening else None,
             target_mean=target.mean,
             target_scale=target.scale,
             log_class_weights=self._log_class_weights,

@@ -30,9 +30,8 @@ class Widening:
     @classmethod
     def of(cls, x: Tensor, target: Tensor) -> "Widening | None":
         """`target` holds classes, or else is (rows, targets)."""
-        rows = (
-            (x.isfinite().all(1) & target.reshape(len(x), -1).isfinite().all(1)).nonzero().flatten()
-        )
+        is_known = x.isfinite().all(1) & target.reshape(len(x), -1).isfinite().all(1)
+        rows = is_known.nonzero().flatten()
         rows = rows[:: len(rows) // _ROWS_USED + 1]
         if not 1 < x.shape[1] < len(rows) - 1:
             return None
