@@ -71,9 +71,9 @@ class Classifier(ClassifierMixin, Estimator):
             return np.exp(self.predict_log_proba(X))
 
         def mean_and_spread(log_q: Tensor) -> Tensor:
-            mean, weighted = self._log_mean(log_q).exp(), self._weighted(log_q)
-            shares = weighted.logsumexp(-1, keepdim=True).softmax(0)  # equal, unless reweighted
-            variance = (shares * (weighted.softmax(-1) - mean).square()).sum(0)
+            shares, log_q = self._reweighted(log_q)
+            mean = (shares * (q := log_q.exp())).sum(0)
+            variance = q.sub_(mean).square_().mul_(shares).sum(0)
             return torch.stack([mean, variance.sqrt()], -1)
 
         x = self._inputs(X)
@@ -119,6 +119,13 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _weighted(self, log_q: Tensor) -> Tensor:
         return log_q if self._log_class_weights is None else log_q + self._log_class_weights
+
+    def _reweighted(self, log_q: Tensor) -> tuple[Tensor, Tensor]:
+        """Each member's share in the prediction, and its log probabilities under a new prior."""
+        if self._log_class_weights is None:
+            return log_q.new_tensor(1 / len(log_q)), log_q
+        totals = self._weighted(log_q).logsumexp(-1, keepdim=True)
+        return totals.softmax(0), self._weighted(log_q) - totals
 
     def _log_mean(self, log_q: Tensor) -> Tensor:
         return self._weighted(log_mean_exp(log_q)).log_softmax(-1)

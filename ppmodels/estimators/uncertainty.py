@@ -26,11 +26,8 @@ def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArr
     """
 
     def entropies(log_q: Tensor) -> Tensor:
-        if fitted._log_class_weights is None:
-            q = log_q.exp() / len(log_q)
-        else:  # a member then counts by how much probability the new prior leaves it
-            q = fitted._weighted(log_q).exp()
-            q, log_q = q / q.sum((0, 2), keepdim=True), fitted._weighted(log_q).log_softmax(-1)
+        shares, log_q = fitted._reweighted(log_q)
+        q = log_q.exp().mul_(shares)
         total = torch.special.entr(q.sum(0)).sum(-1)
         noise = -q.mul_(log_q.clamp(min=_LOG_OF_NOTHING)).sum(0).sum(-1)
         return torch.stack([noise, (total - noise).clamp(min=0)])
