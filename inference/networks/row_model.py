@@ -39,7 +39,7 @@ class RowModel:
     device: str
     backend: str
     seed: int
-    needs_float64: bool = False  # even so, as the log factorials of counts do
+    needs_float64: bool = False  # even so, as log factorials and marginal covariances do
     first_rows: tuple[Tensor, ...] | None = None  # easier ones, on which the starts are trained
 
     def joint(self, noncentred: Collection[str] = ()) -> RowJoint:

@@ -17,6 +17,7 @@ from ppmodels.process.marginals import GivenKnown
 COVARIANCES = ("spherical", "diagonal", "full")
 LEAST_SCALE = 1e-3  # or a component could gain without limit by closing in on repeated rows
 VAGUE_VARIANCE = 0.1  # with the weight of one row, so that no component starts collapsed
+_MOST_DISCRETE_VALUES = 20
 
 
 class Gaussian(dist.TorchDistribution):
@@ -77,12 +78,33 @@ def free_entries(covariance: str, inputs: int) -> tuple[int, int]:
     return 1 if covariance == "spherical" else inputs, shears
 
 
-def scale_of(log_width: Tensor, shear: Tensor | None, inputs: int, covariance: str) -> Tensor:
-    """A Gaussian's scale, from its free entries."""
+def scale_of(
+    log_width: Tensor,
+    shear: Tensor | None,
+    inputs: int,
+    covariance: str,
+    least: Sequence[float] | None = None,
+) -> Tensor:
+    """A Gaussian's scale, from its free entries and any `least` width of each input."""
     widths = width(log_width).expand(*log_width.shape[:-1], inputs)
+    if least is not None:
+        widths = (widths.square() + widths.new_tensor(least).square()).sqrt()
     if shear is not None:
         return widths[..., None] * unit_triangles(shear, inputs)
     return widths.diag_embed() if covariance == "full" else widths
+
+
+def rounding_widths(x: Tensor) -> tuple[float, ...] | None:
+    """For each input with few values, such as an indicator, a quarter of the step between them.
+
+    A Gaussian that closed in on one such value would gain far more than any real cluster gives.
+    """
+    widths = []
+    for column in x.T:
+        values = column.unique()
+        is_discrete = 1 < len(values) <= min(_MOST_DISCRETE_VALUES, len(x) // 2)
+        widths.append(float(values.diff().median()) / 4 if is_discrete else 0.0)
+    return tuple(widths) if any(widths) else None
 
 
 def width(log_width: Tensor) -> Tensor:

@@ -141,7 +141,7 @@ class Training:
             device=settings.device,
             backend=settings.backend,
             seed=settings.seed,
-            needs_float64=not is_unit_target,
+            needs_float64=has_missing_inputs or not is_unit_target,
             first_rows=self.labelled().rows if starts_on_labelled else None,
         )
 

@@ -8,6 +8,8 @@ from torch import Tensor, distributions
 
 from ppmodels.inference.model.log_prob import bounded_log_prob
 
+_RIDGE = 1e-7  # of each variance; many inputs' covariance can be singular to within rounding
+
 
 class NoMarginal(ValueError):
     """The process cannot sum out what is missing."""
@@ -50,7 +52,9 @@ class GivenKnown(NamedTuple):
     def of(cls, gaps: Tensor, covariance: Tensor, known: Tensor) -> "GivenKnown":
         identity = torch.eye(gaps.shape[-1], dtype=gaps.dtype, device=gaps.device)
         both = known[..., :, None] & known[..., None, :]
-        root = torch.linalg.cholesky(torch.where(both, covariance, identity))
+        root = torch.linalg.cholesky(
+            torch.where(both, covariance * (1 + _RIDGE * identity), identity)
+        )
         gaps = torch.where(known, gaps, 0)
         white = torch.linalg.solve_triangular(root, gaps[..., None], upper=False)
         return cls(gaps, covariance, known, root, white)

@@ -1,7 +1,7 @@
 """The mixture model: all classes draw on one pool of components."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import pyro.distributions as dist
@@ -13,6 +13,7 @@ from ppmodels.distributions.gaussian import (
     COVARIANCES,
     Gaussian,
     free_entries,
+    rounding_widths,
     scale_of,
     width,
 )
@@ -41,6 +42,8 @@ class Mixture(Process):
         covariance: Of each Gaussian Qᵢ(x): "spherical", "diagonal" or "full".
         family: A Pyro distribution, such as `dist.Poisson`, to take the Gaussian's place.
         priors: The prior of each argument of `family`, such as `{"rate": dist.Gamma(2.0, 0.5)}`.
+        least_widths: Of the Gaussians, for each standardised input. A joint fit sets them for
+            inputs with few values, such as the indicators of a category.
 
     Example:
         classifier = pp.Classifier(pp.Mixture(4, covariance="full")).fit(X, y)
@@ -48,6 +51,7 @@ class Mixture(Process):
 
     standardise_target = True
     robust_to = ("wild_cells", "long_tails", "collinearity")
+    _is_joint = False
 
     def __init__(
         self,
@@ -56,11 +60,13 @@ class Mixture(Process):
         covariance: str = "diagonal",
         family: Callable[..., Distribution] | None = None,
         priors: Mapping[str, Distribution] | None = None,
+        least_widths: Sequence[float] | None = None,
     ) -> None:
         self.components = components
         self.covariance = covariance
         self.family = family
         self.priors = priors
+        self.least_widths = least_widths
 
     def prior(self, sizes: Sizes) -> Theta:
         rules.check_settings(self, SETTINGS)
@@ -126,10 +132,19 @@ class Mixture(Process):
         """The generative fit, by a few rounds of EM."""
         if self.family is not None:
             return {}
-        return mixture_start(x, c, sizes.classes, self._count(sizes), self.covariance, seed)
+        shape = self._count(sizes), self.covariance, self.least_widths
+        return mixture_start(x, c, sizes.classes, *shape, seed)
+
+    def for_objective(self, objective: str) -> Self:
+        return with_settings(self, _is_joint=objective == "joint")
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
-        return with_settings(self, components=self._count(sizes))
+        least = self.least_widths
+        if least is None and self._is_joint and self.family is None:
+            least = rounding_widths(x)
+        if least is not None and len(least) != sizes.inputs:
+            raise ValueError(f"least_widths must have {sizes.inputs} entries, one for each input.")
+        return with_settings(self, components=self._count(sizes), least_widths=least)
 
     def check_inputs(self, x: Tensor, sizes: Sizes, theta: Theta | None = None) -> None:
         if own := self._own():
@@ -153,7 +168,8 @@ class Mixture(Process):
         shear = None
         if shears:
             shear = normal("shear", spread("shear_spread", 1 / math.sqrt(inputs)), count, shears)
-        return {"mean": mean, "scale": scale_of(log_width, shear, inputs, self.covariance)}
+        scale = scale_of(log_width, shear, inputs, self.covariance, self.least_widths)
+        return {"mean": mean, "scale": scale}
 
     def _pool(self, theta: Theta) -> Distribution:
         own = self._own()

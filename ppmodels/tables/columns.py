@@ -29,7 +29,8 @@ class Column:
     """What training showed of one column, in plain values.
 
     The levels of a "category" are `categories`, then the rarer ones together if `pools`, then
-    the missing value if `has_gaps`. Each is one input, except that two levels share one.
+    the missing value if `has_gaps`. Each is one input, except that two levels share one. A column
+    that `keeps_missing` has none for its first level, since a density needs inputs that are free.
     """
 
     name: str
@@ -86,7 +87,7 @@ class Column:
             return [self.name, *missing] if self.kind == "number" else []
         levels = [f"{self.name}={category}" for category in self.categories]
         levels += [f"{self.name} is rare"] * self.pools + missing
-        return levels[1:] if len(levels) == 2 else levels
+        return levels[self._levels_left_out :]
 
     def encode(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
         """(rows, inputs), and notes on whatever training did not show."""
@@ -139,6 +140,11 @@ class Column:
             for row in pairs.index[differs][:3]
         ]
 
+    @property
+    def _levels_left_out(self) -> int:
+        count = len(self.frequencies)
+        return int(count == 2 or (count > 2 and self.keeps_missing))
+
     def _imputed(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
         numbers = self.numbers(cells)
         missing, notes = numbers.isna(), self.note_outside(numbers.to_numpy())
@@ -157,7 +163,7 @@ class Column:
             levels[(levels < 0) & ~missing] = len(self.categories)
         if self.has_gaps:
             levels[missing] = count - 1
-        rows = np.eye(count)[:, int(count == 2) :]
+        rows = np.eye(count)[:, self._levels_left_out :]
         # Level -1 is one that training lacked: the mean row favours none of the others.
         mean = np.array(self.frequencies) @ rows
         inputs = np.vstack([rows, mean * math.nan if self.keeps_missing else mean])[levels]

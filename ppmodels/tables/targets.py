@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MOST_NUMBERED_CLASSES = 20
 _FEWEST_ROWS_PER_NUMBERED_CLASS = 3
 _FEWEST_COUNTS = 6  # different values
-_RARE, _MOST_UNEVEN = 0.1, 0.08  # shares of the rows
+_TAIL_FROM, _MOST_IN_THE_TAIL = 0.7, 0.15  # of the greatest value; of the rows that are not 0
 _LEAST_DISPERSION = 0.8  # variance over mean; a Poisson's is 1, and other counts' is more
 
 
@@ -81,16 +81,21 @@ def are_counts(y: Any, weights: NDArray[np.float64] | None = None) -> bool:
     values, places = np.unique(y, return_inverse=True)
     if len(values) < _FEWEST_COUNTS:
         return False
-    shares = np.bincount(places, weights)
-    shares = shares / shares.sum()
-    mean, peak = shares @ values, shares.argmax()
-    tail = shares[values > max(0.6 * values[-1], values[peak])].sum()
-    # How far the frequencies are from rising to one peak and then falling.
-    bumps = np.maximum.accumulate(shares[:peak]) - shares[:peak]
-    later = shares[peak:] - np.minimum.accumulate(shares[peak:])
-    is_smooth = len(values) > _MOST_NUMBERED_CLASSES or bumps.sum() + later.sum() < _MOST_UNEVEN
-    is_spread = shares @ (values - mean) ** 2 > _LEAST_DISPERSION * mean
-    return bool(mean < values[-1] / 2 and tail < _RARE and is_smooth and is_spread)
+    counts = np.bincount(places, weights)
+    mean = np.average(values, weights=counts)
+    is_spread = np.average((values - mean) ** 2, weights=counts) > _LEAST_DISPERSION * mean
+    shares = counts[1:] / counts[1:].sum()  # zeros may be of any frequency
+    thins_out = shares[values[1:] > _TAIL_FROM * values[-1]].sum() < _MOST_IN_THE_TAIL
+    by_chance = (len(shares) / np.count_nonzero(y)) ** 0.5
+    has_one_peak = len(values) > _MOST_NUMBERED_CLASSES or _unevenness(shares) < by_chance
+    return bool(is_spread and thins_out and has_one_peak)
+
+
+def _unevenness(shares: NDArray[np.float64]) -> float:
+    """How far the shares are from rising to one peak and then falling."""
+    rising, falling = np.split(shares, [shares.argmax()])
+    dips = np.maximum.accumulate(rising) - rising
+    return float(dips.sum() + (falling - np.minimum.accumulate(falling)).sum())
 
 
 def target_frame(y: Any, rows: int, part: str, *, vectors: bool = False) -> pd.DataFrame:

@@ -142,7 +142,7 @@ def test_a_missing_category_is_summed_out_and_is_no_category_of_its_own():
     colour = np.where(rng.random(600) < 0.7, usual, rng.choice(["red", "green", "blue"], 600))
     X = pd.DataFrame({"colour": np.where(rng.random(600) < 0.3, None, colour)})
     fitted = pp.Classifier(pp.Mixture(6), **JOINT).fit(X, y)
-    assert fitted.input_names_ == ["colour=blue", "colour=green", "colour=red"]
+    assert fitted.input_names_ == ["colour=green", "colour=red"]
     q = fitted.predict_proba(pd.DataFrame({"colour": ["red", "blue", None]}))[:, 1]
     np.testing.assert_allclose(q, [0.8 / 0.9, 0.1 / 0.55, 0.5], atol=0.07)
 

@@ -230,6 +230,8 @@ def test_by_default_counts_are_negative_binomial_and_other_zeros_are_a_floor(fro
         ([12, 45, 70, 62, 52, 31, 15, 8, 4, 1], "regress"),
         ([100] * 10, "classify"),
         ([500, 30, 5], "classify"),
+        ([900, 15, 14, 15, 14, 14, 13], "classify"),
+        ([160, 5, 12, 21, 27, 26, 22, 15, 9, 5, 3, 1], "regress"),
         ([143, 77, 2, 2, 35, 20, 5, 52], "classify"),
         ([70, 76, 17, 13, 9, 29], "classify"),
         ([0, 300, 200, 100, 50, 20, 10, 5], "classify"),

@@ -1,5 +1,7 @@
 """Where a mixture's chains start: the generative fit to standardised data, by EM."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,13 @@ _ROUNDS = 10
 
 
 def mixture_start(
-    x: Tensor, c: Tensor, classes: int | None, count: int, covariance: str, seed: int
+    x: Tensor,
+    c: Tensor,
+    classes: int | None,
+    count: int,
+    covariance: str,
+    least: Sequence[float] | None,
+    seed: int,
 ) -> Theta:
     """EM for Q(x, c), from k-means on the pairs (x, c)."""
     generator = torch.Generator().manual_seed(seed)
@@ -27,7 +35,7 @@ def mixture_start(
             sites, log_joint = _fit_filters(x, targets[:, 0], shares, mean)
         else:
             sites, log_joint = _fit_weights(targets, shares)
-        pool = Gaussian(mean, scale_of(log_width, shear, x.shape[1], covariance))
+        pool = Gaussian(mean, scale_of(log_width, shear, x.shape[1], covariance, least))
         shares = (log_joint + pool.log_prob(x[:, None])).softmax(1)
     sites |= {"mean": mean, "log_width": log_width}
     return sites if shear is None else sites | {"shear": shear}
