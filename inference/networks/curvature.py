@@ -1,7 +1,7 @@
 """The Gauss-Newton curvature of a likelihood whose model takes its data row by row."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..model.joint import LogJoint
-from ..model.sites import is_data
 from .jacobians import linearise
+from .rows import row_count, row_weights
 
 _LARGEST_DENSE = 1500
 _ROWS_SAMPLED = 10_000
@@ -60,10 +60,10 @@ def information(
     heights = [len(joint.args[0]) * block.shape[1] for block in first]
     is_square = len(z) <= min(largest, sum(heights))
     parts = [z.new_zeros((len(z) if is_square else min(h, largest), len(z))) for h in heights]
-    generator, done = torch.Generator().manual_seed(0), 0
+    generator, done, roots = torch.Generator().manual_seed(0), 0, row_weights(joint).sqrt()
     for blocks in chain([first], chunks):
         for part, block in zip(parts, blocks, strict=True):
-            rows = block.flatten(0, 1)
+            rows = block.mul_(roots[done : done + len(block), None, None]).flatten(0, 1)
             if is_square:
                 part.addmm_(rows.T, rows)
             else:
@@ -74,61 +74,38 @@ def information(
     return Information(parts, is_square, not is_square and max(heights) > largest)
 
 
-class Curvature(NamedTuple):
-    """Of H, the posterior's curvature in units of the prior's standard deviations."""
-
-    gamma: Tensor  # MacKay's γ for each coordinate: 1 − posterior variance / prior variance
-    log_determinant: float
-    gamma_of_mean: float  # the share of Σγ that the mean has used up, rather than the spread
-
-
-def gauss_newton(joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor) -> Curvature:
-    """H = I + JᵀJ, for a search over scales: a long table is stood for by a sample of its rows."""
+def well_determined(joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor) -> float:
+    """MacKay's Σγ: how many weights the data determine. A sample stands for a long table."""
     parts, is_square, _ = _sampled_information(joint, fisher, z, prior_spread)
-    if is_square:
-        factor = cholesky_with_prior(torch.stack(parts).sum(0))
-        covariance = torch.cholesky_inverse(factor)
-        gamma = 1 - covariance.diagonal()
-        of_spread = sum(float((covariance * part).sum()) for part in parts[1:])
-    else:
-        J = torch.cat(parts)
-        factor = cholesky_with_prior(J @ J.T)
-        gamma = torch.linalg.solve_triangular(factor, J, upper=False).square().sum(0)
-        last = factor[len(parts[0]) :, len(parts[0]) :]  # a Schur complement's factor
-        of_spread = float((1 - torch.cholesky_inverse(last).diagonal()).sum())
-    gamma = gamma.nan_to_num(1).clamp(0, 1)
-    log_determinant = 2 * float(factor.diagonal().log().sum())
-    return Curvature(gamma, log_determinant, float(gamma.sum()) - of_spread)
+    gram = torch.stack(parts).sum(0) if is_square else (J := torch.cat(parts)) @ J.T
+    return len(gram) - float(torch.cholesky_inverse(cholesky_with_prior(gram)).trace())
 
 
 def left_out_variance(joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor) -> float:
     """The variance with which a row is predicted from the others, over that of its noise.
 
-    It is the mean of 1 / (1 − leverage), for a Gaussian head linearised at z.
+    It is the mean of 1 / (1 − leverage), for a linear Gaussian head with up to 1,500 weights.
     """
-    parts, is_square, is_sketched = _sampled_information(joint, fisher, z, prior_spread)
-    if is_sketched or len(joint.args[0]) > _ROWS_SAMPLED:  # every row gets the mean leverage
-        (values,) = (site["value"].numel() for site in joint.sites.values() if is_data(site))
-        return values / max(values - gauss_newton(joint, fisher, z, prior_spread).gamma_of_mean, 1)
-    if not is_square:
-        J = torch.cat(parts)
-        remaining = torch.cholesky_inverse(cholesky_with_prior(J @ J.T)).diagonal()[: len(parts[0])]
-        return float(remaining.reciprocal().mean())
-    factor, leverages = cholesky_with_prior(torch.stack(parts).sum(0)), [z[:0]]
+    parts, is_square, _ = _sampled_information(joint, fisher, z, prior_spread)
+    gram = torch.stack(parts).sum(0) if is_square else (J := torch.cat(parts)).T @ J
+    factor, variances, sample = cholesky_with_prior(gram), [], sampled_rows(joint)
     fixed = _without_spread(joint, prior_spread)
-    for mean, *_ in linearise(joint, z, partial(fisher_outputs, fisher), fixed):
+    for mean, *_ in linearise(sample, z, partial(fisher_outputs, fisher), fixed):
         if mean.jacobian is None:
             return 1.0
         rows = (mean.jacobian * prior_spread).flatten(0, 1)
-        leverages.append(torch.linalg.solve_triangular(factor, rows.T, upper=False).square().sum(0))
-    return float((1 - torch.cat(leverages)).clamp(min=1e-12).reciprocal().mean())
+        white = torch.linalg.solve_triangular(factor, rows.T, upper=False)
+        variances.append(white.square().sum(0).view(mean.value.shape))
+    weights = row_weights(sample)
+    ratios = (1 - weights[:, None] * torch.cat(variances)).clamp(min=1e-12).reciprocal()
+    return float(weights @ ratios.mean(1) / weights.sum())
 
 
 def _sampled_information(
     joint: LogJoint, fisher: Fisher, z: Tensor, prior_spread: Tensor
 ) -> Information:
     sample = sampled_rows(joint)
-    unit = prior_spread * math.sqrt(len(joint.args[0]) / len(sample.args[0]))
+    unit = prior_spread * math.sqrt(row_count(joint) / row_count(sample))
     fixed = _without_spread(joint, prior_spread)
     return information(sample, fisher, z, lambda J: J.mul_(unit), _LARGEST_DENSE, fixed)
 
@@ -143,12 +120,6 @@ def sampled_rows(joint: LogJoint) -> LogJoint:
         return joint
     rows = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_ROWS_SAMPLED]
     return joint.on_rows(rows)
-
-
-def row_chunks(joint: LogJoint) -> Iterator[LogJoint]:
-    """The model on each run of 10,000 of its rows."""
-    for rows in zip(*(x.split(_ROWS_SAMPLED) for x in joint.args), strict=True):
-        yield joint.with_arguments(rows, joint.kwargs)
 
 
 def cholesky_with_prior(gram: Tensor) -> Tensor:

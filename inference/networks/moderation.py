@@ -5,7 +5,7 @@ drawn from the same Gaussian and pushed through the full network would predict b
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,16 +24,18 @@ class UncertainOutputs(NamedTuple):
     response: Tensor  # (rows, outputs, weights)
     noise_root: Tensor | None  # (rows, outputs, outputs), of the head's covariance at the mode
 
-    def log_probabilities(self) -> Tensor:
+    def log_probabilities(self, widths: Sequence[float] = (1.0,)) -> Tensor:
         """q_c ∝ 1 / Σ_j exp(a_j − a_c), with each difference moderated by its own variance.
 
         This is MacKay's formula for two classes, and a shift of all the logits cannot change it.
+        The result is (widths, rows, classes), for each factor on the standard deviations.
         """
         covariance = self.response @ self.response.mT
         own = covariance.diagonal(0, -2, -1)
         variance = (own[:, :, None] + own[:, None] - 2 * covariance).clamp(min=0)
         gaps = self.mean[:, None] - self.mean[:, :, None]
-        return (-(gaps * (1 + math.pi / 8 * variance).rsqrt()).logsumexp(-1)).log_softmax(-1)
+        shrunk = (gaps * (1 + math.pi / 8 * width**2 * variance).rsqrt() for width in widths)
+        return torch.stack([(-each.logsumexp(-1)).log_softmax(-1) for each in shrunk])
 
     def predictive_root(self) -> Tensor:
         """The Cholesky factor of the noise's covariance plus that of the mean."""

@@ -1,256 +1,307 @@
-"""Modes of a posterior over weights, from many starts at once, at scales set by the evidence.
+"""Modes of a posterior over weights, from many starts at once.
 
-The joint mode over weights and their scales is degenerate, so the scales are never climbed.
-A long table is searched on a sample of its rows, and the modes found are then trained on all.
+The joint mode over weights and their scales is degenerate, so the scales are never climbed. The
+exact evidence sets those of a linear Gaussian model, and cross-validation those of any other.
 """
 
-import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..compiler.contract import Density
+from ..methods.engine import Engine, Objective
 from ..methods.modes import jump_advice
-from ..optimisers.climb import climb
-from ..optimisers.curvature import coordinate_scales
+from ..model.joint import LogJoint
+from ..optimisers.curvature import coordinate_scales, evaluate
 from ..optimisers.lbfgs import Lbfgs
-from ..parallel.progress import progress_bar
 from ..results.posterior import Posterior
 from ..results.runs import check_size
 from ..samplers.driver import Chains
-from .curvature import sampled_rows
-from .evidence import Assessment, hyperparameters
-from .row_model import CHAINS_IN_A_VECTOR, RowModel
+from .curvature import well_determined
+from .evidence import Scales, hyperparameters, prior_spread
+from .folds import FOLD_WEIGHTS, Folds
+from .row_model import RowModel
+from .rows import row_count
 
-_STEPS_PER_ROUND = 60
-_ROUNDS_PER_UPDATE, _UPDATES, _LAST_ROUNDS = 4, 8, 32
-_MOST_STEPS = _STEPS_PER_ROUND * (4 * _UPDATES * _ROUNDS_PER_UPDATE + _LAST_ROUNDS)  # as a rule
-_WIDER = 1.0  # in the log of each weight scale
-_CLEAR_GAIN = 1.0  # nats; a wider start can gain less by fitting noise
-_LONG_TABLE = 20_000  # rows
+MOST_STEPS = 3000  # as a rule
+_FEW_ROWS, _FEW_WEIGHTS = 400, 1000  # up to which there are eight folds, and not four
+_LADDER = (-3.0, -0.8, -0.4, 0.0, 0.45, 0.9)  # added to the log of each layer's scale
+_RUNG = 0.4
+_FIRST_ROUNDS, _MOVE_ROUNDS, _ROUND = (15, 35, 60), (80,), 60  # steps
+_MOST_MOVES, _MOST_ROUNDS = 8, 32
+_CLEAR_GAIN = 1.0  # nats, over all the held-out rows
+_LARGEST_EXACT = 300  # weights; each value of the evidence takes three gradients for each
+_SHRUNK = 0.3  # of a draw from the prior, which would saturate many units
+
+BY_EVIDENCE, BY_FOLDS = "set by the evidence", "set by cross-validation"
 
 
 @dataclass(frozen=True)
 class Modes:
+    model: RowModel
+    scales: Scales
     z: Tensor  # (starts, size), the best first
     log_density: Tensor
-    last_gain: float  # in the best log density, over the last round
-    well_determined: float | None  # the number of such weights, where scales were set
-    scales_held: list[str]
+    held: list[str]  # the sites that were not climbed
+    backend: str
+    found: dict[str, Any]
+    advice: list[str]
 
-
-class ModeSearch:
-    def __init__(self, model: RowModel, starts: int, bar: tqdm) -> None:
-        self.model, self._whole = model, model.joint()
-        check_size(self._whole, starts, 1)
-        joint = sampled_rows(self._whole) if len(model.rows[0]) > _LONG_TABLE else self._whole
-        self.joint, self.scales, engine = joint, model.scales_of(joint), model.engine(joint)
-        self._undeclared = sorted(hyperparameters(joint, engine.points[0]) - set(model.scales))
-        self.held = self._undeclared + self.scales.noise_weights(engine.points[0])
-        self.is_fixed = self.scales.mask([*model.scales, *self.held])
-        z = model.prior_points(joint, starts, [*model.scales, *self.held])
-        density, z = engine.prepare(z, engine.without_jacobian)
-        z = model.tamed(joint, density, z)
-        self.chains = Chains(density, Lbfgs(), z, bar=bar)
-        self._fixed = self.scales.all_noise(z[0].cpu().double())[self.is_fixed]
-        self._well_determined: float | None = None
-        self._least_gain = -math.inf  # by the best start in a round, for the climb to go on
-        self._move_to(self._positions())
-
-    def best_mode(self) -> Modes:
-        """Set the scales as one, then more freely, and keep the mode with the greater evidence.
-
-        Freed scales can raise it while they are being set, only to overfit once training ends.
-        Weights that shape the noise are freed last, on the same terms: with them a network can
-        shrink the noise around every row that it fits.
-        """
-        if not self.scales.names:
-            return self._on_all_rows(self._finish(), CHAINS_IN_A_VECTOR)
-        first, *freer = self.scales.directions()
-        self._try_wider()
-        start = self._positions()
-        modes = self._search(first)
-        if freer:
-            self._set_scales(freer)
-            further = self._finish()
-            # From the start as well: a network that has fitted idle inputs no longer sheds them.
-            self._resume(start, self.held)
-            modes = max(modes, further, self._search(freer[-1]), key=self._log_evidence)
-        if self.held != self._undeclared:
-            self._resume(modes.z, self._undeclared)
-            self._set_scales([first])
-            modes = max(modes, self._finish(), key=self._log_evidence)
-        self._resume(modes.z, modes.scales_held)
-        return self._on_all_rows(modes, CHAINS_IN_A_VECTOR)
-
-    def independent_modes(self) -> Modes:
-        """Set the scales, then train every network from a start of its own."""
-        if self.scales.names:
-            self._set_scales(self.scales.directions())
-            self._move_to(self._fresh())
-        modes = self._finish()
-        return self._on_all_rows(modes, len(modes.z))
-
-    def mode_with_every_scale_free(self) -> Modes | None:
-        """Go on from `best_mode` to relevance determination; None if no scale can be freed."""
-        if not self.scales.names or len(ways := self.scales.directions(every=True)) == 1:
-            return None
-        self._set_scales(ways[-1:])
-        return self._finish(_ROUNDS_PER_UPDATE)
-
-    def widened(self, modes: Modes) -> tuple[Tensor, float]:
-        """The modes with their noise widened to the errors expected on new rows, and the factor."""
-        factor, move = self.model.scales_of(self._whole).widening(modes.z[0], modes.scales_held)
-        return modes.z + move, factor
-
-    def posterior(self, modes: Modes, z: Tensor, widening: float = 1.0, *doubts: str) -> Posterior:
+    def posterior(
+        self, z: Tensor, found: dict[str, Any] | None = None, doubts: Sequence[str] = ()
+    ) -> Posterior:
         """The points z, which stand for the best of these modes, each as a chain of one draw."""
-        advice = [*doubts, *jump_advice(self.chains.density)]
-        if not modes.last_gain < 0.5 + 1e-3 * len(self.model.rows[0]):
-            advice.append(
-                f"The network was still improving when training stopped (by {modes.last_gain:.2g} "
-                "nats in its last round). Try a smaller network, or method='committee'."
-            )
-        scales = {*self.scales.names, *modes.scales_held}
-        found: dict[str, Any] = {
-            "log_density": float(modes.log_density[0]),
-            "restarts": len(self.chains.state.position),
-            "priors": "set by the evidence" if self.scales.names else "fixed",
-            "held_at_prior_median": modes.scales_held,
-            "fitted_sites": [name for name in self.joint.latents if name not in scales],
-            "well_determined": modes.well_determined,
-            "noise_widened_by": widening,
+        joint = self.scales.joint
+        found = self.found | (found or {})
+        found |= {
+            "held_at_prior_median": [name for name in self.held if name not in self.scales.names],
+            "fitted_sites": [name for name in joint.latents if name not in self.held],
         }
-        backend = self.chains.density.backend
-        return self.model.posterior(self._whole, z[:, None], backend, found, advice)
+        return self.model.posterior(joint, z[:, None], self.backend, found, [*doubts, *self.advice])
 
-    def _search(self, directions: Tensor) -> Modes:
-        """Set the scales, let fresh starts compete with the best so far, and set them again."""
-        self._set_scales([directions])
-        self._move_to(torch.cat([self._positions()[self._best()][None], self._fresh()[1:]]))
-        self._climb(_LAST_ROUNDS // 4)
-        self._set_scales([directions])
-        return self._finish()
+    def for_prediction(self) -> tuple[Tensor, dict[str, Any], list[str]]:
+        """The modes with a noise that allows for the weights' errors, diagnostics, and doubts.
 
-    def _log_evidence(self, modes: Modes) -> float:
-        return self.scales.assess(
-            modes.z[0], float(modes.log_density[0]), modes.scales_held
-        ).log_evidence
+        Cross-validation has allowed for them already. The evidence sets the noise alone.
+        """
+        scales, best, c = self.scales, self.z[0], self.model.rows[1]
+        found: dict[str, Any] = {"well_determined": None, "noise_widened_by": 1.0}
+        if not (scales.names and c.is_floating_point()):
+            return self.z, found, []
+        spread = prior_spread(scales.joint, best).masked_fill(scales.mask(self.held), 0)
+        used = well_determined(scales.joint, self.model.fisher, best, spread)
+        found["well_determined"] = used
+        if not scales.of_noise and used > c.numel() / 2:
+            doubt = (
+                f"The network has fitted {used:.0f} weights to {c.numel()} target values. Its "
+                "spread is the noise alone, which will be too narrow on new rows. Use "
+                "method='laplace'."
+            )
+            return self.z, found, [doubt]
+        if scales.of_noise and self.found["priors"] == BY_EVIDENCE:
+            variance = scales.left_out_variance(best, self.held)
+            if 2 < variance < math.inf:
+                found["noise_widened_by"] = factor = math.sqrt(variance)
+                return self.z + scales.widened(best, factor) - best, found, []
+        return self.z, found, []
 
-    def _on_all_rows(self, modes: Modes, count: int) -> Modes:
-        """Train the best few on the whole of a long table, with one more update of the scales."""
-        if self.joint is self._whole:
-            return modes
-        whole = copy.copy(self)  # this search stays on its sample
-        whole.joint, whole.scales = self._whole, self.model.scales_of(self._whole)
-        z, engine = modes.z[:count], self.model.engine(self._whole)
-        density = engine.compile(engine.without_jacobian)
-        whole.chains = Chains(density, Lbfgs(), z, bar=self.chains.bar)
-        whole._least_gain = 1e-4 * len(self._whole.args[0])
-        whole._move_to(z.clone())
-        if whole.scales.names:
-            now = whole._assess()
-            change = whole.scales.change(now, whole.scales.directions()[0])
-            whole._fixed = (now.z + change)[self.is_fixed]
-            whole._well_determined = now.well_determined
-            whole._move_to(whole._positions())
-        return whole._finish(_ROUNDS_PER_UPDATE)
 
-    def _positions(self) -> Tensor:
-        return self.chains.state.position.cpu().double().clone()
+def small_starts(
+    model: RowModel,
+    engine: Engine,
+    scales: Scales,
+    count: int,
+    held: Collection[str],
+    objective: Objective,
+) -> tuple[Density, Tensor]:
+    """The objective, and starts with small weights. All share the values of the `held` sites."""
+    z = model.prior_points(engine.joint, count, {*held, *scales.names})
+    proposed = model.start(model.seed) if model.start else {}
+    z = torch.where(scales.mask({*scales.weights} - {*proposed}), _SHRUNK * z, z)
+    density, starts = engine.prepare(z, objective)
+    starts = model.tamed(engine.joint, density, starts).cpu().double()
+    return density, torch.where(scales.mask(held), z[0], starts)
 
-    def _best(self) -> int:
-        return int(self.chains.state.log_density.argmax())
 
-    def _fresh(self) -> Tensor:
-        count = len(self.chains.state.position)
-        held = [*self.scales.names, *self.held]
-        z = self.model.prior_points(self.joint, count, held, turn=1)
-        return self.model.tamed(self.joint, self.chains.density, z)
+class _Climber:
+    """L-BFGS on all but the `held` sites. The scales keep their Jacobian, for a density of logs."""
 
-    def _resume(self, z: Tensor, held: list[str]) -> None:
-        self.held, self.is_fixed = held, self.scales.mask([*self.scales.names, *held])
-        self._fixed = z[0, self.is_fixed]
-        self._move_to(z.clone())
+    def __init__(self, model: RowModel, count: int, bar: tqdm) -> None:
+        self.model, self.joint, self._bar = model, model.joint(), bar
+        self.scales, engine = model.scales_of(self.joint), model.engine(self.joint)
+        joint, names = self.joint, self.scales.names
+        self.held = hyperparameters(joint, engine.points[0]) | {*names, FOLD_WEIGHTS}
+        self.held &= set(joint.latents)
+        self.is_held = self.scales.mask(self.held)
 
-    def _move_to(self, z: Tensor) -> None:
-        z[:, self.is_fixed] = self._fixed
-        spread = self.scales.prior_spread(z[0]).masked_fill(self.is_fixed, 0)
-        if not self.model.is_standardised:  # the prior may then be far from the posterior's shape
-            z = climb(self.chains.density, z, _STEPS_PER_ROUND, ~self.is_fixed).position
-            spread = coordinate_scales(self.chains.density, z, spread.expand_as(z))
-        self.chains.restart(z)
-        self.chains.set(variance=spread.square())
+        def objective(z: Tensor) -> Tensor:
+            return joint.total(joint.scored(z), jacobian=lambda site: site["name"] in names)
 
-    def _assess(self) -> Assessment:
-        self._climb(_ROUNDS_PER_UPDATE, everyone=False)
-        best = self._best()
-        return self.scales.assess(
-            self._positions()[best], float(self.chains.state.log_density[best]), self.held
+        self.density, self.starts = small_starts(
+            model, engine, self.scales, count, self.held, objective
         )
+        self._chains: Chains | None = None
 
-    def _try_wider(self) -> None:
-        """Let fresh starts under a wider prior compete for where the search begins.
+    def begin(self, z: Tensor) -> None:
+        """From points (groups, chains, size). The chains of a group have similar scales."""
+        spread = torch.stack([prior_spread(self.joint, group[0]) for group in z])
+        self._spread = spread.masked_fill(self.is_held, 0)[:, None].expand(z.shape).flatten(0, 1)
+        self._shape, self._steps = z.shape, 0
+        self.resume(z)
 
-        Under a tight one a small network is a straight line, whose evidence asks for tighter still.
-        """
-        if not self.scales.single:
-            return
-        now, before, fixed = self._assess(), self._positions(), self._fixed
-        self._fixed = (now.z + _WIDER * self.scales.mask(self.scales.single))[self.is_fixed]
-        self._move_to(self._fresh())
-        if not self._assess().log_evidence > now.log_evidence + _CLEAR_GAIN:
-            self._fixed = fixed
-            self._move_to(before)
+    def resume(self, z: Tensor) -> None:
+        """The same groups, with another noise."""
+        z = z.flatten(0, 1)
+        chains = self._chains = self._chains or Chains(self.density, Lbfgs(), z, bar=self._bar)
+        chains.restart(z)
+        slope = (chains.state.gradient.cpu() * self._spread).norm(dim=1)
+        chains.set(variance=self._spread.square(), gain=1 / (1 + slope))
 
-    def _set_scales(self, ways: list[Tensor]) -> None:
-        """Take MacKay's updates only while the evidence really rises.
+    def climb(self, steps: int) -> tuple[Tensor, Tensor]:
+        """Where the points are after so many more steps, and their log densities."""
+        chains, end = self._chains, self._steps + steps
+        assert chains is not None
+        while (length := end - self._steps) > 0:
+            if not self.model.is_standardised:  # the prior may be far from the posterior's shape
+                length = min(length, 1 + self._steps)
+                here = chains.state.position.cpu().double()
+                self._spread = coordinate_scales(self.density, here, self._spread)
+                chains.set(variance=self._spread.square(), gain=1)
+            chains.run(length)
+            self._steps += length
+        z, values = (x.cpu().double() for x in (chains.state.position, chains.state.log_density))
+        return z.view(self._shape), values.view(self._shape[:2])
 
-        They ignore how the curvature moves with the weights. Left alone, they shrink one layer
-        and swell the next without end, though the network and its evidence stay the same.
-        """
-        now = self._assess()
-        for directions in ways:
-            boldness = 1.0
-            for _ in range(_UPDATES):
-                change = boldness * self.scales.change(now, directions)
-                if change.abs().max() < 0.01 or boldness < 0.4:
-                    break
-                before, fixed = self._positions(), self._fixed
-                self._fixed = (now.z + change)[self.is_fixed]
-                self._move_to(before.clone())
-                trial = self._assess()
-                if trial.log_evidence > now.log_evidence:
-                    now = trial
-                else:
-                    self._fixed, boldness = fixed, boldness / 2
-                    self._move_to(before)
-        self._well_determined = now.well_determined
 
-    def _climb(self, rounds: int, *, everyone: bool = True) -> float:
-        """Climb until no start, or else the best, gains any more. Returns the best's last gain."""
-        for _ in range(rounds):
-            before = self.chains.state.log_density
-            self.chains.run(_STEPS_PER_ROUND)
-            gains = (self.chains.state.log_density - before).nan_to_num(0)
-            is_level = gains.max() < 1e-3 if everyone else gains[self._best()] < 0.05
-            if is_level or gains[self._best()] < self._least_gain:
+class _Ends(NamedTuple):
+    climber: _Climber
+    z: Tensor  # (starts, size)
+    last_gain: float  # in nats, over the last round
+    found: dict[str, Any]
+
+
+def find_modes(model: RowModel, count: int, bar: tqdm, *, afresh: bool = False) -> Modes:
+    """`afresh` gives each network a start of its own, and none from the search for the scales."""
+    joint = model.joint()
+    check_size(joint, count, 1)
+    scales = model.scales_of(joint)
+    ends = None
+    if scales.names:
+        ends = _by_evidence(model, scales, count, bar) or _by_folds(
+            model, joint, count, bar, afresh
+        )
+    climber, z, gain, found = ends or _converged(_Climber(model, count, bar))
+    values = evaluate(climber.density, z)[0]
+    order = values.argsort(descending=True, stable=True)[: max(int(values.isfinite().sum()), 1)]
+    z, values = z[order, -joint.size :], values[order]
+    values += joint.total(joint.scored(z[0]), jacobian=lambda _: False).detach() - values[0]
+    advice = jump_advice(climber.density)
+    if not gain < 0.5 + 1e-3 * row_count(joint):
+        advice.append(
+            f"The network was still improving when training stopped (by {gain:.2g} nats in its "
+            "last round). Try a smaller network, or method='committee'."
+        )
+    held = [name for name in joint.latents if name in climber.held]
+    found |= {"restarts": len(z), "log_density": float(values[0])}
+    return Modes(model, scales, z, values, held, climber.density.backend, found, advice)
+
+
+def _converged(climber: _Climber) -> _Ends:
+    """Climb until no start gains any more."""
+    climber.begin(climber.starts[None])
+    z, values = climber.climb(_ROUND)
+    for _ in range(_MOST_ROUNDS):
+        before, (z, values) = values, climber.climb(_ROUND)
+        if (gains := (values - before)[0].nan_to_num(0)).max() < 1e-3:
+            break
+    priors = "at their medians" if climber.scales.names else "fixed"
+    return _Ends(climber, z[0], float(gains[values.argmax()]), {"priors": priors})
+
+
+def _by_evidence(model: RowModel, scales: Scales, count: int, bar: tqdm) -> _Ends | None:
+    """None unless the evidence is exact. There is then only one mode."""
+    if scales.joint.size > _LARGEST_EXACT:
+        return None
+    points = model.engine(scales.joint).points
+    held = {*scales.names, *hyperparameters(scales.joint, points[0])}
+    if not scales.is_gaussian(points, held):
+        return None
+    climber = _Climber(replace(model, needs_float64=True), 1, bar)
+    z = scales.most_evident(climber.density, climber.starts[0], held)
+    return _Ends(climber, z.repeat(count, 1), 0.0, {"priors": BY_EVIDENCE})
+
+
+def _by_folds(
+    model: RowModel, joint: LogJoint, count: int, bar: tqdm, afresh: bool
+) -> _Ends | None:
+    """None if no row can be held out."""
+    parts = 8 if row_count(joint) <= _FEW_ROWS and joint.size <= _FEW_WEIGHTS else 4
+    folds = Folds(model, joint, 1 / parts, parts)
+    if not (judged := float(folds.rows.sum())):
+        return None
+    climber = _Climber(folds.model, max(count, parts), bar)
+    search = _ScaleSearch(climber, folds)
+    best, moves = search.best()
+    starts = climber.starts if afresh else torch.cat([best[: (count + 1) // 2], climber.starts])
+    whole = folds.whole(torch.where(climber.is_held, best.mean(0), starts[:count]))
+    # The folds train on beside the networks, to tell when to stop and how wide the noise then is.
+    climber.begin(torch.cat([best, whole])[None])
+    score = -math.inf
+    for done in range(_MOST_ROUNDS // 2):
+        z = climber.climb(_ROUND)[0][0]
+        honest = folds.with_honest_noise(climber.density, z[:parts], search.is_noise)
+        before, score = score, float(folds.log_likelihoods(climber.density, honest).sum())
+        if not (gain := score - before) > _CLEAR_GAIN and done >= (3 if afresh else 1):
+            break
+    found = {"priors": BY_FOLDS, "folds": parts, "scale_moves": moves}
+    found["validation_log_loss"] = -score / judged
+    return _Ends(climber, torch.where(search.is_noise, honest[0], z[parts:]), gain / 4, found)
+
+
+class _ScaleSearch:
+    """A candidate is a network for each fold. Its scores are their log likelihoods of those folds.
+
+    A scale that is a single number belongs to a layer. One in a vector, as a rule, to an input.
+    """
+
+    def __init__(self, climber: _Climber, folds: Folds) -> None:
+        self.climber, self.folds, scales = climber, folds, climber.scales
+        latents = {name: climber.joint.latents[name] for name in scales.of_weights}
+        self._vectors = [each.span for each in latents.values() if each.shape.numel() > 1]
+        single = [name for name, each in latents.items() if each.shape.numel() == 1]
+        self._is_layer, self.is_noise = scales.mask(single or latents), scales.mask(scales.of_noise)
+
+    def best(self) -> tuple[Tensor, list[str]]:
+        """The best rung of a ladder, and then the best move from there for as long as one pays."""
+        start = self.folds.training(self.climber.starts[: self.folds.count])
+        rungs = torch.tensor(_LADDER if self._is_layer.any() else [0.0], dtype=torch.float64)
+        z, scores = self._trained(start + rungs[:, None, None] * self._is_layer, _FIRST_ROUNDS)
+        k = int((scores.sum(1) - _CLEAR_GAIN * (rungs != 0)).argmax())
+        if not (scores[k] - scores[0]).sum() > _error(scores[k] - scores[0]):
+            k = 0  # the tightest prior, under which a network is all but a constant
+        best, score, taken = z[k], scores[k], [f"× {math.exp(rungs[k]):.2g}"]
+        for _ in range(_MOST_MOVES):
+            moves = self._moves(best)
+            z, scores = self._trained(best + torch.stack(list(moves.values())), _MOVE_ROUNDS)
+            # Too wide a prior does more harm than one too tight, so that move has to be sure.
+            is_wider = torch.tensor([name == "wider" for name in moves])
+            prices = torch.where(is_wider, 0.1 + 3 * _error(scores - score), _CLEAR_GAIN)
+            gain, index = ((scores - score).sum(1) - prices).nan_to_num(-math.inf).max(0)
+            if not gain > 0:
                 break
-        return float(gains[self._best()])
+            best, score = z[index], scores[index]
+            taken.append(list(moves)[index])
+        return best, taken
 
-    def _finish(self, rounds: int = _LAST_ROUNDS) -> Modes:
-        gain = self._climb(rounds)
-        values, order = self.chains.state.log_density.cpu().sort(descending=True, stable=True)
-        return Modes(self._positions()[order], values, gain, self._well_determined, self.held)
+    def _moves(self, z: Tensor) -> dict[str, Tensor]:
+        """Each fold's scales follow its own weights, so that its held-out rows have no say."""
+        if not self._is_layer.any():
+            return {"longer": torch.zeros_like(z)}
+        sizes = torch.stack([self.climber.scales.mean_squares(point) for point in z])
+        sizes, is_layer = sizes.clamp(min=1e-9), self._is_layer.to(z).expand(z.shape)
+        moves = {"tighter": -_RUNG * is_layer, "wider": _RUNG * is_layer}
+        moves["each layer"] = sizes.log() / 2 * is_layer
+        for span in self._vectors:  # automatic relevance determination
+            change = (sizes[:, span] / sizes[:, span].mean(1, keepdim=True)).log() / 2
+            moves.setdefault("each input", torch.zeros_like(z))[:, span] = change.clamp(-1, 1)
+        return moves
+
+    def _trained(self, z: Tensor, rounds: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The candidates and their scores. After each round the noise follows the errors."""
+        climber, folds = self.climber, self.folds
+        climber.begin(z := folds.with_honest_noise(climber.density, z, self.is_noise))
+        for done, steps in enumerate(rounds):
+            if done and self.is_noise.any():
+                climber.resume(z)
+            z = folds.with_honest_noise(climber.density, climber.climb(steps)[0], self.is_noise)
+        return z, folds.log_likelihoods(climber.density, z)
 
 
-@contextmanager
-def searching(model: RowModel, starts: int, title: str, progress: bool) -> Iterator[ModeSearch]:
-    """A search, under a progress bar."""
-    with progress_bar(title, _MOST_STEPS, progress) as bar:
-        yield ModeSearch(model, starts, bar)
+def _error(gains: Tensor) -> Tensor:
+    """The standard error of a sum over the folds."""
+    return (gains.var(-1, correction=1) * gains.shape[-1]).sqrt()

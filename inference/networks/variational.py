@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,12 +18,14 @@ from ..optimisers.curvature import evaluate
 from ..parallel.progress import progress_bar
 from ..results.posterior import Posterior
 from ..results.runs import check_size
+from .modes import BY_FOLDS, MOST_STEPS, find_modes
 from .row_model import CHAINS_IN_A_VECTOR, RowModel
-from .training import train, units
+from .rows import row_count
+from .training import units
 
 STEPS, MEMBERS = 1500, 255
 LARGEST_WHOLE, USUAL_BATCH = 8192, 1024  # rows
-_FIRST_SPREAD = 0.02  # for standardised data
+_MOST_PINNED = 0.25  # weights a row. The guide's own variance is about that share of the noise's.
 
 
 def fit_guide(
@@ -33,20 +36,31 @@ def fit_guide(
     members: int | None,
     progress: bool,
 ) -> Posterior:
-    """The declared weights are non-centred. The start is trained on at most 8,192 rows."""
-    scales, rows = model.scales_of(model.joint()), len(model.rows[0])
-    joint, steps, members = model.joint(scales.weights), steps or STEPS, members or MEMBERS
-    check_size(joint, 1, members)
+    """It starts at the MAP network of at most 8,192 rows. Declared weights are non-centred.
+
+    A Gaussian fits a network's posterior so poorly that the ELBO would rather call all the data
+    noise. So scales that cross-validation has set on all the rows stay as they are, and where the
+    weights are many for the rows the posterior is tempered.
+    """
+    rows, steps, members = len(model.rows[0]), steps or STEPS, members or MEMBERS
+    check_size(model.joint(), 1, members)
     batch_size = min(batch_size or (rows if rows <= LARGEST_WHOLE else USUAL_BATCH), rows)
     generator = np.random.default_rng(model.seed)
-    some: LogJoint = joint
-    if rows > LARGEST_WHOLE:
-        some = joint.on_rows(torch.tensor(generator.permutation(rows)[:LARGEST_WHOLE]))
-    engine, density, z = train(model, some, scales, CHAINS_IN_A_VECTOR, progress)
-    best = z[evaluate(density, z)[0].argmax()]
-    start, spread = Gaussian.diagonal(best, torch.ones_like(best)), _FIRST_SPREAD
-    if not model.is_standardised:
-        start, spread = Gaussian.diagonal(best, units(density, best[None])), 1.0
+    used = torch.tensor(generator.permutation(rows)[:LARGEST_WHOLE]).sort().values
+    with progress_bar("map", MOST_STEPS, progress) as bar:
+        modes = find_modes(
+            replace(model, rows=tuple(x[used] for x in model.rows)), CHAINS_IN_A_VECTOR, bar
+        )
+    mode = modes.scales.joint.latent_values(modes.z[0])
+    is_held = modes.found["priors"] == BY_FOLDS and len(used) == rows
+    if is_held:
+        model = replace(model, fixed={**model.fixed, **{name: mode[name] for name in modes.held}})
+    joint = model.joint(modes.scales.weights)
+    engine = model.engine(some := joint if len(used) == rows else joint.on_rows(used))
+    density, best = engine.compile(), joint.unconstrain(lambda site: mode[site["name"]])
+    start = Gaussian.diagonal(best, units(density, best[None]))
+    pinned = float((1 - start.scale.square()).clamp(min=0).sum())  # Σγ, as a diagonal guide sees it
+    temperature = min(1, _MOST_PINNED * row_count(joint) / (pinned + 1e-9)) if is_held else 1
 
     if batch_size < rows:
         batches, backend = _batches(rows, batch_size, generator), "eager"
@@ -55,10 +69,17 @@ def fit_guide(
         density = density if some is joint else engine.compile(joint)
         log_joint, particles = partial(evaluate, density), CHAINS_IN_A_VECTOR
         backend = density.backend
+
+    def tempered(z: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = log_joint(z)
+        return values / temperature, gradients / temperature
+
     with progress_bar("variational", steps, progress) as bar:
         guide, elbos = fit_gaussian(
-            log_joint, start, covariance, steps, particles, generator, spread, bar
+            tempered, start, covariance, steps, particles, generator, temperature**0.5, bar
         )
+    entropy = guide.log_volume + joint.size / 2
+    elbos = temperature * elbos + (1 - temperature) * entropy
 
     last, advice = elbos[-max(steps // 10, 1) :], jump_advice(density)
     if last.isnan().double().mean() > 0.5:
@@ -70,6 +91,7 @@ def fit_guide(
         advice.append(f"The ELBO may still have been rising after {steps} steps. Raise num_warmup.")
     elbo = float(last.nanmean().nan_to_num(-math.inf, neginf=-math.inf))
     found = {"autoguide": covariance, "steps": steps, "batch_size": batch_size, "elbo": elbo}
+    found |= {"temperature": temperature, "priors": BY_FOLDS if is_held else "fitted"}
     return model.posterior(joint, guide.draw(members, generator)[None], backend, found, advice)
 
 

@@ -1,7 +1,6 @@
 """The ways to fit a process, and the table that finds each by its name."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,15 +13,18 @@ from ppmodels.estimators.moderated import approximate
 from ppmodels.estimators.relevance import squared_slopes
 from ppmodels.estimators.training import Training
 from ppmodels.inference.networks.committee import draw_committee
-from ppmodels.inference.networks.early_stopping import stop_early, validation_rows
-from ppmodels.inference.networks.modes import ModeSearch, searching
+from ppmodels.inference.networks.early_stopping import stop_early
+from ppmodels.inference.networks.modes import MOST_STEPS, Modes, find_modes
 from ppmodels.inference.networks.variational import fit_guide
 from ppmodels.inference.options import check_choice
+from ppmodels.inference.parallel.progress import progress_bar
+from ppmodels.inference.results.posterior import Posterior
 from ppmodels.inference.results.runs import check_size
 from ppmodels.process.contract import Process
 from ppmodels.processes.perceptron import is_a_cone
 
 CHAINS = 16  # two AVX2 cores' worth
+RESTARTS = 8
 ROWS_JUDGED = 128
 
 
@@ -76,27 +78,15 @@ class Map(Method):
     is_one_network, has_members = True, False
 
     def fit(self, training: Training) -> Fit:
-        with _searching(training, CHAINS) as search:
-            return self.best(search, training)
-
-    @staticmethod
-    def best(search: ModeSearch, training: Training) -> MapFit:
-        modes = search.best_mode()
-        z, widening = search.widened(modes)
-        used, values, doubts = modes.well_determined or 0.0, training.c.numel(), []
-        if training.sizes.task == "regress" and widening == 1 and used > values / 2:
-            doubts.append(
-                f"The network has fitted {used:.0f} weights to {values} target values. Its spread "
-                "is the noise alone, which will be too narrow on new rows. Use method='laplace'."
-            )
-        is_finite = modes.log_density.isfinite()
+        modes = _modes(training, RESTARTS)
+        z, found, doubts = modes.for_prediction()
         return MapFit(
             training.process,
             training.sizes,
-            search.posterior(modes, z[:1], widening, *doubts),
-            restarts=search.posterior(modes, z[is_finite]).samples,
-            log_densities=modes.log_density[is_finite],
-            mode=search.posterior(modes, modes.z[:1]),
+            modes.posterior(z[:1], found, doubts),
+            restarts=modes.posterior(z).samples,
+            log_densities=modes.log_density,
+            mode=modes.posterior(modes.z[:1]),
         )
 
 
@@ -107,26 +97,24 @@ class Laplace(Method):
     builds_on = "map"
 
     def fit(self, training: Training) -> Fit:
-        with _searching(training, CHAINS) as search:
-            modes = search.best_mode()
-            mode = search.posterior(modes, modes.z[:1])
-            freed = search.mode_with_every_scale_free() or modes
-        slopes = squared_slopes(training, search.posterior(freed, freed.z[:1]).samples)
-        return replace(approximate(training, mode), relevance=slopes)
+        modes = _modes(training, RESTARTS)
+        return self._around(modes.posterior(modes.z[:1]), training)
 
     def refine(self, fit: MapFit, training: Training) -> Fit:
-        """It has no relevance, which would take a further search."""
-        return approximate(training, fit.mode)
+        return self._around(fit.mode, training)
+
+    @staticmethod
+    def _around(mode: Posterior, training: Training) -> Fit:
+        slopes = squared_slopes(training, mode.samples)
+        return replace(approximate(training, mode), relevance=slopes)
 
 
 class Ensemble(Method):
     title = "Ensemble"
 
     def fit(self, training: Training) -> Fit:
-        with _searching(training, CHAINS - 1) as search:  # odd, so that votes cannot tie
-            modes = search.independent_modes()
-        posterior = search.posterior(modes, modes.z[modes.log_density.isfinite()])
-        return Fit(training.process, training.sizes, posterior)
+        modes = _modes(training, CHAINS - 1, afresh=True)  # odd, so that votes cannot tie
+        return Fit(training.process, training.sizes, modes.posterior(modes.z))
 
 
 class Variational(Method):
@@ -144,12 +132,9 @@ class EarlyStopping(Method):
     is_one_network, has_members = True, False
 
     def fit(self, training: Training) -> Fit:
-        x, c, settings = training.x, training.c, training.settings
-        strata = c if training.sizes.task == "classify" else torch.zeros(len(c))
-        is_held = validation_rows(strata, settings.validation_fraction, settings.seed)
-        model = replace(training, x=x[~is_held], c=c[~is_held]).row_model(sets_scales=True)
+        model, settings = training.row_model(sets_scales=True), training.settings
         starts = settings.num_chains or CHAINS
-        posterior = stop_early(model, (x[is_held], c[is_held]), starts, settings.progress)
+        posterior = stop_early(model, settings.validation_fraction, starts, settings.progress)
         return Fit(training.process, training.sizes, posterior)
 
 
@@ -161,6 +146,10 @@ class OnACone(Method):
 
         process: Any = training.process
         settings = training.settings
+        if training.weights is not None and process.noise:
+            if settings.method not in METHODS:
+                raise ValueError(f"With noise, {settings.method!r} needs whole sample weights.")
+            return METHODS[settings.method].fit(training)
         if settings.device != "cpu":
             raise ValueError("A Perceptron is fitted on the CPU: leave device at 'cpu'.")
         model = training.row_model()
@@ -196,6 +185,7 @@ def method_of(process: Process, name: str) -> Method:
     return METHODS[name]
 
 
-def _searching(training: Training, starts: int) -> AbstractContextManager[ModeSearch]:
+def _modes(training: Training, starts: int, *, afresh: bool = False) -> Modes:
     model, settings = training.row_model(sets_scales=True), training.settings
-    return searching(model, settings.num_chains or starts, settings.method, settings.progress)
+    with progress_bar(settings.method, MOST_STEPS, settings.progress) as bar:
+        return find_modes(model, settings.num_chains or starts, bar, afresh=afresh)

@@ -13,9 +13,12 @@ from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.networks.laplace import LARGEST_DENSE, Approximation, ModeGaussian
 from ppmodels.inference.networks.moderation import UncertainOutputs, linearised_outputs
 from ppmodels.inference.networks.row_model import holding
+from ppmodels.inference.networks.rows import row_count
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Theta
+
+_ROWS_CHECKED = 256
 
 
 def approximate(training: Training, single: Posterior) -> Fit:
@@ -26,7 +29,7 @@ def approximate(training: Training, single: Posterior) -> Fit:
     process, sizes, found = training.process, training.sizes, dict(single.diagnostics)
     model = replace(training.row_model(), fixed=_held(single, found["fitted_sites"]), scales={})
     laplace = Approximation(model, _held(single, ()))
-    units = len(training.c) * training.log_unit
+    units = row_count(laplace.joint) * training.log_unit
     evidence = replace(
         laplace.evidence,
         log_evidence=laplace.evidence.log_evidence - units,
@@ -51,9 +54,30 @@ def approximate(training: Training, single: Posterior) -> Fit:
         )
     posterior = model.posterior(laplace.joint, z[None], single.backend, found, advice)
     posterior.log_evidence = evidence.log_evidence
-    if is_linearised:
-        return ModeratedFit(process, sizes, posterior, evidence, gaussian=laplace.gaussian)
-    return Fit(process, sizes, posterior, evidence)
+    if not is_linearised:
+        return Fit(process, sizes, posterior, evidence)
+    fit = ModeratedFit(process, sizes, posterior, evidence, gaussian=laplace.gaussian)
+    if sizes.classes and "validation_log_loss" in found:
+        narrowing = _narrowing(fit, training, found["validation_log_loss"])
+        fit = replace(fit, gaussian=replace(fit.gaussian, root=narrowing * fit.gaussian.root))
+    posterior.diagnostics["narrowed_by"] = narrowing
+    return fit
+
+
+def _narrowing(fit: "ModeratedFit", training: Training, held_out_loss: float) -> float:
+    """The factor on the Gaussian's width at which it predicts its own rows well enough.
+
+    Where classes are nearly separable, the likelihood is flat at the mode but steep close by, so
+    the Gaussian is far too wide. A sound posterior predicts the rows that it has seen no worse than
+    a single network does new ones, or else about as well as that network does these.
+    """
+    generator = torch.Generator().manual_seed(0)
+    some = training.on_rows(torch.randperm(len(training.c), generator=generator)[:_ROWS_CHECKED])
+    weights = torch.ones(len(some.c)) if some.weights is None else some.weights
+    factors = [*(0.8**k for k in range(24)), 0.0]
+    log_q = torch.cat([each.log_probabilities(factors) for each in fit.outputs(some.x)], 1)
+    losses = -(log_q[:, range(len(some.c)), some.c] * weights).sum(1) / weights.sum()
+    return factors[int((losses <= max(held_out_loss, float(losses[-1]) + 0.01)).int().argmax())]
 
 
 def _held(single: Posterior, free: Collection[str]) -> Theta:
@@ -70,16 +94,16 @@ class ModeratedFit(Fit):
 
     def predictive_chunks(self, x: Tensor) -> Iterator[Tensor]:
         """The prediction itself, as a single member."""
-        for outputs in self._outputs(x):
+        for outputs in self.outputs(x):
             if outputs.noise_root is None:
-                yield outputs.log_probabilities()[None]
+                yield outputs.log_probabilities()
             else:
                 yield self._moments(outputs.mean[None], outputs.predictive_root())
 
     def member_chunks(self, x: Tensor) -> Iterator[Tensor]:
         """Linearised networks drawn from the Gaussian. Each has the noise of the mode."""
         noise = self.gaussian.member_noise()
-        for outputs in self._outputs(x):
+        for outputs in self.outputs(x):
             if outputs.noise_root is None:
                 yield outputs.members(noise).log_softmax(-1)
             else:
@@ -88,7 +112,7 @@ class ModeratedFit(Fit):
     def log_density_chunks(self, x: Tensor, c: Tensor) -> Iterator[Tensor]:
         """The head, stretched about its mean to the predictive covariance: exact for a Gaussian."""
         start = 0
-        for outputs in self._outputs(x):
+        for outputs in self.outputs(x):
             assert outputs.noise_root is not None
             rows = slice(start, start := start + len(outputs.mean))
             wide, narrow = outputs.predictive_root(), outputs.noise_root
@@ -99,13 +123,7 @@ class ModeratedFit(Fit):
             stretch = (wide.diagonal(0, -2, -1) / narrow.diagonal(0, -2, -1)).log().sum(-1)
             yield torch.cat(list(chunks), 1) - stretch
 
-    def _draws(self, thetas: Theta, x: Tensor) -> Tensor:
-        """From the head, stretched in the same way."""
-        mean, wide = torch.cat(list(self.predictive_chunks(x)), 1)[0].unbind(-1)
-        narrow = torch.cat(list(super().member_chunks(x)), 1)[0, ..., 1]
-        return mean + (super()._draws(thetas, x) - mean) * wide / narrow
-
-    def _outputs(self, x: Tensor) -> Iterator[UncertainOutputs]:
+    def outputs(self, x: Tensor) -> Iterator[UncertainOutputs]:
         likelihood = likelihood_of(self.process, self.sizes)
 
         def linearised(head: Any) -> list[Tensor]:

@@ -123,7 +123,7 @@ def check_own_process(page):
     for name in ("network", "committee", "generative"):
         assert page[name].posterior_.backend == "native"
         assert -information / 3 < pp.relative_entropy(page[name], test.X, test.posterior).value < 0
-    assert page["network"].posterior_.diagnostics["priors"] == "set by the evidence"
+    assert page["network"].posterior_.diagnostics["priors"] == "set by cross-validation"
     assert page["spread"].mean() > 0.01
     expected = pp.cross_entropy(page["committee"], test.X, test.y).value
     assert page["result"].methods["committee"].log_loss == pytest.approx(expected)

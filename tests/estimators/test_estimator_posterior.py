@@ -84,7 +84,7 @@ def test_a_long_table_exports_every_row(method, monkeypatch):
     monkeypatch.setattr(rows, "at_once", lambda each: 25)
     fitted = pp.Classifier(pp.Linear(prior_scale=1.0), method, validation_fraction=0.01, **SHORT)
     found = pointwise_log_predictive(fitted.fit(X, Y > 1600).posterior_)
-    assert len(found) == 60 - (method == "early_stopping")
+    assert len(found) == 60
     assert np.isclose(found[:, None], fitted.log_predictive(X, Y > 1600)).any(1).all()
 
 

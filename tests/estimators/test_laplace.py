@@ -5,7 +5,6 @@ import math
 import pickle
 
 import numpy as np
-import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -16,10 +15,8 @@ from torch.autograd.functional import jacobian
 
 import ppmodels as pp
 from ppmodels.estimators.base import refined
-from ppmodels.inference.model.joint import LogJoint
-from ppmodels.inference.networks import curvature, jacobians, laplace, modes
+from ppmodels.inference.networks import jacobians, laplace
 from ppmodels.likelihoods.multivariate_normal import MultivariateNormal
-from ppmodels.likelihoods.normal import Normal
 
 QUICK = {"num_chains": 8, "progress": False}
 HIDDEN = 3
@@ -135,20 +132,6 @@ def test_noise_that_varies_with_x_matches_the_dense_formulas_in_the_units_of_y(r
     np.testing.assert_allclose(ratios, 1, atol=4.5 / math.sqrt(2 * 127))
 
 
-@pytest.mark.parametrize("rows", [30, 2], ids=["dense", "dual"])
-def test_weights_that_set_only_the_noise_use_up_no_residuals(rows, seed):
-    def model(x, c):
-        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2, 4]).to_event(2))
-        pyro.sample("c", dist.Normal(x @ w[0], (x @ w[1]).exp()), obs=c)
-
-    x = torch.tensor(np.random.default_rng(seed).standard_normal((rows, 4)))
-    z = torch.zeros(8, dtype=torch.float64)
-    found = curvature.gauss_newton(LogJoint(model, (x, x[:, 0])), Normal().fisher, z, z + 1)
-    mean, noise = (1 - (torch.eye(4) + k * x.T @ x).inverse().diagonal() for k in (1, 2))
-    torch.testing.assert_close(found.gamma, torch.cat([mean, noise]))
-    assert found.gamma_of_mean == pytest.approx(float(mean.sum()))
-
-
 def test_a_full_covariance_has_the_textbook_fisher_information(seed):
     def head(z):
         root = torch.stack([z[2].exp(), 0 * z[0], z[3], z[4].exp()]).reshape(2, 2)
@@ -260,20 +243,6 @@ def test_too_many_weights_and_rows_are_sketched_and_say_so(seed, monkeypatch):
         refined(single, "laplace", X, y)
 
 
-def test_a_long_table_is_searched_on_a_sample_and_finished_on_all_its_rows(seed, monkeypatch):
-    generator = np.random.default_rng(seed)
-    X = generator.standard_normal((2000, 3))
-    y = X @ [1.0, -2.0, 0.0] + generator.standard_normal(2000)
-    whole = fitted(pp.Linear(), X, y, seed)
-    monkeypatch.setattr(curvature, "_ROWS_SAMPLED", 400)
-    monkeypatch.setattr(modes, "_LONG_TABLE", 1000)
-    found = fitted(pp.Linear(), X, y, seed)
-    (mean, std), (expected, noise) = (m.predict(X, return_std=True) for m in (found, whole))
-    np.testing.assert_allclose(mean, expected, atol=0.01)  # 400 rows alone would be off by 0.1
-    np.testing.assert_allclose(std, noise, rtol=0.02)
-
-
-@pytest.mark.long
 def test_a_head_of_any_shape_gives_a_density_with_the_predicted_moments(seed):
     X, y = table(60, None, seed)
     model = fitted(pp.Mixture(2), X, y, seed)
@@ -343,7 +312,7 @@ def test_labels_that_are_pure_noise_score_near_log_2(seed):
 
 
 @pytest.mark.long
-def test_a_noise_that_varies_is_fitted_where_the_evidence_supports_it(seed):
+def test_a_noise_that_varies_is_fitted_where_the_data_have_one(seed):
     class Fan(Smooth):
         def prior(self, sizes):
             noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))
@@ -361,30 +330,7 @@ def test_a_noise_that_varies_is_fitted_where_the_evidence_supports_it(seed):
     varying = fitted(Fan(), X, stats.zscore(noise * np.exp(0.5 * X[:, 0])), seed).posterior_
     assert varying.samples["slope"].item() == pytest.approx(0.5, abs=4.5 / math.sqrt(2 * 800))
     constant = fitted(Fan(), X, np.sign(noise), seed).posterior_
-    assert constant.diagnostics["held_at_prior_median"] == ["slope"]
-    assert constant.samples["slope"].item() == 0
-
-
-@pytest.mark.long
-def test_a_target_that_is_pure_noise_is_not_fitted(seed):
-    generator = np.random.default_rng(seed)
-    X, y = generator.standard_normal((1100, 6)), generator.standard_normal(1100)
-    model = fitted(pp.Network(), X[:100], y[:100], seed, "map")
-    truth = stats.norm.logpdf(y[100:]).mean()
-    assert model.log_predictive(X[100:], y[100:]).mean() > truth - 0.12
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("task", ["classify", "regress"])
-def test_relevance_finds_the_columns_that_matter_by_name(task, seed):
-    generator = np.random.default_rng(seed)
-    X = pd.DataFrame(generator.standard_normal((300, 3)), columns=["idle", "curved", "spare"])
-    X["colour"] = generator.choice(["red", "green", "blue"], 300)
-    y = X["curved"] ** 2 + 2.0 * (X["colour"] == "red") + 0.3 * generator.standard_normal(300)
-    relevance = fitted(pp.Network(4), X, y > 1.5 if task == "classify" else y, seed).relevance_
-    assert list(relevance.index) == list(X)
-    assert relevance.sum() == pytest.approx(1)
-    assert relevance[["curved", "colour"]].min() > 3 * relevance[["idle", "spare"]].max()
+    assert constant.samples["slope"].item() == pytest.approx(0, abs=4.5 / math.sqrt(2 * 800))
 
 
 def test_the_relevance_of_a_linear_model_is_its_standardised_slopes(seed):

@@ -13,7 +13,7 @@ from scipy import optimize, stats
 import ppmodels as pp
 from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.networks import curvature
-from ppmodels.inference.networks.early_stopping import validation_rows
+from ppmodels.inference.networks.folds import fold_shares
 from ppmodels.inference.results.diagnostics import arviz
 from ppmodels.likelihoods.categorical import Categorical
 
@@ -152,9 +152,8 @@ def test_well_determined_weights_match_the_exact_hessian(
     joint = LogJoint(model, (x, torch.randint(classes, (rows,), generator=generator)))
     z = 0.3 * torch.randn(joint.size, generator=generator, dtype=torch.float64)
     whitened = -4 * torch.autograd.functional.hessian(joint, z)
-    found = curvature.gauss_newton(joint, Categorical().fisher, z, torch.full_like(z, 2.0))
-    torch.testing.assert_close(found.gamma, 1 - whitened.inverse().diagonal())
-    assert found.log_determinant == pytest.approx(float(whitened.logdet()))
+    found = curvature.well_determined(joint, Categorical().fisher, z, torch.full_like(z, 2.0))
+    assert found == pytest.approx(joint.size - float(whitened.inverse().trace()))
 
 
 @pytest.mark.parametrize("rows", [14, 10], ids=["dense", "dual"])
@@ -177,7 +176,8 @@ def test_early_stopping_keeps_the_network_that_scored_best_on_the_held_out_rows(
     y = (2 * X[:, 0] + generator.logistic(size=1200) > 0).astype(int)
     model = pp.Classifier(pp.Network(16), "early_stopping", random_state=seed, progress=False)
     found = model.set_params(validation_fraction=0.3).fit(X[:200], y[:200]).posterior_.diagnostics
-    held = validation_rows(torch.tensor(y[:200]), 0.3, seed).numpy()
+    rows = map(torch.tensor, (stats.zscore(X[:200]), y[:200], np.ones(200)))
+    held = fold_shares(*rows, 0.3, 1, seed)[:, 0].numpy() > 0
     losses = -model.log_predictive(X, y)
     assert found["validation_rows"] == held.sum() == 60
     assert found["validation_log_loss"] == pytest.approx(losses[:200][held].mean(), abs=1e-4)
@@ -185,15 +185,6 @@ def test_early_stopping_keeps_the_network_that_scored_best_on_the_held_out_rows(
     assert losses[200:].mean() < np.log(2)
 
 
-def test_validation_rows_are_stratified_and_leave_each_class_a_row(seed):
-    c = torch.tensor([0] * 80 + [1] * 19 + [2])
-    assert c[validation_rows(c, 0.2, seed)].bincount(minlength=3).tolist() == [16, 4, 0]
-    assert c[~validation_rows(c, 0.999, seed)].tolist() == [0, 1, 2]
-    with pytest.raises(ValueError, match="a row to hold out"):
-        validation_rows(torch.tensor([0, 1]), 0.2, seed)
-
-
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("guide", "batch_size"), [("diagonal", None), ("full", None), ("diagonal", 20)]
 )
