@@ -20,6 +20,7 @@ from .metric import DenseMetric, DiagonalMetric, Metric
 
 _DIVERGES_ABOVE = 1000.0
 _TRIALS = 3
+_POOLED = 8  # chains; a committee goes to its workers in multiples of this
 
 
 class Draw(NamedTuple):
@@ -273,13 +274,22 @@ def _turns(span: Tensor, first: Tensor, last: Tensor) -> Tensor:
 
 
 def _shorten_while_diverging(chains: Running, draws: int) -> None:
-    """Halve the step size while trial runs diverge. At a wall that is no help, and is undone."""
+    """Halve the step size while trial runs diverge. At a wall that is no help, and is undone.
+
+    Chains pool their counts in fixed sets, so it does not matter how the sets are shared out.
+    """
+
+    def pooled(values: Tensor) -> Tensor:
+        return torch.cat([part.sum().expand(len(part)) for part in values.split(_POOLED)])
+
     adapted, counts = chains.state.adaptation.step_size, []
+    allowed = (0.004 * draws * pooled(torch.ones_like(adapted))).clamp(min=1)
     for _ in range(_TRIALS):
         chains.set_in("statistics", divergences=0)
         chains.run(draws)
-        counts.append(int(chains.state.statistics.divergences.sum()))
-        if counts[-1] > max(1, 0.004 * draws * len(adapted)):
-            chains.set_in("adaptation", step_size=chains.state.adaptation.step_size / 2)
-    if counts[-1] > max(10, counts[0] / 2):
-        chains.set_in("adaptation", step_size=adapted)
+        counts.append(pooled(chains.state.statistics.divergences))
+        step_size = chains.state.adaptation.step_size
+        chains.set_in("adaptation", step_size=where(counts[-1] > allowed, step_size / 2, step_size))
+    is_at_wall = counts[-1] > (counts[0] / 2).clamp(min=10)
+    step_size = where(is_at_wall, adapted, chains.state.adaptation.step_size)
+    chains.set_in("adaptation", step_size=step_size)

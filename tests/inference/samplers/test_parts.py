@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -9,8 +10,13 @@ import torch
 from compiled import normal
 
 import ppmodels as pp
+from ppmodels.inference.compiler.contract import Streams
+from ppmodels.inference.density.backends import build_density
+from ppmodels.inference.networks.row_model import CHAINS_IN_A_VECTOR
+from ppmodels.inference.samplers.driver import Chains
 from ppmodels.inference.samplers.integrators import Phase, isokinetic_step, leapfrog, unit
 from ppmodels.inference.samplers.metric import DenseMetric, DiagonalMetric
+from ppmodels.inference.samplers.nuts import Nuts
 
 METRICS = [DiagonalMetric(normal(3).exp()), DenseMetric(torch.eye(3) + 0.3 * normal(3, 3))]
 
@@ -116,3 +122,23 @@ def test_a_fault_in_a_step_is_reported_as_itself(backend):
 
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         pp.sample(standard_normal, method=Faulty(), backend=backend, progress=False)
+
+
+def test_nuts_adapts_alike_however_a_committees_chains_are_shared_out():
+    def funnel(z):
+        return -(z[0] / 3).square() / 2 - (z[1:] * (-z[0]).exp()).square().sum() / 2 - 2 * z[0]
+
+    starts = normal(4 * CHAINS_IN_A_VECTOR, 3)
+    compiled = build_density(funnel, starts[:3], "native")
+
+    def step_sizes(group):
+        streams = Streams(np.random.SeedSequence(0), len(starts)).only(group)
+        chains = Chains(compiled, Nuts(max_tree_depth=4), starts[group], streams)
+        chains.sampler.warm_up(chains, 100)
+        return chains.state.adaptation.step_size
+
+    apart = [
+        step_sizes(range(k, k + CHAINS_IN_A_VECTOR))
+        for k in range(0, len(starts), CHAINS_IN_A_VECTOR)
+    ]
+    assert torch.cat(apart).equal(step_sizes(range(len(starts))))
