@@ -78,7 +78,7 @@ class MclmcMethod(Mcmc):
     """MCLMC moves at a constant speed, and would freeze on its way in from a distant start."""
 
     def __init__(self) -> None:
-        super().__init__(Mclmc())
+        super().__init__(Mclmc(judges_large_errors=True))
 
     def start(self, engine: Engine, chains: Chains) -> None:
         """Each chain takes a start and scales from its own Pathfinder, unless the user gave one."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import normal
+from targets import assert_moments
 from torch import where
 
 import ppmodels as pp
@@ -114,3 +115,14 @@ def summed_out():
 def test_ordinary_distributions_do_not_jump(model):
     joint = LogJoint(model, ())
     assert not build_density(joint, normal(3, joint.size), "auto").may_jump
+
+
+@pytest.mark.long
+def test_mclmc_sees_a_cliff_that_no_switch_shows(seed):
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0).expand([20]).to_event(1))
+        pyro.factor("cliff", (1e4 * x[0]).sigmoid() + x[0] / (2 * x[:1].norm()))
+
+    x = pp.sample(model, method="mclmc", num_samples=4000, seed=seed, progress=False).samples["x"]
+    share = 1 / (1 + math.exp(-2))
+    assert_moments(x[..., 0] > 0, share, math.sqrt(share - share**2), bias=0.03)
