@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from ..errors import warn
 from ..model.batching import map_rows
 from ..model.dependencies import finding_parents
 from ..model.draws import draw
@@ -72,6 +75,17 @@ def posterior_predictive(
         return {name: value for name, value in values.items() if name not in fresh}
 
     forward = _Forward(twin, _data_names(joint), latents(z[0].double()))
+    of_rows = [
+        name
+        for name in joint.latents
+        if plates(joint.sites[name]) in rows and not name.endswith("_unobserved")
+    ]
+    if of_rows and _has_new_values(twin, joint):
+        warn(
+            f"The site {of_rows[0]!r} has one value for each fitted row, and the new rows were "
+            "given those values in order. That is right only if they are the same units. To "
+            "predict for others, sum the site out of the model, or draw it anew from the samples."
+        )
 
     def run(point: Tensor) -> Values:
         given = latents(point)
@@ -156,6 +170,19 @@ def _same_inputs(one: LogJoint, other: LogJoint) -> bool:
         for joint in (one, other)
     )
     return first == second
+
+
+def _has_new_values(twin: LogJoint, fitted: LogJoint) -> bool:
+    """Whether some argument is neither None nor equal to one of those that were fitted."""
+
+    def is_equal(*pair: Any) -> bool:
+        a, b = (np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x) for x in pair)
+        return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
+
+    new, old = (tree_leaves((joint.args, dict(joint.kwargs))) for joint in (twin, fitted))
+    pairs = zip_longest(new, old)  # most are where they were
+    others = [x for x, y in pairs if x is not None and x is not y and not is_equal(x, y)]
+    return not all(any(is_equal(x, y) for y in old) for x in others)
 
 
 def _latents(joint: LogJoint, z: Tensor, discrete: bool = True) -> Values:

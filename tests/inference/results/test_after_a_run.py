@@ -376,3 +376,17 @@ def test_draws_are_not_rounded_to_a_precision_that_would_blur_them():
 def test_a_flat_prior_is_not_simulated():
     with pytest.raises(ValueError, match=r"'x'.*improper"):
         at([[0.0]], lambda: pyro.sample("x", dist.Normal(0.0, 1.0).mask(False))).prior_predictive()
+
+
+@pytest.mark.filterwarnings("error")
+def test_new_rows_are_not_given_the_old_rows_latents_in_silence():
+    def model(x, y=None):
+        with pyro.plate("rows", len(x)):
+            effect = pyro.sample("effect", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(x + effect, 1e-6), obs=y)
+
+    posterior = at([[5.0, 7.0]], model, T([1, 2]), T([6, 9]))
+    for same in (posterior.predictive(), posterior.predictive(T([1, 2]))):
+        assert same["y"].flatten().tolist() == pytest.approx([6, 9], abs=1e-4)
+    with pytest.warns(UserWarning, match="'effect' has one value for each fitted row"):
+        posterior.predictive(T([3, 4]))
