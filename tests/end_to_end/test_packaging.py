@@ -80,6 +80,17 @@ def test_installed_command_runs_beside_a_users_inference_module(tmp_path, distri
     assert "Not drawn" not in page
 
 
+def test_a_clone_without_symlinks_can_be_imported(tmp_path):
+    for name in ["ppmodels", "inference"]:
+        ignore = shutil.ignore_patterns("inference")
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=ignore)
+    (tmp_path / "ppmodels/inference").write_text("../inference")  # what git writes for the link
+    code = "import ppmodels as pp, inspect; print(inspect.getfile(pp.ConvergenceWarning))"
+    # Without site-packages, no installed copy can stand in.
+    found = run(sys.executable, "-E", "-S", "-c", code, cwd=tmp_path)
+    assert Path(found.strip()).samefile(tmp_path / "inference/errors.py")
+
+
 @pytest.mark.parametrize("name", pp.__all__)
 def test_public_names_load(name):
     assert getattr(pp, name).__name__.rpartition(".")[2] == name
