@@ -101,7 +101,7 @@ def test_the_kept_models_cover_every_family_and_method():
 
 def test_each_default_of_none_is_filled_in_by_a_fit_or_has_a_meaning_of_its_own():
     meanings = {"prior_scale", "noise_covariance", "priors", "cause_prior", "nodes"}
-    meanings |= {"likelihood", "target_moments"}
+    meanings |= {"likelihood", "target_moments", "least_widths"}
     data = torch.eye(3), torch.zeros(3), pp.Sizes(3), torch.ones(1)
     for family in families.FAMILIES.values():
         for name, value in family().for_data(*data).get_params(deep=False).items():
