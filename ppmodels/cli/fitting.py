@@ -57,7 +57,7 @@ def fit_file(request: Request, method: str, output: Path) -> None:
     data = read_training(request.path, request.reading)
     with _notes_before_errors(data):
         setup = _set_up(request, data)
-    if "groups" in data.aside:
+    if "groups" in data.aside and data.aside["groups"].name not in data.features:
         setup.notes.append(
             f"Column {data.aside['groups'].name!r} identifies subjects, so it is not an input. To "
             "turn that off, add --no-groups."
@@ -148,7 +148,9 @@ def _facts(
 
     facts: dict[str, Any] = dict(data.aside)
     is_assumed = reading.groups is None and "groups" in facts
-    notes += [note_subjects(facts["groups"].name)] if is_assumed else []
+    if is_assumed:
+        name = facts["groups"].name
+        notes.append(note_subjects(name, is_input=name in data.features))
     for flag in data.aside:
         try:
             later = [] if test is None else [read_test_column(test, reading, data, flag)]

@@ -61,7 +61,7 @@ def choose_folds(
     else:
         strata = y if classes else np.zeros(rows, dtype=int)
         splits = _shuffled_folds(strata, groups, facts, folds, seed)
-        notes += note_rare_classes(y, classes, len(splits)) if classes else []
+        notes += note_rare_classes(y, classes, len(splits)) if classes and groups is None else []
         if copies is not None and not count_seen(copies, splits)[0]:
             notes.append(
                 f"{rows - copies.max() - 1:,} of the rows are copies of others, and were kept in "
@@ -103,7 +103,8 @@ def _shuffled_folds(
         splits = grouped_folds(
             strata, groups, folds if is_asked and folds else min(count, most), seed
         )
-        if is_asked or not strata.any() or with_learnable_classes(splits, strata):
+        learnable = with_learnable_classes(splits, strata) if strata.any() else splits
+        if is_asked or 2 * sum(len(split.test) for split in learnable) > len(strata):
             return splits
     return stratified_folds(strata, count, seed)
 

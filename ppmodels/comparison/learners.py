@@ -18,6 +18,7 @@ from ppmodels.comparison.splits import (
 
 _ROUNDS = (25, 50, 100, 200, 400)  # of boosting
 _PATIENCE = 10
+_ENOUGH_HELD = 100  # rows, to choose the number of rounds by
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,9 @@ def boosted(model: Any, examples: Examples) -> tuple[Any, np.ndarray]:
         early_stopping=False, min_samples_leaf=leaf, max_leaf_nodes=15, l2_regularization=1.0
     )
     model.set_params(random_state=examples.seed)
-    # A regressor needs every row's residual for its spread. A classifier needs none.
-    splits = examples.inner_folds(4)[:1] if is_classifier(model) else examples.inner_folds(3)
+    splits = examples.inner_folds(3)
+    if is_classifier(model) and len(splits[0].test) >= _ENOUGH_HELD:
+        splits = splits[:1]  # only a regressor needs every row's residual, for its spread
     growing = [clone(model).set_params(warm_start=True) for _ in splits]
     held = examples.of_rows(tested := np.concatenate([split.test for split in splits]))
     for rounds in _ROUNDS:

@@ -21,7 +21,12 @@ from ppmodels.comparison.names import describe, named_processes
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Fold, Score, pool
 from ppmodels.comparison.splits import Split
-from ppmodels.comparison.verdict import judge, note_doubtful_scores, with_restarts_judged
+from ppmodels.comparison.verdict import (
+    judge,
+    note_doubtful_scores,
+    note_wild_row,
+    with_restarts_judged,
+)
 from ppmodels.estimators.base import check_arguments
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.methods import method_of
@@ -157,7 +162,8 @@ class Plan:
                     fitted.classes_ = data._labels[targets_for(split, data.y)[1]]
         scores |= baselines
         verdict = judge(scores)
-        data = replace(data, notes=data.notes + note_doubtful_scores(scores, verdict))
+        notes = data.notes + note_doubtful_scores(scores, verdict) + note_wild_row(scores)
+        data = replace(data, notes=notes)
         return Comparison(**vars(data), methods=scores, verdict=verdict, settings=self._settings())
 
     def _baseline_job(self, split: Split, *, counts: bool) -> Fitting:

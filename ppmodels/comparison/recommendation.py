@@ -15,7 +15,7 @@ _BASELINES = {
     "forest": "the random forest",
     "boosting": "gradient boosting",
 }
-_LARGEST_GAIN = 5.0  # nats, of one row
+_LARGEST_GAP = 5.0  # nats, of one row
 # A simpler method may trail the best by one standard error, but never by more or less than this.
 _LEEWAY = (0.002, 0.03)
 
@@ -28,16 +28,23 @@ def beats_constant(score: Score, scores: Mapping[str, Score], margin: float = 2)
     """Whether its losses show that the inputs help, by a `margin` of standard errors.
 
     A better shape of noise also beats the mean, so a regression must do better than it does with
-    the inputs shuffled, too. Large gains are capped: one outlier would swamp the standard error.
+    the inputs shuffled, too. Each row's say is capped, or one wild target would decide.
     """
     constant, own = constant_of(scores), score.row_losses
     rivals = [None if constant is None else scores[constant].row_losses, score._shuffled_losses]
     gaps = [
-        score._pairing.difference(np.fmin(losses, own + _LARGEST_GAIN), own)
+        score._pairing.difference(losses.clip(own - _LARGEST_GAP, own + _LARGEST_GAP), own)
         for losses in rivals
         if losses is not None
     ]
     return all(gap.mean > margin * gap.standard_error for gap in gaps)
+
+
+def can_win(score: Score, scores: Mapping[str, Score]) -> bool:
+    """Whether it clearly beats a constant, and has the lower log loss with no cap."""
+    constant = constant_of(scores)
+    is_lower = constant is None or score._minus(scores[constant]).mean < 0
+    return is_lower and beats_constant(score, scores)
 
 
 def recommend(scores: Mapping[str, Score]) -> str:

@@ -174,7 +174,7 @@ class Comparison(Data):
             shown = self.classes if len(self.classes) <= 10 else [*self.classes[:8], "..."]
             values = f"{len(self.classes)} classes: {', '.join(shown)}"
         target = "the target" if self.target is None else repr(self.target)
-        scoring = f"{self.folds} folds" if self.folds else f"{self.test_rows} test {rows}"
+        scoring = f"{self.folds} folds" if len(self.splits) > 1 else f"{self.test_rows} test {rows}"
         size = f"{self.rows} {'weighted ' * (self.sample_weight is not None)}{rows}"
         if self.groups is not None:
             scoring += f", with {self._group_count()} groups"

@@ -7,8 +7,10 @@ import numpy as np
 
 from ppmodels.comparison.pairing import Difference
 from ppmodels.comparison.predictions import SMALLEST_PROBABILITY
-from ppmodels.comparison.recommendation import beats_constant, explain, recommend, title
+from ppmodels.comparison.recommendation import can_win, explain, recommend, title
 from ppmodels.comparison.scores import Score
+
+_WILD = 20.0  # nats: over six standard deviations of a normal
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def decide(
     """The winner, and the MAP network's log loss less the committee's."""
     gap = single._minus(committee)
     winner, leader = ("committee", committee) if gap.mean > 0 else ("map", single)
-    return winner if gap.is_clear and beats_constant(leader, baselines) else "undecided", gap
+    return winner if gap.is_clear and can_win(leader, baselines) else "undecided", gap
 
 
 def with_restarts_judged(single: Score, committee: Score, baselines: Mapping[str, Score]) -> Score:
@@ -113,6 +115,21 @@ def note_doubtful_scores(scores: Mapping[str, Score], verdict: Verdict) -> list[
     ]
 
 
+def note_wild_row(scores: Mapping[str, Score]) -> list[str]:
+    """A density has no floor, so one far target can outweigh all the other rows."""
+    name = ranked(scores, baselines=False)[0]
+    score, pairing = scores[name], scores[name]._pairing
+    excess = score.row_losses[pairing.tested] - np.median(score.row_losses[pairing.tested])
+    worst = excess.argmax()
+    if score.rmse is None or excess[worst] < _WILD or excess[worst] * pairing.shares[worst] < 0.1:
+        return []
+    return [
+        f"The row at position {pairing.tested[worst]} alone adds "
+        f"{excess[worst] * pairing.shares[worst]:.3g} to the log loss of {name}. Check that row. "
+        "If such targets are real, try a network with the likelihood 'student_t'."
+    ]
+
+
 def ranked(scores: Mapping[str, Score], *, baselines: bool) -> list[str]:
     """The names of the baselines, or of all the rest, from the lowest log loss up."""
     names = [name for name, score in scores.items() if (score.process is None) == baselines]
@@ -131,9 +148,9 @@ def _contest(
     first, second = title(leader, scores), title(loser, scores)
     if winner != "undecided":
         sentence = f"T{first[1:]} wins against {second}: its log loss is lower by {_margin(gap)}"
-    elif not beats_constant(scores[leader], scores):
+    elif not can_win(scores[leader], scores):
         sentence = f"No winner: neither {first} nor {second} clearly beats a constant"
-        if beats_constant(scores[loser], scores):
+        if can_win(scores[loser], scores):
             sentence = f"No winner: {first} leads {second}, but does not clearly beat a constant"
     else:
         sentence = (
@@ -151,7 +168,7 @@ def _contest(
 
 def _without_a_contest(scores: Mapping[str, Score], converged: bool) -> str:
     best, *others = ranked(scores, baselines=False)
-    sentence = "No verdict, which needs both 'map' and 'committee'"
+    sentence = "No winner is named without both 'map' and 'committee'"
     if others:
         gap = scores[others[0]]._minus(scores[best])
         sentence += f": of those run, {best} leads {others[0]} by {_margin(gap)}{_caveat(gap)}"

@@ -91,6 +91,7 @@ def test_copies_stay_in_one_fold_and_teach_nothing():
     assert result.verdict.recommended == "frequencies"
     assert "80 of the rows are copies" in str(result)
     assert planned(x, y, groups=False).groups is None
+    assert planned(x[np.arange(120) % 3], np.arange(120) % 3 % 2).test_rows == 120
     assert planned(x[np.arange(120) % 4], np.arange(120) % 2).folds == 4
 
 
@@ -177,6 +178,14 @@ def test_a_baseline_gets_the_table_itself_or_else_its_encoding():
     result = compare(table, y, folds=2, baselines={"towns": pipeline, "bare": LinearRegression()})
     for name in ("towns", "bare"):
         assert result.methods[name].log_loss == pytest.approx(stats.norm(0, 0.1).entropy(), abs=0.3)
+
+
+def test_one_wild_target_is_named_and_does_not_hide_what_was_learnt():
+    y = 3 * X["u"].to_numpy() + np.random.default_rng(1).normal(0, 0.1, 60)
+    y[59] += 5
+    result = compare(X[:30], y[:30], test=(X[30:], y[30:]))
+    assert result.methods["map"].log_loss > result.methods["mean"].log_loss
+    assert result.verdict.recommended != "mean" and "row at position 59" in str(result)
 
 
 def test_a_weight_of_three_is_the_row_three_times():

@@ -42,7 +42,7 @@ def read_test_column(path: Path, reading: Reading, training: TrainingFile, flag:
     """The groups or the weights of the rows that `read_test` gives."""
     name = str(training.aside[flag].name)
     column = Column(name, "category" if flag == "groups" else "number")
-    features = [column, *(Column.of(each) for _, each in training.features.items())]
+    features = [column, *(Column.of(each) for n, each in training.features.items() if n != name)]
     if training.has_sequences:
         raise ValueError(f"With sequences, --{flag} needs folds and not --test.")
     return read_later(path, reading, training.form, features, False, training.y).X[name]

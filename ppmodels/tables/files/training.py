@@ -96,8 +96,10 @@ def _read(table: NamedCells, reading: Reading) -> TrainingFile:
         others = table.cells.drop(columns=[target, *aside.values()])
         subjects = find_subjects(others, table.cells[target])[0]
         if subjects is not None and features != [subjects]:
-            aside["groups"], drop = subjects, list({*drop, subjects})
-            features = [name for name in features if name != subjects]
+            aside["groups"] = subjects
+            if subjects in features and subjects not in declared:
+                drop.append(subjects)
+                features.remove(subjects)
     labels = _row_labels(table, features, declared)
     notes += [
         f"Dropped column {name!r}, which labels the rows. If it is a measurement, give it a name "
