@@ -16,7 +16,7 @@ from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
 from ppmodels.estimators.inspection import encoding_of
 from ppmodels.estimators.loading import load, read_notes
-from ppmodels.estimators.uncertainty import noise_and_ignorance
+from ppmodels.estimators.uncertainty import probabilities_and_ignorance
 from ppmodels.inference.errors import warn
 from ppmodels.tables.cells import as_text
 from ppmodels.tables.columns import Column
@@ -80,13 +80,13 @@ def _form(encoding: Any) -> Form:
 
 
 def _classes(classifier: Any, X: Any) -> pd.DataFrame:
-    q, labels = classifier.predict_proba(X), classifier.classes_
+    (q, ignorance), labels = probabilities_and_ignorance(classifier, X), classifier.classes_
     return pd.DataFrame(
         {
             "prediction": labels[q.argmax(1)],
             **{f"probability_{label}": q[:, c] for c, label in enumerate(labels)},
             "entropy": entr(q).sum(1),
-            "ignorance": noise_and_ignorance(classifier, X)[1],
+            "ignorance": ignorance,
         }
     )
 

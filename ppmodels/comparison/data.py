@@ -58,6 +58,11 @@ class Data:
     def test_rows(self) -> int:
         return len(self.tested)
 
+    @property
+    def _is_grouped(self) -> bool:
+        """A stray copy or two makes groups, but too few to change how a baseline is tuned."""
+        return self.groups is not None and self.groups.max() < 0.95 * len(self.groups)
+
     def _pairing(self) -> Pairing:
         return Pairing.of(self.splits, self.sample_weight, self.groups, self._times)
 

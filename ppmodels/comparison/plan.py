@@ -168,7 +168,8 @@ class Plan:
 
     def _baseline_job(self, split: Split, *, counts: bool) -> Fitting:
         data = self.data
-        rows = Examples(data.X, data.y, data.sample_weight, data.groups, self.options.seed)
+        groups = data.groups if data._is_grouped else None
+        rows = Examples(data.X, data.y, data.sample_weight, groups, self.options.seed)
         return baseline_job(self.baselines, rows, split, counts)
 
     def _estimator(self, process: Process) -> Classifier | Regressor:

@@ -176,7 +176,7 @@ class Comparison(Data):
         target = "the target" if self.target is None else repr(self.target)
         scoring = f"{self.folds} folds" if len(self.splits) > 1 else f"{self.test_rows} test {rows}"
         size = f"{self.rows} {'weighted ' * (self.sample_weight is not None)}{rows}"
-        if self.groups is not None:
+        if self._is_grouped:
             scoring += f", with {self._group_count()} groups"
             scoring += f" by {self._group_name!r}" if self._group_name else ""
         return (

@@ -5,6 +5,7 @@ that it is normal. Vector targets are treated one by one, on a last axis.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,7 @@ def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArr
     """
 
     def entropies(log_q: Tensor) -> Tensor:
-        shares, log_q = fitted._reweighted(log_q)
-        q = log_q.exp().mul_(shares)
-        total = torch.special.entr(q.sum(0)).sum(-1)
-        noise = -q.mul_(log_q.clamp(min=_LOG_OF_NOTHING)).sum(0).sum(-1)
-        return torch.stack([noise, (total - noise).clamp(min=0)])
+        return _entropies_and_mean(fitted, log_q)[:, :2].T
 
     def variances(outputs: Tensor) -> Tensor:
         means, stds, _, unit = fitted._target.moments(outputs)
@@ -40,6 +37,25 @@ def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArr
     split = entropies if is_classifier(fitted) else variances
     parts = fitted._summarise(fitted._inputs(X), lambda outputs: split(outputs).movedim(0, -1))
     return parts[..., 0].numpy(), parts[..., 1].numpy()
+
+
+def probabilities_and_ignorance(
+    classifier: Any, X: Any
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """`predict_proba` and the members' disagreement, in one pass over them."""
+    found = classifier._summarise(classifier._inputs(X), partial(_entropies_and_mean, classifier))
+    q = classifier.predict_proba(X) if classifier._result.has_closed_form else found[:, 2:].numpy()
+    return q, found[:, 1].numpy()
+
+
+def _entropies_and_mean(fitted: Any, log_q: Tensor) -> Tensor:
+    """For each row: the noise, the ignorance, and then each class's mean probability."""
+    shares, log_q = fitted._reweighted(log_q)
+    q = log_q.exp().mul_(shares)
+    mean = q.sum(0)
+    noise = -q.mul_(log_q.clamp(min=_LOG_OF_NOTHING)).sum(0).sum(-1)
+    ignorance = (torch.special.entr(mean).sum(-1) - noise).clamp(min=0)
+    return torch.column_stack([noise, ignorance, mean])
 
 
 def predictive_cdf(regressor: Any, X: Any, y: Any) -> NDArray[np.float64]:

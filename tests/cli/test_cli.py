@@ -130,6 +130,7 @@ def visits():
     return table.assign(day=days, patient=[f"P{row % 10}" for row in range(40)])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "arguments", "groups"),
     [

@@ -227,10 +227,10 @@ def test_regression_is_scored_in_the_units_of_the_target():
 def test_a_row_has_no_influence_on_the_fit_that_scores_it():
     X, y = linear_rows(40, 0)
     X[::7, 1] = np.nan
-    before = pp.compare(pp.Linear(), X, y, folds=2, **QUICK)
+    before = pp.compare(pp.Linear(prior_scale=1.0), X, y, folds=2, **QUICK)
     training, (changed, *same_fold) = stratified_folds(np.zeros(40, dtype=int), 2, seed=0)[0]
     X[changed], y[changed] = 5.0, 700.0
-    after = pp.compare(pp.Linear(), X, y, folds=2, **QUICK)
+    after = pp.compare(pp.Linear(prior_scale=1.0), X, y, folds=2, **QUICK)
     for method in before.methods:
         old, new = before.methods[method].row_losses, after.methods[method].row_losses
         np.testing.assert_allclose(new[same_fold], old[same_fold], rtol=1e-9)
@@ -241,7 +241,7 @@ def test_a_row_has_no_influence_on_the_fit_that_scores_it():
 def test_rare_classes_give_a_result_and_notes():
     y = np.array(["a"] * 15 + ["A"] * 13 + ["pair"] * 2 + ["lone"])
     X = pd.DataFrame({"size": np.random.default_rng(0).normal(size=31), "line": range(31)})
-    result = pp.compare(pp.Linear(), X, y, folds=5, methods=["committee"], **QUICK)
+    result = pp.compare(pp.Linear(prior_scale=1.0), X, y, folds=5, methods=["committee"], **QUICK)
     losses = result.methods["committee"].row_losses
     assert all(np.isfinite(score.row_losses[:30]).all() for score in result.methods.values())
     assert np.isnan(losses[30])

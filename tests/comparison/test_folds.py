@@ -91,7 +91,7 @@ def test_copies_stay_in_one_fold_and_teach_nothing():
     assert result.verdict.recommended == "frequencies"
     assert "80 of the rows are copies" in str(result)
     assert planned(x, y, groups=False).groups is None
-    assert planned(x[np.arange(120) % 3], np.arange(120) % 3 % 2).test_rows == 120
+    assert planned(x[np.arange(120) % 3], np.arange(120) % 3 % 2, folds=2).test_rows == 120
     assert planned(x[np.arange(120) % 4], np.arange(120) % 2).folds == 4
 
 

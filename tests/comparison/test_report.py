@@ -45,7 +45,9 @@ def comparison():
     c = np.arange(60) % 3
     X = np.array([[0, 2], [2, -1], [-2, -1]])[c] + np.random.default_rng(0).normal(size=(60, 2))
     y = pd.Series(np.array(LABELS)[c], name=TARGET)
-    return pp.compare(pp.Linear(), pd.DataFrame(X, columns=COLUMNS), y, seed=7, **QUICK)
+    result = pp.compare(pp.Linear(), pd.DataFrame(X, columns=COLUMNS), y, seed=7, **QUICK)
+    result.methods["committee"].diagnostics[0]["advice"] = ["Raise <b>num_samples</b>."]
+    return result
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +133,7 @@ def test_several_processes_with_vector_targets(tmp_path):
     random = np.random.default_rng(0)
     X = random.normal(size=(30, 1))
     y = pd.DataFrame(X * [1, -2] + 0.3 * random.normal(size=(30, 2)), columns=["up", "$down$"])
-    processes = {"<one>": pp.Linear(), "$two$": pp.Linear()}
+    processes = {"<one>": pp.Linear(prior_scale=1.0), "$two$": pp.Linear(prior_scale=2.0)}
     comparison = pp.compare(processes, X, y, methods=["map", "committee"], **QUICK)
     path = pp.write_report(comparison, tmp_path / "report.html")
     assert headings(path)[3:7] == [f"Intervals for {t}, by {p}" for p in processes for t in y]
