@@ -19,7 +19,8 @@ def named_processes(
     given: Any, X: Any, y: Any, set_aside: Sequence[str] = ()
 ) -> dict[str, Process]:
     """The columns that are `set_aside` will not be inputs."""
-    if set_aside and isinstance(X := as_pandas(X), pd.DataFrame):
+    X, y = as_pandas(X), as_pandas(y)
+    if set_aside and isinstance(X, pd.DataFrame):
         X = X.drop(columns=list(set_aside), errors="ignore")
     listed = list(given.values()) if isinstance(given, Mapping) else given
     if not (isinstance(listed, list | tuple) and listed):

@@ -81,11 +81,11 @@ def explain(name: str, scores: Mapping[str, Score]) -> tuple[str, str]:
     ]
     advice = f"Use {title(name, scores)}.\nIt has {_in_plain_terms(own)}"
     advice += f", against {', and '.join(others)}." if others else "."
-    if rival and scores[rival].log_loss < own.log_loss:
-        advice += f" {_capital(title(rival, scores))} gains too little to be worth its complexity."
     if not beats_constant(own, scores):
         advice += " Its lead over a constant could still be chance."
-    cost = f"It costs {_duration(own)} a fit"
+    if rival and scores[rival].log_loss < own.log_loss:
+        advice += f" {_capital(title(rival, scores))} gains too little to be worth its complexity."
+    cost = f"{_capital(title(name, scores))} costs {_duration(own)} a fit"
     cost += f", against {_duration(scores[rival])} for {title(rival, scores)}" if rival else ""
     if own._members > 1 and not _is_single(own):
         cost += f", and each prediction averages {own._members:,} members"

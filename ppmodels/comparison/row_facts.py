@@ -10,6 +10,11 @@ from ppmodels.frames import as_pandas
 from ppmodels.tables.cells import is_real, listed
 from ppmodels.tables.subjects import find_subjects
 
+_DATES = [
+    *("%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%m %Y"),
+    *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%b %Y", "%B %Y"),
+]
+
 
 class RowFacts(NamedTuple):
     """The arrays cover the training and then any test rows."""
@@ -117,15 +122,15 @@ def _ranks_in_time(times: pd.Series) -> np.ndarray:
 
 
 def _dates(text: pd.Series, example: str) -> pd.Series:
-    """Dates such as 31/01/2024, if they show whether the day or the month comes first."""
-    plain = text.str.replace(r"[-.]", "/", regex=True)
-    readings = [
-        pd.to_datetime(plain, format=date + clock, errors="coerce")
-        for date in ("%d/%m/%Y", "%m/%d/%Y")
-        for clock in ("", " %H:%M", " %H:%M:%S")
+    """Dates such as 31/01/2024, if every way to read them all gives the same order."""
+    plain = text.str.replace(r"[-./, ]+", " ", regex=True)
+    forms = [date + clock for date in _DATES for clock in ("", " %H:%M", " %H:%M:%S")]
+    forms = [
+        form for form in forms if pd.notna(pd.to_datetime(plain[0], format=form, errors="coerce"))
     ]
+    readings = [pd.to_datetime(plain, format=form, errors="coerce") for form in forms]
     whole = [reading for reading in readings if reading.notna().all()]
-    if not whole or not whole[0].rank().equals(whole[-1].rank()):
+    if not whole or not all(each.rank().equals(whole[0].rank()) for each in whole):
         raise ValueError(
             f"The order of times such as {example!r} is not clear. Give numbers, or dates in the "
             "form 2024-01-31."

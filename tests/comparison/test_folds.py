@@ -161,7 +161,7 @@ def test_a_class_that_a_fold_never_saw_is_not_scored_there(tmp_path):
     assert result.importances().index.tolist() == ["u", "v"]
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", None])
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%b %d, %Y %H:%M", None])
 def test_time_trains_on_earlier_rows_only(form):
     days = pd.Series(pd.Timestamp("2023-12-01") + pd.to_timedelta(9 * SUBJECTS, "D"))
     data = planned(X.assign(day=days.dt.strftime(form) if form else days), time="day", folds=3)

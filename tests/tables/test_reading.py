@@ -716,6 +716,24 @@ def test_merged_cells_fill_their_rows_and_a_merged_title_is_skipped():
     assert values(workbook(edit).X)["b"] == ["north"] * 3 + ["south"] * 3
 
 
+def test_a_heading_merged_over_two_columns_loses_neither():
+    assert workbook(lambda sheet: sheet.merge_cells("A1:B1")).X.shape == (6, 2)
+
+
+def test_a_label_that_is_declared_text_is_never_missing():
+    FRAME.assign(kind=["NA", "EU", "AS"] * 2).to_parquet(path := Path("t.parquet"))
+    assert read_training(path, Reading()).y.tolist() == ["NA", "EU", "AS"] * 2
+
+
+def test_one_labelled_code_does_not_turn_statas_measurements_into_categories():
+    table = pd.DataFrame({"age": [999, *range(60, 20, -2)], "y": [0, 1, 1] * 7})
+    table.to_stata(path := Path("t.dta"), write_index=False, value_labels={"age": {999: "refused"}})
+    with pytest.raises(ValueError, match=r"'refused'.*--missing"):
+        read_training(path, Reading())
+    ages = values(read_training(path, Reading(missing=["refused"])).X)["age"]
+    assert ages == [None, *range(60, 20, -2)]
+
+
 def test_a_hidden_sheet_is_read_only_by_name():
     def edit(sheet):
         old = sheet.parent.create_sheet("old", 0)

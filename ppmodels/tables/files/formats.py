@@ -10,12 +10,13 @@ import pandas as pd
 from pandas.io.common import get_handle, infer_compression
 
 from ppmodels import limits
-from ppmodels.tables.cells import as_text, read_numbers
+from ppmodels.tables.cells import MISSING, as_text, read_numbers
 from ppmodels.tables.columns import MOST_CATEGORIES
 from ppmodels.tables.files.delimited import split_text
 from ppmodels.tables.files.layout import RawCells
 from ppmodels.tables.files.reading import Reading
 from ppmodels.tables.files.rows import TOP_ROWS
+from ppmodels.tables.notation import FEW, read_amounts
 
 _ARROW = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather"}
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds", ".pkl", ".npy")
@@ -114,17 +115,29 @@ def _read_arff(text: str) -> pd.DataFrame:
 
 
 def _declared(table: pd.DataFrame) -> pd.DataFrame:
-    """The columns with their own types. Codes such as "01" that are declared text stay text."""
+    """The columns with their own types. Declared text such as "01" or "NA" stays text."""
     if table.empty:
         raise ValueError("The file is empty.")
     table = table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row")).rename(columns=str)
     for name, column in table.items():
-        if column.dtype.kind != "O" or column.dtype == "category":
+        if column.dtype == "category":
+            # Stata may label just a code or two, such as 999, in a column of measurements.
+            is_bare = [not isinstance(level, str) for level in column.cat.categories]
+            if FEW < sum(is_bare) < len(is_bare):
+                table[name] = as_text(column)
+            continue
+        if column.dtype.kind != "O":
             continue
         if pd.api.types.infer_dtype(column) in ("mixed", "bytes"):
             table[name] = column = column.map(str, na_action="ignore")  # lists, for instance
         if pd.api.types.infer_dtype(column) == "string":
             table[name] = text = as_text(column).replace("", None)
-            if text.nunique() <= MOST_CATEGORIES and not read_numbers(text)[1].any():
+            if text.nunique() <= MOST_CATEGORIES and _holds_codes(text):
                 table[name] = text.astype("category")
     return table
+
+
+def _holds_codes(text: pd.Series) -> bool:
+    """Whether it would otherwise be read as numbers, or lose a name such as "NA"."""
+    has_numbers = read_amounts(text).values.notna().any()
+    return not read_numbers(text)[1].any() or (text.isin(MISSING).any() and not has_numbers)

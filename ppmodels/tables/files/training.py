@@ -1,5 +1,6 @@
 """Read a training file as features and a target."""
 
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -171,8 +172,10 @@ def _column(cells: pd.DataFrame, given: str, flag: str) -> str:
 def _row_labels(table: NamedCells, features: list[str], declared: list[str]) -> list[str]:
     """The features that are an index or an identifier. The last one left stays."""
 
+    leading = list(takewhile(table.unnamed.__contains__, table.cells))  # where an index is written
+
     def is_label(column: pd.Series) -> bool:
-        if column.name in table.unnamed:
+        if column.name in leading or (column.name in table.unnamed and counts_from_start(column)):
             numbers, words = read_numbers(column)
             return column.is_unique if words.any() else bool((numbers % 1 == 0).all())
         return labels_rows(
