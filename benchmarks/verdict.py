@@ -1,7 +1,8 @@
 """How often does `compare` name a winner on noise, and does it still find a real gain?
 
 The tables are simulated, so there is no data folder. Those of noise take turns at being plain,
-unbalanced, skewed, grouped by subject, or copied.
+unbalanced, skewed, grouped by subject, or copied. The forest has no say in the winner, so to save
+time it has only 50 trees.
 """
 
 import time
@@ -13,6 +14,7 @@ import pandas as pd
 from harness import parser
 
 import ppmodels as pp
+from ppmodels.comparison import baselines
 
 TARGETS = {
     "coin": lambda rng, rows: rng.integers(2, size=rows),
@@ -26,7 +28,7 @@ FORMS = ["plain", "plain", "plain", "subjects", "copies"]
 def noise(seed):
     rng = np.random.default_rng(seed)
     target, form = list(TARGETS)[seed % len(TARGETS)], FORMS[seed % len(FORMS)]
-    rows, columns = rng.choice([60, 90, 150]), rng.choice([3, 6, 10])
+    rows, columns = rng.choice([60, 90, 120]), rng.choice([3, 6, 10])
     source = np.arange(rows) if form == "plain" else np.arange(rows) // 3
     X = pd.DataFrame(rng.normal(size=(rows, columns))[source]).add_prefix("x")
     if form == "subjects":
@@ -36,7 +38,7 @@ def noise(seed):
 
 def signal(seed):
     rng = np.random.default_rng(seed)
-    X, is_linear, classifies = rng.normal(size=(240, 4)), seed % 4 < 2, seed % 2
+    X, is_linear, classifies = rng.normal(size=(180, 4)), seed % 4 < 2, seed % 2
     f = X @ [1, -0.7, 0.4, 0] if is_linear else 1.5 * X[:, 0] * X[:, 1] + np.sin(2 * X[:, 2])
     y = 3 * f + rng.logistic(size=len(X)) > 0 if classifies else f + 0.4 * rng.normal(size=len(X))
     return f"{'linear' if is_linear else 'curved'}, {'classes' if classifies else 'numbers'}", X, y
@@ -68,5 +70,6 @@ if __name__ == "__main__":
     arguments.add_argument("--signal", type=int, default=8, help="how many with a real effect")
     options = arguments.parse_args()
     warnings.simplefilter("ignore", pp.ConvergenceWarning)
+    baselines.TREES = 50
     run(noise, options.noise)
     run(signal, options.signal)
