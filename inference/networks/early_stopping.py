@@ -81,12 +81,12 @@ def stop_early(model: RowModel, fraction: float, starts: int, progress: bool) ->
         advice.append(
             f"The validation score was still improving after {step} steps. Try method='map'."
         )
-    # The winner's errors are small partly by luck, so it gets at least a typical start's noise.
     is_noise = scales.mask(scales.of_noise)
-    best = folds.with_honest_noise(
-        density, torch.where(is_noise, best.mean(1, True), best), is_noise
-    )
-    best = torch.where(is_noise, best[winner].maximum(best.median(0).values), best[winner])
+    best = torch.where(is_noise, best.mean(1, keepdim=True), best)
+    best = folds.with_honest_noise(density, best, is_noise)
+    # On few rows the winner's errors are small by luck, so its noise is at least the typical one.
+    typical = best.median(0).values if turns > 1 else best[winner]
+    best = torch.where(is_noise, best[winner].maximum(typical), best[winner])
     diagnostics = {
         "restarts": starts,
         "steps": step,

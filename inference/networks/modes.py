@@ -268,15 +268,23 @@ class _ScaleSearch:
         for _ in range(_MOST_MOVES):
             moves = self._moves(best)
             z, scores = self._trained(best + torch.stack(list(moves.values())), _MOVE_ROUNDS)
-            # Too wide a prior does more harm than one too tight, so that move has to be sure.
             is_wider = torch.tensor([name == "wider" for name in moves])
-            prices = torch.where(is_wider, 0.1 + 3 * _error(scores - score), _CLEAR_GAIN)
+            prices = torch.where(is_wider, self._price_of_widening(score, scores), _CLEAR_GAIN)
             gain, index = ((scores - score).sum(1) - prices).nan_to_num(-math.inf).max(0)
             if not gain > 0:
                 break
             best, score = z[index], scores[index]
             taken.append(list(moves)[index])
         return best, taken
+
+    def _price_of_widening(self, before: Tensor, after: Tensor) -> Tensor:
+        """Too wide a prior does more harm than one too tight, so the gain has to be sure.
+
+        Classes that are nearly separable have few nats to gain. A tenth of their loss is enough.
+        """
+        price = 3 * _error(after - before)
+        has_classes = not self.folds.model.rows[1].is_floating_point()
+        return 0.1 + (price.minimum(-before.sum() / 10) if has_classes else price)
 
     def _moves(self, z: Tensor) -> dict[str, Tensor]:
         """Each fold's scales follow its own weights, so that its held-out rows have no say."""
