@@ -197,12 +197,13 @@ def _conditioned(
     scaling, conditioning = encoding.scaling, encoding.conditioning
     if scaling is None:
         return x.double() if x.is_floating_point() else x
+    is_replaced = None
     if wild_cells := conditioning.wild_cells:
         _warn(wild_cells.notes(x, encoding.input_names))
-        x = wild_cells(x)
+        is_replaced, x = wild_cells.finds(x), wild_cells(x)
     x = x.to(torch.float64, copy=not in_place).sub_(scaling.mean).div_(scaling.scale)
     # Nothing was learnt from a constant column, so its later values are ignored.
-    return conditioning.reshaped(x.masked_fill_(scaling.constant, 0.0))
+    return conditioning.reshaped(x.masked_fill_(scaling.constant, 0.0), is_replaced)
 
 
 def _warn(notes: list[str]) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 _ROWS_USED, _CLASSES_USED = 4096, 32
 _ROUNDING, _NARROW = 1e-6, 0.1  # standard deviations of a direction
 _FALSE_ALARMS = 0.002  # the chance that a table has a direction widened for nothing
-_FURTHEST = 30  # standard deviations along a narrow direction
 _LONG_TAIL = 2.5  # a column's standard deviation, over the one that its quartiles suggest
 _FEWEST_VALUES = 10
 
@@ -26,11 +25,12 @@ class Widening:
 
     directions: Tensor  # (inputs, directions), orthonormal
     spreads: Tensor
+    reach: float  # in spreads. A row further out has lost the collinearity, and is left as it is.
 
     @classmethod
-    def of(cls, x: Tensor, target: Tensor) -> "Widening | None":
+    def of(cls, x: Tensor, target: Tensor, reach: float) -> "Widening | None":
         """`target` holds classes, or else is (rows, targets)."""
-        is_known = x.isfinite().all(1) & target.reshape(len(x), -1).isfinite().all(1)
+        is_known = x.isfinite().all(1) & torch.column_stack([target]).isfinite().all(1)
         rows = is_known.nonzero().flatten()
         rows = rows[:: len(rows) // _ROWS_USED + 1]
         if not 1 < x.shape[1] < len(rows) - 1:
@@ -55,12 +55,14 @@ class Widening:
             if _dependence(scores[:, k], residual + scores[:, k].outer(slopes[k]))
             > least / math.sqrt(freedom)
         ]
-        return cls(directions[:, telling], spreads[telling]) if telling else None
+        return cls(directions[:, telling], spreads[telling], reach) if telling else None
 
-    def added_to(self, x: Tensor) -> Tensor:
-        """Nothing for a row in which an imputed or a wild cell has broken the collinearity."""
+    def added_to(self, x: Tensor, is_replaced: Tensor | None) -> Tensor:
+        """Nothing along a direction in which a wild cell was replaced."""
         scores = x @ self.directions / self.spreads
-        scores = torch.where((scores.abs() < _FURTHEST).all(-1, keepdim=True), scores, 0)
+        if is_replaced is not None:
+            scores.masked_fill_(is_replaced.double() @ self.directions.abs() > self.spreads, 0)
+        scores = torch.where(scores.abs() < self.reach, scores, 0)
         return (scores * (1 - self.spreads)) @ self.directions.T
 
     def matrix(self) -> Tensor:

@@ -61,7 +61,7 @@ _SIZES = _Fields(Sizes, "inputs classes targets steps symbols")
 _SCALING = _Fields(Scaling, "mean scale constant")
 _CONDITIONING = {
     "wild_cells": _Fields(WildCells, "fences replacements"),
-    "widening": _Fields(Widening, "directions spreads"),
+    "widening": _Fields(Widening, "directions spreads reach"),
     "warp": _Fields(Warp, "inputs centre width mean scale"),
 }
 _COLUMN = _Fields(Column, "name kind has_gaps median categories pools frequencies unit extremes")

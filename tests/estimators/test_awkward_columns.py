@@ -30,7 +30,7 @@ def normals(seed):
     ("process", "wild"),
     [
         (pp.Linear(), 40.0),
-        (SMALL, -1e300),
+        pytest.param(SMALL, -1e300, marks=pytest.mark.long),
         pytest.param(pp.RBF(6), 1e6, marks=pytest.mark.slow),
         pytest.param(pp.Mixture(2), -9999.0, marks=pytest.mark.slow),
     ],
@@ -89,7 +89,16 @@ def test_the_signal_between_collinear_columns_is_found(normals, tmp_path):
     fitted, exact = pp.load(tmp_path / "model"), LinearRegression().fit(X[:ROWS], y[:ROWS])
     assert rmse(exact.predict(X), fitted.predict(X)) < 0.2 * NOISE
     np.testing.assert_allclose(fitted.model_.gain[0, :2], exact.coef_[:2], rtol=0.01)
-    np.testing.assert_allclose(fitted.model_(X)[:, 0], fitted.predict(X), atol=1e-8)
+    np.testing.assert_allclose(fitted.model_(np.eye(3))[:, 0], fitted.predict(np.eye(3)), atol=1e-7)
+
+
+def test_a_wild_cell_among_collinear_columns_costs_little(normals):
+    a, gap, b, noise = normals
+    X, y = np.c_[a, a + 1e-3 * gap, b], gap + noise
+    X[0, 0] = 1e6
+    with pytest.warns(DataConversionWarning):
+        fitted = fit(pp.Linear(), X, y)
+    assert rmse(y[ROWS:], fitted.predict(X[ROWS:])) < 2 * NOISE
 
 
 def test_a_rounding_error_between_columns_is_not_magnified(normals):

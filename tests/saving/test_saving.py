@@ -29,7 +29,9 @@ from ppmodels.estimators.storing import save
 from ppmodels.saving import container, families
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::ppmodels.inference.errors.ConvergenceWarning", "ignore:Missing values"
+    "ignore::ppmodels.inference.errors.ConvergenceWarning",
+    "ignore:Missing values",
+    "ignore:.*far outside its ordinary",
 )
 
 KEPT = sorted((Path(__file__).parents[1] / "compatibility").glob("*/*.safetensors"))
@@ -83,6 +85,15 @@ def test_a_model_of_any_earlier_release_opens_whole_and_can_be_saved_again(old, 
     estimator = pp.load(old, PASSED_IN.get(old.stem))
     check_answers(estimator, old)
     check_answers(reloaded(estimator, path, PASSED_IN.get(old.stem)), old)
+
+
+def test_a_model_of_format_1_is_saved_again_in_format_2_with_no_new_step(path):
+    assert container.read(kept("network-default-numbers"))[2] == 1
+    pp.load(kept("network-default-numbers")).save(path)
+    document, _, version = container.read(path)
+    assert version == 2 and document["target"]["knee"] is None
+    assert [document["inputs"][key] for key in ("wild_cells", "warp", "widening")] == [None] * 3
+    assert not pp.load(path).process_.linear_path
 
 
 def test_the_kept_models_cover_every_family_and_method():
@@ -403,6 +414,9 @@ def test_a_saved_file_is_an_ordinary_file(fitted, path, tmp_path):
 def test_the_manual_names_every_key_of_the_format():
     page = (DOCS / "saving.md").read_text()
     document = container.read(kept("network-laplace"))[0]
+    newer = container.read(kept("network-awkward"))[0]
+    steps = [newer["inputs"][key] for key in ("wild_cells", "warp", "widening")]
     parts = [document[key] for key in ("inputs", "target", "posterior", "process", "laplace")]
     parts += [document["inputs"]["columns"][0], document["laplace"]["gaussian"], document["probe"]]
+    parts += [newer["inputs"], newer["target"], *steps]
     assert [key for part in (document, *parts) for key in part if f"`{key}`" not in page] == []

@@ -2,8 +2,9 @@
 
     python tests/support/saved_models.py FOLDER
 
-A release that changes the format, or adds a family or a method, adds a folder beside this file.
-A folder that has been released is never written again.
+A release that changes the format, or adds a family or a method, adds cases here and a folder in
+tests/compatibility. It gets only the cases that no other folder has. A folder that has been
+released is never written again.
 """
 
 import json
@@ -64,6 +65,15 @@ def cases():
     counts = generator.poisson(np.where(flag, 5.0, 2.0)[:, None], X.shape)
     words = ["".join(generator.choice(list("aab" if f else "bcc"), 3 + f)) for f in flag]
     walks = [generator.normal(f, 1, (3 + f, 2)).round(3) for f in flag]
+    awkward = np.column_stack(
+        [np.exp(4 * noise[:, 0]), X[:, 1], X[:, 1] + noise[:, 1] / 1000, X[:, 0]]
+    )
+    awkward[1, 3] = -99999
+    between = (number + 9 * noise[:, 1]).round(3)
+    some_labelled = np.where(np.arange(ROWS) % 9 == 8, np.nan, number)
+
+    def with_likelihood(name):
+        return pp.Network(2, likelihood=name)
 
     def classifier(process, method, **options):
         return pp.Classifier(process, method, **SHORT | options)
@@ -88,6 +98,29 @@ def cases():
         "perceptron": (classifier(pp.Perceptron(), "bayes_point"), X, side),
         "perceptron-noisy": (classifier(pp.Perceptron(noise=1.0), "gibbs"), X, flag),
         "own-process": (classifier(PASSED_IN["own-process"], "committee"), X, grade),
+        "network-awkward": (
+            regressor(pp.Network(2, linear_path=True), "committee"),
+            awkward,
+            between,
+        ),
+        "network-path": (classifier(None, "committee"), frame, grade),
+        "linear-awkward": (regressor(pp.Linear(), "committee"), awkward[:, 1:], between),
+        "linear-incomplete": (
+            regressor(pp.Linear(), "committee", objective="joint"),
+            frame[["size"]].assign(other=X[:, 1]),
+            some_labelled,
+        ),
+        "mixture-incomplete": (
+            classifier(pp.Mixture(2), "committee", objective="joint"),
+            frame[["size"]].assign(other=X[:, 1]),
+            flag,
+        ),
+        "positive": (regressor(pp.Network(2), "committee"), X, np.exp(number - 5).round(3)),
+        "counts": (regressor(with_likelihood("negative_binomial"), "committee"), X, counts[:, 0]),
+        "poisson": (regressor(with_likelihood("poisson"), "committee"), X, counts[:, 0]),
+        "student-t": (regressor(with_likelihood("student_t"), "committee"), X, number),
+        "lognormal": (regressor(with_likelihood("lognormal"), "committee"), X, number),
+        "mixture-head": (regressor(with_likelihood("mixture"), "committee"), X, number),
     }
 
 
@@ -102,6 +135,7 @@ def answers(estimator, X, y):
         found["classes"] = estimator.classes_
     else:
         found["std"] = estimator.predict(X, return_std=True)[1]
+        found["quantiles"] = estimator.predict_quantiles(X, [0.05, 0.95])
     if estimator.method == "laplace":
         found |= {"evidence": estimator.evidence_.log_evidence, "relevance": estimator.relevance_}
     found["converged"] = estimator.posterior_.diagnostics["converged"]
@@ -111,7 +145,10 @@ def answers(estimator, X, y):
 def main(folder):
     folder.mkdir()
     warnings.simplefilter("ignore")  # the fits are too short to converge
+    kept = {path.stem for path in folder.parent.glob("*/*.safetensors")}
     for name, (estimator, X, y) in cases().items():
+        if name in kept:
+            continue
         estimator.fit(X, y)
         if name == "network-table":
             estimator = estimator.with_class_prior([1, 2, 5])
