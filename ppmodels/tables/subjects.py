@@ -14,12 +14,15 @@ _SUBJECT = (
     r"|student|pupil|customer|client|user|member|employee|household|speaker|player|athlete"
     r"|animal|mouse|rat|chick|cow|pig|dog|bird)"
 )
-_NUMBER = r"(id|uuid|key|no|nr|nbr|num|number|code|name|#)\.?"
-_SUBJECT_NAME = re.compile(_SUBJECT, re.IGNORECASE)
 _SUBJECT_ID = re.compile(
-    rf"(.*[ _.-])?{_SUBJECT}[ _.-]?{_NUMBER}|id([ _.-]?{_SUBJECT})?|uuid|[pu]id|usubjid|mrn",
+    rf"(.*[ _.-])?{_SUBJECT}[ _.-]?(uu)?id|id([ _.-]?{_SUBJECT})?|uuid|usubjid", re.IGNORECASE
+)
+# These may also be counts or categories, as "child_num" is, so they need more values.
+_SUBJECT_NAME = re.compile(
+    rf"{_SUBJECT}|(.*[ _.-])?{_SUBJECT}[ _.-]?(key|no|nr|nbr|num|number|code|name|#)\.?|[pu]id|mrn",
     re.IGNORECASE,
 )
+_LARGEST_SHARE = 0.3  # of the rows, for one subject
 _FEWEST_SUBJECTS = 5
 _MANY_SUBJECTS = 10
 _MOST_CATEGORIES = 20  # a "subject" with no more words than this may be one taught at school
@@ -53,7 +56,9 @@ def _holds_repeated_labels(column: pd.Series) -> bool:
     if (read_numbers(known)[0] % 1 > 0).any():
         return False
     is_mostly_known = len(known) >= 0.8 * len(column)
-    return is_mostly_known and _FEWEST_SUBJECTS <= known.nunique() < 0.9 * len(known)
+    if not (is_mostly_known and _FEWEST_SUBJECTS <= known.nunique() < 0.9 * len(known)):
+        return False
+    return bool(known.value_counts().max() <= _LARGEST_SHARE * len(known))
 
 
 def _are_names(column: pd.Series) -> bool:

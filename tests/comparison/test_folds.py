@@ -73,6 +73,8 @@ def test_grouped_folds_are_even_and_spread_a_rare_class(seed):
         ("scan_id", SUBJECTS % 15 * 2 + Y, True),  # it settles the target
         ("store_id", SUBJECTS, False),
         ("age", SUBJECTS, False),
+        ("PID", SUBJECTS % 7, False),
+        ("child_num", SUBJECTS * (np.arange(60) % 2), False),
         ("id", np.arange(60), False),
         ("id", SUBJECTS / 8, False),
         ("patient", SUBJECTS % 2, False),
