@@ -40,7 +40,7 @@ class RowModel:
     backend: str
     seed: int
     needs_float64: bool = False  # even so, as log factorials and marginal covariances do
-    first_rows: tuple[Tensor, ...] | None = None  # easier ones, on which the starts are trained
+    first_rows: tuple[Tensor, ...] | None = None  # easier ones, to train what `start` leaves open
 
     def joint(self, noncentred: Collection[str] = ()) -> RowJoint:
         return RowJoint(holding(self.model, self.fixed), self.rows, self.options, noncentred)
@@ -63,8 +63,10 @@ class RowModel:
         if self.first_rows is None:
             return z
         is_free = torch.ones(joint.size, dtype=torch.bool)
-        for name in held:
+        for name in {*held, *(self.start(self.seed) if self.start else ())}:
             is_free[joint.latents[name].span] = False
+        if not is_free.any():
+            return z
         first = joint.with_arguments(self.first_rows, joint.kwargs)
         density, z = self.engine(first).prepare(z)
         return climb(density, self.tamed(first, density, z), _FIRST_STEPS, is_free).position

@@ -125,8 +125,6 @@ class Training:
         has_unlabelled = not is_labelled(self.c).all()
         if has_missing_inputs or has_unlabelled:
             model = IncompleteModel(process, has_missing_inputs)
-        # From the prior, unlabelled rows would pull half the starts to modes with swapped classes.
-        starts_on_labelled = has_unlabelled and not self._start(settings.seed)
         is_unit_target = self.sizes.task == "classify" or process.standardise_target
         return RowModel(
             model=model if self.weights is None else Weighted(model),
@@ -142,7 +140,8 @@ class Training:
             backend=settings.backend,
             seed=settings.seed,
             needs_float64=has_missing_inputs or not is_unit_target,
-            first_rows=self.labelled().rows if starts_on_labelled else None,
+            # From the prior, unlabelled rows would pull half the starts to swapped classes.
+            first_rows=self.labelled().rows if has_unlabelled else None,
         )
 
     @cached_property

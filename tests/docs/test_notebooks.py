@@ -15,7 +15,8 @@ import pytest
 import ppmodels as pp
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
-STUDIES = ("committee", "evidence", "learning_curves", "real_data", "samplers")  # 5 to 10 s each
+# These take 5 to 10 s each.
+STUDIES = ("committee", "evidence", "learning_curves", "missing_values", "real_data", "samplers")
 NOTEBOOKS = [
     pytest.param(path.stem, marks=pytest.mark.slow if path.stem in STUDIES else ())
     for path in sorted(FOLDER.glob("*.ipynb"))
@@ -124,6 +125,13 @@ def linear(inverted, learnt, few, checked):
     assert checked.weight.mean().item() == pytest.approx(exact.weight.item(), abs=0.15 * sd)
     assert checked.weight.std().item() == pytest.approx(sd, rel=0.1)
     assert abs(drawn.log_evidence - exact.log_evidence) < 4 * drawn.log_evidence_error
+
+
+def missing_values(inputs, labels):
+    for scores in (inputs.shown, labels.shown):
+        others = scores.drop("summed out")
+        assert scores["log loss"]["summed out"] < 0.85 * others["log loss"].min()
+        assert scores["errors"]["summed out"] < others["errors"].min()
 
 
 def mixture(_, fitted, folded):
