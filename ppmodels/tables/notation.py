@@ -13,11 +13,14 @@ from ppmodels.tables.cells import is_real, read_numbers, refuse_cells
 FEW = 10  # distinct values, which may as well be categories
 _CURRENCIES = frozenset("$€£¥₹")
 _SYMBOLS = _CURRENCIES | {"", "%"}
+_FACTORS = frozenset({"k", "K", "M", "mn", "B", "bn", "thousand", "million", "billion"})
 _WRITTEN = re.compile(
-    r"(?P<sign>[-+−–]?|\((?=.*\)$)) ?(?P<before>[$€£¥₹]?) ?(?P<late_sign>-?)"
+    r"(?P<sign>[-+−–]?|\((?=.*\)$)) ?"
+    r"(?P<before>[$€£¥₹]?|[A-Z]{1,2}\$|USD|EUR|GBP|CHF|JPY|INR|Rs\.?) ?(?P<late_sign>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,'’\s]*\d)?\.?)(?:[eE](?P<exponent>[-+]?\d+))?"
     r"(?P<last_sign>-?)\s?"
-    r"(?P<after>[$€£¥₹%]|/?(?:[^\W\d_]|[°‰℃℉])[\w/°^·.%]{0,11}(?: [a-z]{1,5})?|)\)?"
+    r"(?P<after>[$€£¥₹%]|/?(?:[^\W\d_]|[°‰℃℉\"″′])[\w/°^·.%]{0,11}"
+    r"(?: [a-z]{1,6}\.?| [A-Z][A-Z\d]\w{0,2}){0,2}|)\)?"
 )
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})")
 _DIGITS = [
@@ -156,7 +159,8 @@ def _read(cell: object) -> _Written:
 
 
 def _other_units(found: set[str], unit: str) -> tuple[str, ...]:
-    """Those that do not fit. A bare number has the unit, except that 12 may be 12% or 1200%."""
-    others = found - {unit} - ({""} if unit != "%" else set())
+    """Those that do not fit. A bare number has the unit, but 850 beside 1.2k is not 850k."""
+    is_factor = unit == "%" or (unit in _FACTORS and unit in found)
+    others = found - {unit} - (set() if is_factor else {""})
     is_currency = not unit and len(others) == 1 and others <= _CURRENCIES  # which changes no value
     return () if is_currency else tuple(others)

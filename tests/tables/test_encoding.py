@@ -268,7 +268,11 @@ def test_categories_that_differ_stay_different_and_an_accent_has_one_spelling():
 
 @quiet
 @pytest.mark.parametrize(
-    "form", ["{} mm", "{}kg/m2", "{} °C", "€{}", "{:,.1f}", "{} µg", "{} sq ft"]
+    "form",
+    [
+        *("{} mm", "{}kg/m2", "{} °C", "€{}", "{:,.1f}", "{} µg", "{} sq ft", "{} sq. ft."),
+        *('{}"', "{} kg CO2", "{} km per hour", "USD {}", "R$ {}", "{}k"),
+    ],
 )
 def test_amounts_with_a_unit_are_numbers(form):
     plain = pd.DataFrame({"v": np.random.default_rng(0).uniform(1, 2000, 40).round(1)})
@@ -291,7 +295,8 @@ def test_plural_units_trailing_signs_and_varied_dates():
 
 
 @pytest.mark.parametrize(
-    "forms", [["{} mm", "{} cm"], ["about {}.5"], ["<{}"], ["{} ft 3 in"], ["{},000"]]
+    "forms",
+    [["{} mm", "{} cm"], ["about {}.5"], ["<{}"], ["{} ft 3 in"], ["{},000"], ["{}k", "{}k", "{}"]],
 )
 def test_amounts_that_cannot_be_read_are_refused_and_not_dropped(forms):
     cells = [forms[n % len(forms)].format(n + 1) for n in range(40)]
