@@ -107,8 +107,8 @@ class Training:
     def row_model(self, *, sets_scales: bool = False) -> RowModel:
         """The process's `conditional` or, under the joint objective, its `model`.
 
-        A method that `sets_scales` by the evidence needs the head's curvature, so under the joint
-        objective it is told of none.
+        Under the joint objective a method that `sets_scales` is told of none, and so holds them at
+        their prior medians.
         """
         process, settings, fixed = self.process, self.settings, self._fixed
         is_joint = settings.objective == "joint"

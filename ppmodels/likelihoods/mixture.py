@@ -28,6 +28,9 @@ class NormalMixture(ClosedForm):
     def prior(self, sizes: Sizes, hidden: int) -> Theta:
         return {"noise_scale": draw("noise_scale", noise_prior())}
 
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        return {"noise_scale": ("c",)}
+
     def head(self, outputs: Tensor, theta: Theta, hidden: Tensor) -> Distribution:
         logits, means, widths = outputs.chunk(3, -1)
         noise = theta["noise_scale"] * (2 * (widths / 6).tanh()).exp()

@@ -22,6 +22,9 @@ class NegativeBinomial(Counts):
         noise = draw("noise_scale", dist.LogNormal(-1.0, 1.0), *theta["count_spread"].shape)
         return theta | {"noise_scale": noise}
 
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        return {"noise_scale": ("c",)}
+
     def head(self, outputs: Tensor, theta: Theta, hidden: Tensor) -> Distribution:
         log_r = -2 * (theta["count_spread"] * theta["noise_scale"]).log()
         logits = self.log_mean(outputs, theta) - log_r

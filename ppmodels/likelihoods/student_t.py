@@ -27,6 +27,9 @@ class StudentT(ClosedForm):
         extra_df = draw("extra_df", dist.LogNormal(math.log(4), 1.0))
         return Normal().prior(sizes, hidden) | {"extra_df": extra_df}
 
+    def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+        return {"noise_scale": ("c",)}
+
     def head(self, outputs: Tensor, theta: Theta, hidden: Tensor) -> Distribution:
         normal = unwrapped(Normal().head(outputs, theta, hidden))
         each = dist.StudentT(2 + theta["extra_df"], normal.loc, normal.scale)

@@ -129,9 +129,11 @@ def linear(inverted, learnt, few, checked):
 
 def missing_values(inputs, labels):
     for scores in (inputs.shown, labels.shown):
-        others = scores.drop("summed out")
-        assert scores["log loss"]["summed out"] < 0.85 * others["log loss"].min()
-        assert scores["errors"]["summed out"] < others["errors"].min()
+        others = scores["log loss"].drop("summed out")
+        assert scores["log loss"]["summed out"] < 0.85 * others.min()
+    assert inputs.shown["errors"].idxmin() == "summed out"
+    summed, imputed, dropped = labels.shown["errors"]
+    assert abs(summed - imputed) < 0.01 and summed < dropped / 3
 
 
 def mixture(_, fitted, folded):

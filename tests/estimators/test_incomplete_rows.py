@@ -119,7 +119,11 @@ class Clouds(pp.Process):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("method", ["map", "committee", "variational", "early_stopping"])
+@pytest.mark.parametrize(
+    "method",
+    ["committee"]
+    + [pytest.param(m, marks=pytest.mark.slow) for m in ("map", "variational", "early_stopping")],
+)
 def test_a_few_labels_and_many_incomplete_rows_place_the_classes_of_an_own_process(method):
     rng = np.random.default_rng(0)
     labels = np.arange(400) % 2

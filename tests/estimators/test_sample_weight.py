@@ -83,7 +83,11 @@ def line(x, y=None):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("method", ["committee", "map", "ensemble", "variational"])
+@pytest.mark.parametrize(
+    "method",
+    ["committee", "laplace"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("map", "ensemble", "variational")],
+)
 def test_each_method_finds_the_weighted_conjugate_posterior(method):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=30), rng.uniform(0.1, 6, 30)
@@ -101,13 +105,15 @@ def test_each_method_finds_the_weighted_conjugate_posterior(method):
         assert fitted.evidence_.log_evidence == pytest.approx(exact, abs=1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("process", "options"),
     [
+        (pp.Network(3), {"method": "early_stopping"}),
         (pp.Mixture(2), {"method": "map", "objective": "joint"}),
+        (pp.Perceptron(noise=1.0), {"method": "map"}),
     ],
-    ids=["mixture"],
+    ids=["network", "mixture", "perceptron"],
 )
 def test_weights_set_the_odds_of_classes_that_the_inputs_cannot_tell_apart(process, options):
     X, y = np.random.default_rng(0).normal(size=(400, 1)), np.arange(400) % 2

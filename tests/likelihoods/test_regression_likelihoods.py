@@ -153,9 +153,9 @@ def nats_lost(name, process, method, size=1.0):
     [
         ("student_t", "laplace", 1e-9),
         ("lognormal", "laplace", 1e40),
-        ("poisson", "map", 1e3),
+        pytest.param("poisson", "map", 1e3, marks=pytest.mark.slow),
         ("negative_binomial", "committee", 1.0),
-        ("mixture", "map", 1e9),
+        pytest.param("mixture", "map", 1e9, marks=pytest.mark.slow),
     ],
 )
 def test_a_fit_comes_close_to_the_truth_in_any_units(name, method, size):
