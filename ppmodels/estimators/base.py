@@ -126,7 +126,11 @@ class Estimator(BaseEstimator):
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted estimator to one file, which `load` reads. It holds no training rows."""
+        """Write the fitted estimator to one file, which `load` reads. It holds no training rows.
+
+        Example:
+            fitted.save("model.safetensors")
+        """
         storing.save(self, path)
 
     @property
@@ -135,7 +139,7 @@ class Estimator(BaseEstimator):
 
         Assign a longer or a thinner one to predict with that:
 
-            >>> fitted.posterior_ = fitted.posterior_.extended(64)
+            fitted.posterior_ = fitted.posterior_.extended(64)
         """
         check_is_fitted(self)
         return self._result.posterior

@@ -50,23 +50,35 @@ class Classifier(ClassifierMixin, Estimator):
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
 
     Example:
-        >>> fitted = pp.Classifier(pp.Network(8), random_state=0).fit(X, y)
-        >>> probability, spread = fitted.predict_proba(X_new, return_std=True)
+        fitted = pp.Classifier(pp.Network(8), random_state=0).fit(X, y)
+        probability, spread = fitted.predict_proba(X_new, return_std=True)
     """
 
     _task = "classify"
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """The label with the greatest mean probability, for each row; the smallest, in a tie."""
+        """(rows,): the label with the greatest mean probability; the smallest, in a tie.
+
+        Example:
+            labels = classifier.predict(X_new)
+        """
         best = self.predict_log_proba(X).argmax(1)
         return self.classes_[best]
 
     def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
-        """The log of `predict_proba`, finite even where that underflows to zero."""
+        """(rows, classes): the log of `predict_proba`, finite even where that underflows to zero.
+
+        Example:
+            log_odds = np.diff(classifier.predict_log_proba(X_new))
+        """
         return self._summarise_predictive(self._inputs(X), self._log_mean).numpy()
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
-        """(rows, classes) mean probabilities and, if asked, their spread over the members."""
+        """(rows, classes) mean probabilities and, if asked, their spread over the members.
+
+        Example:
+            probability, spread = classifier.predict_proba(X_new, return_std=True)
+        """
         if not return_std:
             return np.exp(self.predict_log_proba(X))
 
@@ -83,7 +95,11 @@ class Classifier(ClassifierMixin, Estimator):
         return mean.numpy(), spread.numpy()
 
     def votes(self, X: Any, soft: bool = False) -> NDArray[Any]:
-        """(members, rows): each member's label. If `soft`, its probabilities on a last axis."""
+        """(members, rows): each member's label. If `soft`, its probabilities on a last axis.
+
+        Example:
+            agreement = (classifier.votes(X_new) == classifier.predict(X_new)).mean(0)
+        """
         if soft:
             x = self._inputs(X)
             q = self._summarise(x, lambda log_q: self._weighted(log_q).softmax(-1).movedim(0, 1))
@@ -92,7 +108,11 @@ class Classifier(ClassifierMixin, Estimator):
         return self.classes_[best.T.numpy()]
 
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
-        """(rows,): the log probability given to each row's own label."""
+        """(rows,): the log probability given to each row's own label.
+
+        Example:
+            log_loss = -classifier.log_predictive(X_test, y_test).mean()
+        """
         x = self._inputs(X)
         c = class_numbers(self._checked_target(y, len(x)), self.classes_)
         log_q = self._summarise_predictive(x, self._log_mean).numpy()
@@ -104,6 +124,9 @@ class Classifier(ClassifierMixin, Estimator):
         q(c|x) is multiplied by the new prior over the one in training, and renormalised. `prior`
         maps each label to a positive weight, or lists weights in the order of `classes_`, or is
         "uniform".
+
+        Example:
+            screening = classifier.with_class_prior({"healthy": 0.99, "ill": 0.01})
         """
         check_is_fitted(self)
         log_prior = _class_weights(prior, self.classes_.tolist()).log()

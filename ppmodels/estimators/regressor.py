@@ -36,8 +36,8 @@ class Regressor(RegressorMixin, Estimator):
         process_, sizes_: The process as fitted, and the sizes that its prior was given.
 
     Example:
-        >>> fitted = pp.Regressor(pp.Network(8), random_state=0).fit(X, y)
-        >>> mean, std = fitted.predict(X_new, return_std=True)
+        fitted = pp.Regressor(pp.Network(8), random_state=0).fit(X, y)
+        mean, std = fitted.predict(X_new, return_std=True)
     """
 
     _task = "regress"

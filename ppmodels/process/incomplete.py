@@ -33,9 +33,10 @@ class IncompleteModel:
         theta = theta_for(self.process, x, c, sizes, None)
         values, known = _split(x) if self.has_missing_inputs else (x, None)
         log_density, head = self.process.marginalised(values, known, theta)
-        labelled: Any = True if c is None else is_labelled(c)
         with pyro.plate("rows", len(x), dim=-1):
-            c = pyro.sample("c", head.mask(labelled), obs=c)  # type: ignore[attr-defined]
+            if c is None:  # to be drawn, given the known inputs
+                return pyro.sample("c", head)  # type: ignore[arg-type]
+            pyro.sample("c", head.mask(is_labelled(c)), obs=c)  # type: ignore[attr-defined]
             pyro.sample("x", _Evaluated(log_density, x.shape[1:]), obs=x)
         return c
 

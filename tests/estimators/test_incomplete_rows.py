@@ -97,6 +97,8 @@ def test_a_linear_regression_recovers_the_gaussian_conditionals(tmp_path):
     np.testing.assert_allclose(mean, [106, 109, 100], atol=0.8)
     np.testing.assert_allclose(std, [8, 19**0.5, 10], rtol=0.08)
     np.testing.assert_allclose(fitted.predict_quantiles(rows, 0.9), stats.norm.ppf(0.9, mean, std))
+    draws = fitted.posterior_.predictive(np.tile(rows, (500, 1)))["c"].reshape(500, 3)
+    np.testing.assert_allclose(draws.mean(0), mean, atol=2)
     fitted.save(tmp_path / "model")
     np.testing.assert_array_equal(pp.load(tmp_path / "model").predict(rows), mean)
 
