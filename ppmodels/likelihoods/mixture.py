@@ -33,7 +33,7 @@ class NormalMixture(ClosedForm):
 
     def head(self, outputs: Tensor, theta: Theta, hidden: Tensor) -> Distribution:
         logits, means, widths = outputs.chunk(3, -1)
-        noise = theta["noise_scale"] * (2 * (widths / 6).tanh()).exp()
+        noise = theta["noise_scale"] * (2 * (widths / 3).tanh()).exp()
         return dist.MixtureSameFamily(dist.Categorical(logits=logits), dist.Normal(means, noise))
 
     def parameters(self, head: Any) -> Tensor:

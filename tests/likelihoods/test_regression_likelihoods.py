@@ -56,7 +56,7 @@ def scipy_members(name, fitted, x, y):
     if name == "mixture":
         logits, a, widths = np.split(outputs, 3, 1)
         equal = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True)).ravel() / 5
-        a, noise = a.ravel(), (noise[:, None] * np.exp(2 * np.tanh(widths / 6))).ravel()
+        a, noise = a.ravel(), (noise[:, None] * np.exp(2 * np.tanh(widths / 3))).ravel()
     return stats.norm(y.mean() + y.std() * a, y.std() * noise), equal
 
 
