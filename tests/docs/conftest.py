@@ -11,12 +11,11 @@ def lengths(request, monkeypatch):
     This is the only place where they are shortened. What an example sets for itself is kept.
     """
     if request.param == "short":
-        for name, usual in committee.SAMPLERS.items():
-            monkeypatch.setitem(committee.SAMPLERS, name, usual._replace(warmup=100, draws=64))
-        monkeypatch.setattr(committee, "_LONGEST", 1)
+        monkeypatch.setattr(committee, "_LITTLE_WORK", 0)
+        monkeypatch.setattr(committee, "_MOST_WORK", 0)
         monkeypatch.setattr("ppmodels.estimators.methods.CHAINS", 8)
         monkeypatch.setattr("ppmodels.comparison.baselines.TREES", 25)
-        monkeypatch.setattr("ppmodels.comparison.data._DEFAULT_FOLDS", 2)
+        monkeypatch.setattr("ppmodels.comparison.folds._DEFAULT_FOLDS", 2)
     return request.param
 
 
