@@ -53,9 +53,9 @@ def recommend(scores: Mapping[str, Score]) -> str:
     One must use something, so a choice needs less evidence than a winner does.
     """
     ranking = sorted(scores, key=lambda name: scores[name].log_loss)
-    useful = [n for n in ranking if beats_constant(scores[n], scores, margin=1)]
-    if not useful:
+    if not any(beats_constant(score, scores, margin=1) for score in scores.values()):
         return constant_of(scores) or ranking[0]
+    useful = [n for n in ranking if beats_constant(scores[n], scores, margin=0)]
     simple = [n for n in useful if n == "linear"] + [n for n in useful if _is_single(scores[n])]
     for name in simple:
         gap = scores[name]._minus(scores[useful[0]])

@@ -170,6 +170,13 @@ def test_a_small_lead_over_a_constant_gives_advice_but_no_winner():
     assert "could still be chance" in str(verdict)
 
 
+def test_the_best_is_recommended_although_another_beats_the_constant_more_surely():
+    scores = contest(900)
+    noisy = scores["committee"].row_losses + np.tile([-0.9, 0.9], 50)
+    scores["frequencies"] = scored("frequencies", scores["committee"].row_losses + 0.02, None)
+    assert judge(scores | {"linear": scored("linear", noisy - 0.01, None)}).recommended == "linear"
+
+
 def test_a_better_shape_of_noise_is_not_taken_for_learning():
     scores = contest(500)
     losses = scores["committee"].row_losses
