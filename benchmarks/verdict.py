@@ -44,6 +44,13 @@ def signal(seed):
     return f"{'linear' if is_linear else 'curved'}, {'classes' if classifies else 'numbers'}", X, y
 
 
+def sparse(seed):
+    """Two inputs of twenty matter, which a committee finds more easily than one network."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(300, 20))
+    return "sparse, numbers", X, X[:, 0] * X[:, 1] + 0.4 * rng.normal(size=len(X))
+
+
 def run(make, tables):
     verdicts = []
     for seed in range(tables):
@@ -73,3 +80,4 @@ if __name__ == "__main__":
     baselines.TREES = 50
     run(noise, options.noise)
     run(signal, options.signal)
+    run(sparse, options.signal // 4)
