@@ -33,6 +33,9 @@ bench: .venv/has-laplace
 	$(BIN)/python benchmarks/ripley.py "$(DATA)"
 	$(BIN)/python benchmarks/memory.py "$(DATA)"
 	$(BIN)/python benchmarks/tables.py "$(DATA)"
+	$(BIN)/python benchmarks/more_tables.py "$(DATA)"
+	$(BIN)/python benchmarks/single.py "$(DATA)"
+	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/laplace.py "$(DATA)"
 	$(BIN)/python benchmarks/size.py
 	$(BIN)/python benchmarks/posteriors.py "$(DATA)"

@@ -60,6 +60,17 @@ FITS = [
 ] + [(name, "map", "joint") for name, case in CASES.items() if "joint" in case.process.objectives]
 
 
+def by_cost(fit):
+    """Three methods ask no more of a family than MAP does, so most families try them in a study."""
+    name, method, _ = fit
+    is_study = method in ("ensemble", "early_stopping", "variational") and name not in (
+        "network-classes",
+        "linear-classes",
+        "perceptron-hard",
+    )
+    return pytest.param(*fit, marks=[pytest.mark.slow] * is_study)
+
+
 def baseline_loss(data):
     """E for the best guess that ignores x: class frequencies, or independent normals."""
     if data.sizes.classes:
@@ -169,7 +180,7 @@ def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "method", "objective"), FITS)
+@pytest.mark.parametrize(("name", "method", "objective"), list(map(by_cost, FITS)))
 def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulated, tmp_path):
     (process, sizes), data = CASES[name], simulated(name)
     kind = pp.Classifier if sizes.classes else pp.Regressor
