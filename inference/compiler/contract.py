@@ -73,7 +73,7 @@ class Streams:
 
 
 @dataclass(frozen=True)
-class Request:
+class DrawRequest:
     """Finish `kept × thin` draws in each chain, and record some tensors of every `thin`-th."""
 
     kept: int
@@ -84,7 +84,7 @@ class Request:
 
 
 class Runner(Protocol):
-    def __call__(self, state: State, request: Request) -> tuple[State, dict[str, Tensor]]:
+    def __call__(self, state: State, request: DrawRequest) -> tuple[State, dict[str, Tensor]]:
         """The last state, and the records, of shape (chains, kept, ...)."""
 
 

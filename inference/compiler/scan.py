@@ -8,7 +8,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from ..model.census import is_inside_scan
+from ..model.counting import is_inside_scan
 from .ir import structure
 from .ir.exactness import settle
 from .ir.graph import literal, placeholder

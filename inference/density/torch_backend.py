@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..compiler.contract import (
     Density,
+    DrawRequest,
     Noise,
-    Request,
     Runner,
     State,
     Step,
@@ -159,7 +159,7 @@ class _TorchRunner:
             self._by_count[chains] = record(masked, is_active, *noise, *tree_leaves(state))
         return self._by_count[chains]
 
-    def __call__(self, state: State, request: Request) -> tuple[State, dict[str, Tensor]]:
+    def __call__(self, state: State, request: DrawRequest) -> tuple[State, dict[str, Tensor]]:
         chains, device, dtype = len(state.position), state.position.device, state.position.dtype
         named = {path: x.contiguous() for path, x in named_tensors(state).items()}
         everyone = torch.arange(chains, device=device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Gaussian:
+class GaussianFit:
     """z = mean + diag(scale) (I + left rightᵀ) ε, for standard normal ε. In float64, on the CPU."""
 
     mean: Tensor
@@ -19,12 +19,12 @@ class Gaussian:
     right: Tensor
 
     @classmethod
-    def diagonal(cls, mean: Tensor, scale: Tensor) -> "Gaussian":
+    def diagonal(cls, mean: Tensor, scale: Tensor) -> "GaussianFit":
         mean, none = mean.cpu().double(), torch.zeros(len(mean), 0, dtype=torch.float64)
         return cls(mean, scale.cpu().double(), none, none)
 
     @classmethod
-    def full(cls, mean: Tensor, root: Tensor) -> "Gaussian":
+    def full(cls, mean: Tensor, root: Tensor) -> "GaussianFit":
         """With the covariance root rootᵀ."""
         scale, identity = root.norm(dim=1), torch.eye(len(mean), dtype=root.dtype)
         return cls(mean, scale, root / scale[:, None] - identity, identity)
@@ -51,7 +51,7 @@ class Gaussian:
     def log_prob_at(self, noise: Tensor) -> Tensor:
         return -0.5 * noise.square().sum(-1) - self.log_volume
 
-    def after(self, inner: "Gaussian") -> "Gaussian":
+    def after(self, inner: "GaussianFit") -> "GaussianFit":
         """The distribution of z if ε follows `inner`."""
         left = inner.scale[:, None] * inner.left
         left = torch.cat([self.left, left + self.left @ (self.right.T @ left)], 1)
@@ -59,7 +59,7 @@ class Gaussian:
         right = torch.cat([inner.scale[:, None] * self.right, inner.right], 1)
         if left.shape[1] > len(left):
             left, right = left @ right.T, torch.eye(len(left), dtype=left.dtype)
-        return Gaussian(self.at(inner.mean), self.scale * inner.scale, left, right)
+        return GaussianFit(self.at(inner.mean), self.scale * inner.scale, left, right)
 
     @cached_property
     def log_volume(self) -> Tensor:

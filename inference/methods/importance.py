@@ -16,7 +16,7 @@ from ..model.joint import LogJoint
 from ..optimisers.curvature import evaluate
 from ..results.runs import Run
 from .base import Options
-from .gaussian import Gaussian
+from .gaussian import GaussianFit
 
 PARETO_K_BELOW = 0.7
 _EVEN = 0.85  # the effective share of the draws
@@ -81,7 +81,10 @@ class Weighted:
 
 
 def weighted_draws(
-    density: Density, mixture: Sequence[Gaussian], options: Options, generator: np.random.Generator
+    density: Density,
+    mixture: Sequence[GaussianFit],
+    options: Options,
+    generator: np.random.Generator,
 ) -> Weighted:
     """At least as many draws as the options ask for, from an equal mixture of Gaussians."""
     enough = max(min(_ENOUGH_TO_JUDGE, 4 * at_once(density.size)), 200)
@@ -120,7 +123,7 @@ def _smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
     return torch.from_numpy(log_weights).softmax(0), float(k)
 
 
-def elbo(density: Density, gaussian: Gaussian, noise: Tensor) -> float:
+def elbo(density: Density, gaussian: GaussianFit, noise: Tensor) -> float:
     """The evidence lower bound of the Gaussian, cut to where the density is finite."""
     z = gaussian.at(noise)
     ratios = evaluate(density, z)[0] - gaussian.log_prob_at(noise)

@@ -10,7 +10,7 @@ from ..optimisers.curvature import evaluate
 from ..results.runs import Run
 from .base import Method, Options
 from .engine import Engine
-from .gaussian import Gaussian, standard_normal
+from .gaussian import GaussianFit, standard_normal
 from .modes import describe, find_modes, jump_advice, restarts
 
 _PROBES = 64
@@ -56,7 +56,7 @@ class Map(Method):
         return Run(engine.joint, z, density.backend, statistics, describe(modes), advice)
 
 
-def _distance_to_mass(density: Density, peak: Gaussian) -> float:
+def _distance_to_mass(density: Density, peak: GaussianFit) -> float:
     """How many standard deviations the mean is from the mode, as the third derivatives tell.
 
     Around the mode of a Gaussian, the gradients at opposite points cancel.

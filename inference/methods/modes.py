@@ -21,7 +21,7 @@ from ..optimisers.lbfgs import LbfgsState
 from ..parallel.progress import progress_bar
 from .base import Options
 from .engine import Engine
-from .gaussian import Gaussian
+from .gaussian import GaussianFit
 
 DENSE_UP_TO = 1000  # dimensions, for a whole Hessian
 _STEPS_PER_DRAW = 10  # so that num_warmup allows about as many gradients as it does for NUTS
@@ -37,7 +37,7 @@ class Mode:
     is_rising: bool  # the climb was cut short
     degenerate: Tensor  # the coordinates in which the density does not fall both ways
     is_level: bool  # a peak or a plateau, unlike a funnel's neck, which rises until it overflows
-    laplace: Gaussian | None  # at a peak whose curvature was measured, and is positive definite
+    laplace: GaussianFit | None  # at a peak whose curvature was measured, and is positive definite
 
     @property
     def is_peak(self) -> bool:
@@ -116,7 +116,7 @@ def _finish(density: Density, z: Tensor, scale: Tensor, gain: float, newton_step
     laplace, ridges = None, z.new_zeros((0, len(z)))
     if newton_steps:
         z, root, is_concave, gain = newton(density, z, scale, newton_steps)
-        laplace, ridges = Gaussian.full(z, root) if is_concave else None, root.T
+        laplace, ridges = GaussianFit.full(z, root) if is_concave else None, root.T
     scale = coordinate_scales(density, z[None], scale[None])[0]
     # At a boundary or in a funnel's neck, the unconstrained value has run far out.
     probed = z.abs().argsort(descending=True, stable=True)[:_PROBED]

@@ -17,7 +17,7 @@ from ..optimisers.lbfgs import LbfgsState
 from ..results.runs import Run
 from .base import Method, Options
 from .engine import Engine
-from .gaussian import Gaussian, standard_normal
+from .gaussian import GaussianFit, standard_normal
 from .importance import elbo, weighted_draws
 from .modes import Mode, describe, find_modes, jump_advice, restarts
 
@@ -57,7 +57,7 @@ class Paths:
         half = standard_normal(_ELBO_DRAWS // 2, density.size, np.random.default_rng([seed, 1]))
         self._density, self._noise = density, torch.cat([half, -half])
         self._heights: dict[int, float] = {}
-        self.best: dict[int, tuple[float, Gaussian]] = {}  # each path's ELBO and Gaussian
+        self.best: dict[int, tuple[float, GaussianFit]] = {}  # each path's ELBO and Gaussian
 
     def follow(self, joint: LogJoint, starts: Tensor, options: Options) -> list[Mode]:
         """Climb to the modes, where the Gaussians of the true curvature compete too."""
@@ -77,7 +77,7 @@ class Paths:
                 if self._offer([path], ahead) == -math.inf:  # beyond a wall
                     self._offer([path], here)
 
-    def promising(self) -> list[Gaussian]:
+    def promising(self) -> list[GaussianFit]:
         """The distinct Gaussians that could have any weight, the best first."""
         ranked = sorted(self.best.values(), key=lambda pair: -pair[0])
         if ranked[0][0] == -math.inf:
@@ -87,7 +87,7 @@ class Paths:
             )
         return list(dict.fromkeys(q for value, q in ranked if value > ranked[0][0] - _HOPELESS))
 
-    def _offer(self, paths: list[int], gaussian: Gaussian, bonus: float = 0.0) -> float:
+    def _offer(self, paths: list[int], gaussian: GaussianFit, bonus: float = 0.0) -> float:
         value = elbo(self._density, gaussian, self._noise) + bonus
         for path in paths:
             if path not in self.best or value > self.best[path][0]:
@@ -95,7 +95,7 @@ class Paths:
         return value
 
 
-def _gaussian(state: LbfgsState) -> Gaussian:
+def _gaussian(state: LbfgsState) -> GaussianFit:
     """BFGS's updates, made within the span of the remembered moves and changes of gradient."""
     scale, is_used = state.variance.sqrt(), state.inverse_curvatures > 0
     moves, changes = state.moves[is_used] / scale, state.changes[is_used] * scale
@@ -106,4 +106,4 @@ def _gaussian(state: LbfgsState) -> Gaussian:
         inverse = projection @ inverse @ projection.T + move.outer(move) / (move @ change)
     variances, axes = torch.linalg.eigh(inverse.nan_to_num(0, 0, 0))
     stretch = torch.where(variances > 0, variances, 1).sqrt()
-    return Gaussian(state.position, scale, basis @ axes * (stretch - 1), basis @ axes)
+    return GaussianFit(state.position, scale, basis @ axes * (stretch - 1), basis @ axes)

@@ -19,7 +19,7 @@ from ..parallel.progress import progress_bar
 from ..results.runs import Run
 from .base import Method, Options
 from .engine import Engine
-from .gaussian import Gaussian, standard_normal
+from .gaussian import GaussianFit, standard_normal
 from .importance import elbo, first_draws, weighted_draws
 from .modes import describe, jump_advice, other_modes_advice, restarts
 from .pathfinder import Paths
@@ -60,14 +60,14 @@ class Variational(Method):
 
 def fit_gaussian(
     density: Callable[[Tensor], tuple[Tensor, Tensor]],
-    start: Gaussian,
+    start: GaussianFit,
     covariance: str,
     steps: int,
     particles: int,
     generator: np.random.Generator,
     spread: float = 1.0,
     bar: tqdm | None = None,
-) -> tuple[Gaussian, Tensor]:
+) -> tuple[GaussianFit, Tensor]:
     """The fit, and each step's ELBO, which is NaN if no draw had a finite density.
 
     It fits a Gaussian with that `covariance` to the noise ε of `start`, from N(0, spread²).
@@ -84,7 +84,7 @@ def fit_gaussian(
     right /= right.norm(dim=0)
     moved = [mean, log_scale, left] + [right] * (not is_full)
     moments = [(torch.zeros_like(x), torch.zeros_like(x)) for x in moved]
-    kind, elbos = _Triangular if is_full else Gaussian, start.mean.new_empty(steps)
+    kind, elbos = _Triangular if is_full else GaussianFit, start.mean.new_empty(steps)
     for step in range(steps):
         inner = kind(mean, log_scale.exp(), left, right)
         noise = standard_normal(math.ceil(particles / 2), size, generator)
@@ -106,7 +106,7 @@ def fit_gaussian(
             x += _adam(slope, average, square, step + 1) * rate / size ** (0.5 * (x.ndim - 1))
         if bar is not None:
             bar.update()
-    fit = start.after(Gaussian(mean, log_scale.exp(), left, right))
+    fit = start.after(GaussianFit(mean, log_scale.exp(), left, right))
     return fit, elbos - size * math.log(2 * math.pi) / 2
 
 
@@ -116,7 +116,7 @@ def _adam(slope: Tensor, average: Tensor, square: Tensor, steps: int) -> Tensor:
     return average / (1 - 0.9**steps) / ((square / (1 - 0.99**steps)).sqrt() + 0.03)
 
 
-class _Triangular(Gaussian):
+class _Triangular(GaussianFit):
     """`right` is I and `left` is strictly lower triangular, so nothing costs size³."""
 
     def score(self, noise: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ class _Triangular(Gaussian):
 
     @cached_property
     def log_volume(self) -> Tensor:
-        return Gaussian.diagonal(self.mean, self.scale).log_volume
+        return GaussianFit.diagonal(self.mean, self.scale).log_volume
 
 
 def is_rising(elbos: Tensor, tolerance: float) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..errors import FallbackWarning, warn
-from .census import Census
 from .chunks import at_once
+from .counting import TensorCount
 from .isolation import isolated
 from .tape import record
 
@@ -23,9 +23,9 @@ def map_rows(
 ) -> dict[str, Tensor]:
     """Stack `function(row)` over the rows. Each row gets random numbers of its own."""
     with isolated(seed=seed), torch.no_grad():
-        with Census() as census:
+        with TensorCount() as counted:
             function(rows[0])
-        return vectorised(function, rows, together=at_once(census.largest))
+        return vectorised(function, rows, together=at_once(counted.largest))
 
 
 def vectorised(function: Callable[..., Any], *batched: Any, together: int | None = None) -> Any:

@@ -20,7 +20,7 @@ from torch.distributions import AffineTransform, Transform
 
 from ..errors import NotTraceable
 from .bijections import bijection, free_shape, support_of
-from .census import LimitedGraph
+from .counting import LimitedGraph
 from .dependencies import Parents, finding_parents
 from .enumeration import Elimination
 from .isolation import isolated

@@ -14,7 +14,7 @@ from ..results.posterior import Posterior
 from ..results.runs import check_size
 from ..samplers.driver import Chains
 from .evidence import hyperparameters
-from .folds import FOLD_WEIGHTS, Folds
+from .folds import FOLD_WEIGHTS, ValidationFolds
 from .modes import small_starts
 from .row_model import RowModel
 from .rows import row_count
@@ -38,7 +38,7 @@ def stop_early(model: RowModel, fraction: float, starts: int, progress: bool) ->
     turns = min(
         math.ceil(_ENOUGH_ROWS / (fraction * row_count(plain))), int(1 / fraction), _MOST_FOLDS
     )
-    folds = Folds(model, plain, fraction, turns)
+    folds = ValidationFolds(model, plain, fraction, turns)
     if not (judged := float(folds.rows.sum())):
         raise ValueError(
             f"Early stopping needs a row to hold out, but there are only {len(model.rows[0])} "

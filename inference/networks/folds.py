@@ -68,7 +68,7 @@ def _times_by_chance(cells: np.ndarray, first: np.ndarray, counts: np.ndarray) -
     return np.where(counts < _BEYOND_CHANCE * expected, times, 1)
 
 
-class Folds:
+class ValidationFolds:
     """`model` has the folds' weights as its first site. Points are (..., folds, size)."""
 
     def __init__(self, model: RowModel, joint: LogJoint, fraction: float, count: int) -> None:

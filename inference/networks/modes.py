@@ -24,7 +24,7 @@ from ..results.runs import check_size
 from ..samplers.driver import Chains
 from .curvature import well_determined
 from .evidence import Scales, hyperparameters, prior_spread
-from .folds import FOLD_WEIGHTS, Folds
+from .folds import FOLD_WEIGHTS, ValidationFolds
 from .row_model import RowModel
 from .rows import row_count
 
@@ -221,7 +221,7 @@ def _by_folds(
 ) -> _Ends | None:
     """None if no row can be held out."""
     parts = 8 if row_count(joint) <= _FEW_ROWS and joint.size <= _FEW_WEIGHTS else 4
-    folds = Folds(model, joint, 1 / parts, parts)
+    folds = ValidationFolds(model, joint, 1 / parts, parts)
     if not (judged := float(folds.rows.sum())):
         return None
     climber = _Climber(folds.model, max(count, parts), bar)
@@ -249,7 +249,7 @@ class _ScaleSearch:
     A scale that is a single number belongs to a layer. One in a vector, as a rule, to an input.
     """
 
-    def __init__(self, climber: _Climber, folds: Folds) -> None:
+    def __init__(self, climber: _Climber, folds: ValidationFolds) -> None:
         self.climber, self.folds, scales = climber, folds, climber.scales
         latents = {name: climber.joint.latents[name] for name in scales.of_weights}
         self._vectors = [each.span for each in latents.values() if each.shape.numel() > 1]

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._C import _functorch as functorch
 from torch.autograd.function import once_differentiable
 
-from ..model.census import Census
 from ..model.chunks import at_once
+from ..model.counting import TensorCount
 from ..model.joint import LogJoint
 from ..model.sites import Site, is_data, is_deterministic
 
@@ -111,9 +111,9 @@ class RowJoint(LogJoint):
 
     def _elements(self, rows: int) -> int:
         some = self.on_rows(slice(rows))
-        with Census() as census:
+        with TensorCount() as counted:
             some.scored(torch.zeros(self.size, dtype=torch.float64))
-        return census.elements
+        return counted.elements
 
     def pieces(self) -> Iterator[LogJoint]:
         """The same model on one run of rows after another."""

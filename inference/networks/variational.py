@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..methods.gaussian import Gaussian
+from ..methods.gaussian import GaussianFit
 from ..methods.modes import jump_advice
 from ..methods.variational import fit_gaussian, is_rising
 from ..model.joint import LogJoint
@@ -58,7 +58,7 @@ def fit_guide(
     joint = model.joint(modes.scales.weights)
     engine = model.engine(some := joint if len(used) == rows else joint.on_rows(used))
     density, best = engine.compile(), joint.unconstrain(lambda site: mode[site["name"]])
-    start = Gaussian.diagonal(best, units(density, best[None]))
+    start = GaussianFit.diagonal(best, units(density, best[None]))
     pinned = float((1 - start.scale.square()).clamp(min=0).sum())  # Σγ, as a diagonal guide sees it
     temperature = min(1, _MOST_PINNED * row_count(joint) / (pinned + 1e-9)) if is_held else 1
 

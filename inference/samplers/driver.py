@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
-from ..compiler.contract import Density, Request, State, Streams, named_tensors
+from ..compiler.contract import Density, DrawRequest, State, Streams, named_tensors
 from .base import Sampler
 
 
@@ -69,7 +69,7 @@ class Chains:
                 reached = min(before + self._worth * finished, self.bar.total)
                 self.bar.update(reached - self.bar.n)
 
-        request = Request(draws, thin, [self._paths[k] for k in fields], self._streams, report)
+        request = DrawRequest(draws, thin, [self._paths[k] for k in fields], self._streams, report)
         with torch.no_grad():
             self.state, records = self._runner(self.state, request)
         report(draws * thin)

@@ -28,7 +28,7 @@ RESTARTS = 8
 ROWS_JUDGED = 128
 
 
-class Method(ABC):
+class NetworkMethod(ABC):
     """A new one needs an entry in `METHODS`, and its name in the processes' `methods`."""
 
     title: ClassVar[str]
@@ -47,7 +47,7 @@ class Method(ABC):
         return self.fit(training)
 
 
-class Committee(Method):
+class BayesCommittee(NetworkMethod):
     title = "Committee"
     cost = 2.5
 
@@ -73,7 +73,7 @@ class Committee(Method):
         return Fit(process, sizes, posterior)
 
 
-class Map(Method):
+class MapNetwork(NetworkMethod):
     title = "MAP network"
     is_one_network, has_members = True, False
 
@@ -90,7 +90,7 @@ class Map(Method):
         )
 
 
-class Laplace(Method):
+class LaplaceNetwork(NetworkMethod):
     title = "Laplace approximation"
     objectives = ("conditional",)  # the curvature is the head's, which a joint fit does not climb
     is_one_network = True
@@ -109,7 +109,7 @@ class Laplace(Method):
         return replace(approximate(training, mode), relevance=slopes)
 
 
-class Ensemble(Method):
+class Ensemble(NetworkMethod):
     title = "Ensemble"
 
     def fit(self, training: Training) -> Fit:
@@ -117,7 +117,7 @@ class Ensemble(Method):
         return Fit(training.process, training.sizes, modes.posterior(modes.z))
 
 
-class Variational(Method):
+class VariationalNetwork(NetworkMethod):
     title = "Variational fit"
 
     def fit(self, training: Training) -> Fit:
@@ -127,7 +127,7 @@ class Variational(Method):
         return Fit(training.process, training.sizes, posterior)
 
 
-class EarlyStopping(Method):
+class EarlyStopping(NetworkMethod):
     title = "Early stopping"
     is_one_network, has_members = True, False
 
@@ -138,7 +138,7 @@ class EarlyStopping(Method):
         return Fit(training.process, training.sizes, posterior)
 
 
-class OnACone(Method):
+class OnACone(NetworkMethod):
     """Any method of a Perceptron. They use the geometry of its version space, and no gradients."""
 
     def fit(self, training: Training) -> Fit:
@@ -163,17 +163,17 @@ class OnACone(Method):
 
 
 # In the order of their colours in plots.
-METHODS: dict[str, Method] = {
-    "committee": Committee(),
-    "map": Map(),
-    "laplace": Laplace(),
+METHODS: dict[str, NetworkMethod] = {
+    "committee": BayesCommittee(),
+    "map": MapNetwork(),
+    "laplace": LaplaceNetwork(),
     "ensemble": Ensemble(),
-    "variational": Variational(),
+    "variational": VariationalNetwork(),
     "early_stopping": EarlyStopping(),
 }
 
 
-def method_of(process: Process, name: str) -> Method:
+def method_of(process: Process, name: str) -> NetworkMethod:
     """The method of that name, if the process declares it."""
     if name not in process.methods:
         raise ValueError(

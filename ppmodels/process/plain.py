@@ -126,12 +126,12 @@ class PlainModel(Process):
                 process._check_rows(whole, x, c, rows)
         return process
 
-    def _run(self, x: Tensor, y: Tensor | None = None) -> "_Run":
+    def _run(self, x: Tensor, y: Tensor | None = None) -> "_Sites":
         """Without a y the model is given a stand-in, which marks the site that observes it."""
         if y is None:
             dtype = torch.int64 if self.task == "classify" else x.dtype
             y = x.new_ones((len(x), *self._target_shape), dtype=dtype)
-        with _Split() as split:
+        with _SortSites() as split:
             _call(self.program, x, y)
         if len(split.observed) != 1:
             names = [site["name"] for site in split.observed]
@@ -139,9 +139,9 @@ class PlainModel(Process):
                 f"The model must have one observed site, with obs=y, but it has {len(names)}: "
                 f"{names[:4]}. For any other model, use pp.sample."
             )
-        return _Run(split.observed[0], split.latents, split.factors)
+        return _Sites(split.observed[0], split.latents, split.factors)
 
-    def _run_at(self, theta: Theta, x: Tensor, y: Tensor | None = None) -> "_Run":
+    def _run_at(self, theta: Theta, x: Tensor, y: Tensor | None = None) -> "_Sites":
         with poutine.block(), _Hold(theta):
             return self._run(x, y)
 
@@ -194,7 +194,7 @@ class PlainModel(Process):
                 f"The site {name!r} has {head.param_shape[-1]} classes, but y has {sizes.classes}."
             )
 
-    def _check_rows(self, whole: "_Run", x: Tensor, c: Tensor, rows: slice) -> None:
+    def _check_rows(self, whole: "_Sites", x: Tensor, c: Tensor, rows: slice) -> None:
         """On some of the rows, and without their y, the model must say what it does on all."""
         try:
             with poutine.block():
@@ -219,7 +219,7 @@ class PlainModel(Process):
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Sites:
     observed: Site
     latents: dict[str, Site]
     factors: dict[str, Site]
@@ -233,7 +233,7 @@ class _Run:
         return {name: site["fn"].log_prob(site["value"]).sum() for name, site in sites.items()}
 
 
-class _Split(Messenger):
+class _SortSites(Messenger):
     """Lets the latents and factors through to the handlers outside, and keeps the rest back."""
 
     def __init__(self) -> None:

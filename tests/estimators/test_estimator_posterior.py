@@ -197,7 +197,7 @@ def test_draws_that_would_not_fit_in_memory_are_refused():
 
 
 def test_a_new_method_needs_only_its_class_and_its_entry(monkeypatch):
-    class Guess(methods.Method):
+    class Guess(methods.NetworkMethod):
         def fit(self, training):
             samples = {"mean": training.c.mean().reshape(1, 1)}
             return Fit(training.process, training.sizes, pp.Posterior(samples, "eager"))

@@ -70,7 +70,7 @@ def prior_draws(process, sizes, chains=2, draws=3):
 def known_draws(monkeypatch):
     """Fitting returns six draws from the prior, with the data and settings that it was given."""
 
-    class FromThePrior(methods.Method):
+    class FromThePrior(methods.NetworkMethod):
         def fit(self, training):
             process, sizes = training.process, training.sizes
             posterior = Posterior(prior_draws(process, sizes), "eager")

@@ -13,7 +13,7 @@ import ppmodels as pp
 from ppmodels import limits
 from ppmodels.inference.compiler.trace import tracer as trace
 from ppmodels.inference.density.backends import build_density
-from ppmodels.inference.model import census
+from ppmodels.inference.model import counting
 from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.networks import rows
 from ppmodels.inference.networks.rows import RowJoint
@@ -85,7 +85,7 @@ def test_an_endless_graph_is_stopped_but_a_scan_is_not(monkeypatch):
             x, _ = pp.scan(lambda x, _: (x.tanh(), None), x, torch.zeros(steps))
         pyro.factor("last", x)
 
-    monkeypatch.setattr(census, "MAX_CALLS", 200)
+    monkeypatch.setattr(counting, "MAX_CALLS", 200)
     with pytest.raises(ValueError, match=r"more than 200 torch operations.*pp\.scan"):
         pp.log_density(model, 10**12, True)
     assert pp.log_density(model, 300, False).backend == "native"
@@ -119,7 +119,7 @@ def test_pieces_add_up_to_the_whole(process, program, sizes, in_pieces, seed):
     z = torch.randn(whole.size, dtype=torch.float64, generator=generator)
     assert len(list(split.pieces())) > 2 and split.sites["c"]["value"] is data[1]
     torch.testing.assert_close(value_and_gradient(split, z), value_and_gradient(whole, z))
-    with census.Census() as counted:
+    with counting.TensorCount() as counted:
         split(z)
     assert counted.largest < len(x) * 3
 

@@ -27,7 +27,7 @@ def handed_over(monkeypatch):
     class Stop(Exception):
         pass
 
-    class Record(methods.Method):
+    class Record(methods.NetworkMethod):
         def fit(self, training) -> Fit:
             found.append(training)
             raise Stop

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.Conve
 def from_the_prior(monkeypatch):
     """A committee is five draws from the prior, so that its members differ widely."""
 
-    class FromThePrior(methods.Method):
+    class FromThePrior(methods.NetworkMethod):
         def fit(self, training):
             model = training.row_model()
             joint = model.joint()

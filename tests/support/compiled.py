@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ppmodels.inference.compiler.contract import Request, Streams
+from ppmodels.inference.compiler.contract import DrawRequest, Streams
 from ppmodels.inference.compiler.native import NativeDensity
 from ppmodels.inference.compiler.trace import tracing
 
@@ -70,4 +70,4 @@ def elementwise(function, points):
     state = _Values(points, points.new_zeros(len(points), len(function(points[0]))))
     runner = native(torch.sum, points[0]).runner(step, state, (0, 0), [])
     streams = Streams(np.random.SeedSequence(0), len(points))
-    return runner(state, Request(1, 1, [], streams, lambda done: None))[0].results
+    return runner(state, DrawRequest(1, 1, [], streams, lambda done: None))[0].results

@@ -13,7 +13,7 @@ from ...model.isolation import isolated
 from ...parallel.threads import pool, shares
 from ..codegen.harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance
 from ..codegen.kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, write_kernel
-from ..contract import Noise, Request, State, Step, draws_per_chunk, named_tensors, with_tensors
+from ..contract import DrawRequest, Noise, State, Step, draws_per_chunk, named_tensors, with_tensors
 from ..ir import structure
 from ..ir.graph import Array
 from ..trace import tracing
@@ -102,7 +102,7 @@ class NativeRunner:
         ports = write_advance(program.module, self.port, noise_port, finished, recorded)
         program.link("advance", len(ADVANCE_POINTERS), len(ADVANCE_COUNTS), ports)
 
-    def __call__(self, state: State, request: Request) -> tuple[State, dict[str, Tensor]]:
+    def __call__(self, state: State, request: DrawRequest) -> tuple[State, dict[str, Tensor]]:
         chains, spans = len(state.position), self.port.spans
         named = named_tensors(state)
         names, tensors = list(named), list(named.values())
@@ -139,7 +139,7 @@ class NativeRunner:
         rows: Tensor,
         records: dict[str, Tensor],
         chains: range,
-        request: Request,
+        request: DrawRequest,
         progress: np.ndarray,
         halt: np.ndarray,
     ) -> None:

@@ -13,7 +13,7 @@ from sklearn.linear_model import Lasso
 from targets import assert_moments, sample
 
 import ppmodels as pp
-from ppmodels.inference.methods.gaussian import Gaussian
+from ppmodels.inference.methods.gaussian import GaussianFit
 from ppmodels.inference.methods.variational import fit_gaussian, is_rising
 
 
@@ -203,7 +203,7 @@ def test_each_covariance_is_fitted_from_noisy_gradients(covariance, seed):
         gradients = (target.mean - z) @ target.precision_matrix
         return target.log_prob(z), gradients + torch.tensor(generator.normal(0, 0.3, z.shape))
 
-    start = Gaussian.diagonal(torch.zeros(4), torch.ones(4))
+    start = GaussianFit.diagonal(torch.zeros(4), torch.ones(4))
     fit, elbos = fit_gaussian(estimate, start, covariance, 1200, 8, generator, spread=0.02)
     root = fit.at(torch.eye(4).double()) - fit.mean
     if covariance == "diagonal":

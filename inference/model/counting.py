@@ -12,7 +12,7 @@ MAX_CALLS = 250_000  # a gradient then takes seconds, on any back end that would
 is_inside_scan = ContextVar("is_inside_scan", default=False)
 
 
-class Census(TorchFunctionMode):
+class TensorCount(TorchFunctionMode):
     """The tensors that torch returns: how many elements they have in all, and the most in one."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Census(TorchFunctionMode):
         self.largest = max(self.largest, result.numel())
 
 
-class LimitedGraph(Census):
+class LimitedGraph(TensorCount):
     """Stops a run as soon as it passes the limit. The step of a scan is in the graph only once."""
 
     calls = 0
