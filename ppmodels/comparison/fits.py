@@ -157,7 +157,7 @@ def _fold(fitted: Any, rows: Examples, split: Split, seconds: float, keep: bool)
             rounded = _rounded_losses(fitted, take(rows.x, test, fitted.process), y[test], found)
     else:
         fit = class_predictions(fitted.predict_log_proba(X), y[trained])
-        found = found.among(seen, rows.y.max() + 1)
+        found = found._among(seen, rows.y.max() + 1)
     return Fold(
         predictions=found,
         seconds=seconds,
@@ -247,9 +247,9 @@ def _fit_baselines(
         start, is_ours = time.perf_counter(), isinstance(model, str)
         with single_threaded():
             both = predict(model, encoded) if is_ours else predict_own(model)
-        found, fit = both.of_rows(slice(tests)), both.of_rows(slice(tests, None))
+        found, fit = both._of_rows(slice(tests)), both._of_rows(slice(tests, None))
         folds[name] = Fold(
-            found if seen is None else found.among(seen, rows.y.max() + 1),
+            found if seen is None else found._among(seen, rows.y.max() + 1),
             time.perf_counter() - start,
             training=main_scores(fit, y[trained], rows.of_rows(trained).weights),
         )

@@ -34,10 +34,10 @@ class Predictions:
     _restart_losses: np.ndarray | None = None  # (rows, restarts): the MAP's, most probable first
     _shuffled_losses: np.ndarray | None = None  # of each target, given another row's inputs
 
-    def of_rows(self, rows: slice) -> "Predictions":
+    def _of_rows(self, rows: slice) -> "Predictions":
         return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
 
-    def among(self, seen: np.ndarray, classes: int) -> "Predictions":
+    def _among(self, seen: np.ndarray, classes: int) -> "Predictions":
         """Those of a fit that had only the classes `seen`, and numbered them in turn."""
         probabilities = np.zeros((len(self.predictions), classes))
         probabilities[:, seen] = self.probabilities

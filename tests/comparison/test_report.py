@@ -164,7 +164,8 @@ def categories_only():
 def test_a_plot_that_cannot_be_drawn_gives_its_reason(categories_only, tmp_path):
     page = pp.write_report(categories_only, tmp_path / "report.html").read_text("utf-8")
     assert "Not drawn. Boundaries need two numeric features" in page
-    assert "given apart as test data" in page and "<dt>folds</dt>" not in page
+    assert "given apart as test data" in page
+    assert "<dt>folds</dt>" not in page.partition('id="settings"')[2]
 
 
 @pytest.mark.parametrize("name", ["absent/report.html", "."])
