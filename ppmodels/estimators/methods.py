@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ppmodels.estimators.copies import with_copies_discounted
 from ppmodels.estimators.fits import Fit, MapFit
 from ppmodels.estimators.members import member_log_density_chunks
 from ppmodels.estimators.moderated import approximate
@@ -61,7 +62,7 @@ class BayesCommittee(NetworkMethod):
             return torch.cat(list(member_log_density_chunks(process, sizes, samples, x, c)), dim=1)
 
         posterior = draw_committee(
-            training.row_model(),
+            with_copies_discounted(training).row_model(),
             predictions,
             settings.sampler,
             settings.num_chains or CHAINS,
