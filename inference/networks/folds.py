@@ -23,6 +23,7 @@ from .rows import Weighted, row_weights
 
 FOLD_WEIGHTS = "_fold_weights"
 _BEYOND_CHANCE = 50  # times as often as independent columns would give a row
+_FEWEST_MEASURED = 10  # distinct rows; an input with fewer values may be a category
 _MOST_UPDATES = 8  # of the noise at a time
 _MOST_PIECES = 64  # into which a row that recurs by chance is split
 
@@ -61,6 +62,9 @@ def _times_by_chance(cells: np.ndarray, first: np.ndarray, counts: np.ndarray) -
     times = np.maximum(counts.round(), 1).astype(int)
     if times.max() == 1:
         return times
+    # An input that tells all the rows apart is a measurement, which does not recur by chance.
+    if any(len(np.unique(x[first])) == len(first) >= _FEWEST_MEASURED for x in cells.T[:-1]):
+        return np.ones_like(times)
     expected = np.full(len(first), counts.sum())
     for column in cells.T:
         _, value = np.unique(column[first], return_inverse=True)

@@ -7,6 +7,7 @@ import torch
 import ppmodels as pp
 from ppmodels.estimators.copies import with_copies_discounted
 from ppmodels.estimators.training import Settings, Training
+from ppmodels.inference.networks.folds import fold_shares
 from ppmodels.process.sizes import Sizes
 
 
@@ -30,6 +31,13 @@ def test_a_committee_on_copied_rows_stays_honest_on_new_ones():
         regressor.fit(X[rows], y[rows])
     # The true model scores 0.73 and a constant 1.27. A collapsed noise scores in the hundreds.
     assert -regressor.log_predictive(X_new, y_new).mean() < 1.5
+
+
+def test_copies_with_a_single_input_stay_in_one_validation_fold():
+    X, y = noisy_sine(30, 0)
+    x, c = torch.tensor(X[:, :1]).repeat(5, 1), torch.tensor(y).repeat(5)
+    shares = fold_shares(x, c, torch.ones(150, dtype=torch.float64), 1 / 4, 4, seed=0)
+    assert (shares.amax(1) == 1).all()
 
 
 def test_large_weights_keep_their_shares():
