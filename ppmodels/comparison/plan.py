@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import metadata
 from numbers import Integral
 from typing import Any
@@ -178,6 +179,8 @@ class Plan:
         is_open = data.task == "regress" and has_default_likelihood(process)
         if is_open and may_be_counts(data.y) and are_counts(data.y[: data.rows]):
             process = with_settings(process, likelihood="negative_binomial")
+        elif is_open and self._would_mistake_for_counts:
+            process = with_settings(process, likelihood="normal")
         return (Classifier if self.data.task == "classify" else Regressor)(
             process,
             objective=options.objective,
@@ -187,6 +190,15 @@ class Plan:
             num_samples=options.num_samples,
             backend=options.backend,
             random_state=options.seed,
+        )
+
+    @cached_property
+    def _would_mistake_for_counts(self) -> bool:
+        """Whether some fold trains on counts alone, though other rows are not counts."""
+        y, weights = self.data.y, self.data.sample_weight
+        return not may_be_counts(y) and any(
+            are_counts(y[rows], None if weights is None else weights[rows])
+            for rows, _ in self.data.splits
         )
 
     def _settings(self) -> dict[str, Any]:
