@@ -204,6 +204,7 @@ def saved(tmp_path_factory):
         return str(folder / "model"), twin.fit(features(table), table["kind"])
 
 
+@pytest.mark.long
 def test_predict_agrees_with_the_library_whatever_the_columns(saved):
     model, twin = saved
     table = simulate(10, 1)
@@ -254,6 +255,7 @@ def test_a_regression_without_a_header_and_a_model_saved_from_python(seed):
     )
 
 
+@pytest.mark.long
 def test_sequences_are_predicted_in_the_order_of_the_file(seed):
     rng = np.random.default_rng(seed)
     table = pd.DataFrame({"sequence": np.repeat(range(12), 6), "step": np.tile(range(6), 12)})
@@ -402,6 +404,7 @@ def test_ctrl_c_during_sampling_exits_without_a_traceback_or_a_model():
     assert os.listdir() == ["data.csv"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "status", "unloaded"),
     [(["--help"], 0, {"torch", "sklearn", "pandas"}), (["compare", "absent.csv"], 2, {"torch"})],

@@ -124,6 +124,7 @@ def test_the_settings_repeat_the_run_on_any_number_of_workers(classified):
         np.testing.assert_array_equal(again.methods[name].row_losses, score.row_losses)
 
 
+@pytest.mark.long
 def test_one_bar_covers_all_the_fits_and_moves_during_each(monkeypatch):
     reached, make_bar = [], fits.progress_bar
 

@@ -85,6 +85,7 @@ def test_only_a_plain_identifier_is_taken_for_one(name, values, is_plain):
     assert find_subjects(X.assign(**{name: values}), Y)[0] == (name if is_plain else None)
 
 
+@pytest.mark.long
 def test_copies_stay_in_one_fold_and_teach_nothing():
     rng = np.random.default_rng(0)
     x, y = np.tile(rng.normal(size=(40, 4)), (3, 1)), np.tile(rng.integers(2, size=40), 3)
@@ -120,6 +121,7 @@ def test_what_a_test_set_or_a_splitter_shares_with_training_is_counted():
     assert not apart._cautions and len(set(apart.groups[42:])) == 6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "splitter",
     [
@@ -171,6 +173,7 @@ def test_time_trains_on_earlier_rows_only(form):
     assert all(days[training].max() < days[test].min() for training, test in data.splits)
 
 
+@pytest.mark.long
 def test_a_baseline_gets_the_table_itself_or_else_its_encoding():
     table = X.assign(town=np.array(["Ayr", "Ely"])[Y])
     pipeline = make_pipeline(
@@ -190,6 +193,7 @@ def test_one_wild_target_is_named_and_does_not_hide_what_was_learnt():
     assert result.verdict.recommended != "mean" and "row at position 59" in str(result)
 
 
+@pytest.mark.long
 def test_a_weight_of_three_is_the_row_three_times():
     weights = np.arange(60) % 4
     rows, own = np.repeat(np.arange(60), weights), {"mine": make_pipeline(LogisticRegression())}

@@ -73,6 +73,7 @@ def browser():
         browser.close()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("width", [320, 900, 1280])
 def test_the_page_fits_the_screen_and_asks_for_nothing_else(browser, report, width):
     page, requests, messages = browser.new_page(viewport={"width": width, "height": 700}), [], []
@@ -128,7 +129,7 @@ def test_labels_stay_text_in_the_pictures(report, comparison):
     assert set(COLUMNS) <= committee & dissent
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_several_processes_with_vector_targets(tmp_path):
     random = np.random.default_rng(0)
     X = random.normal(size=(30, 1))
@@ -143,7 +144,7 @@ def test_several_processes_with_vector_targets(tmp_path):
     assert {"Committee", "$down$", "feature 0", "90% for the mean"} <= others[-1]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_sequences_with_one_method(tmp_path):
     random, y = np.random.default_rng(0), np.arange(12) % 2
     X = [random.normal(c, 1, (random.integers(2, 5), 1)) for c in y]
@@ -161,6 +162,7 @@ def categories_only():
     return pp.compare(pp.Linear(), X, y, test=(X, y), methods=["map"], progress=False)
 
 
+@pytest.mark.long
 def test_a_plot_that_cannot_be_drawn_gives_its_reason(categories_only, tmp_path):
     page = pp.write_report(categories_only, tmp_path / "report.html").read_text("utf-8")
     assert "Not drawn. Boundaries need two numeric features" in page
@@ -168,6 +170,7 @@ def test_a_plot_that_cannot_be_drawn_gives_its_reason(categories_only, tmp_path)
     assert "<dt>folds</dt>" not in page.partition('id="settings"')[2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["absent/report.html", "."])
 def test_a_bad_path_does_not_lose_the_report(categories_only, tmp_path, monkeypatch, name):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

@@ -44,7 +44,7 @@ def test_each_prior_scale_is_fitted_and_judged():
     assert f"<td>{table['map'][3.0]:.4f}</td>" in study._repr_html_()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_training_sizes_keep_the_test_rows():
     study = pp.studies.training_sizes(pp.Linear(), *TRAINING, test=TEST, **BOTH)
     table, (smallest,) = study.to_frame(), study.comparisons[0].splits

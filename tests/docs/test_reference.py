@@ -93,6 +93,7 @@ def test_signatures_are_the_real_ones(names):
     assert shown == {name: signature(reduce(getattr, name.split("."), names)) for name in shown}
 
 
+@pytest.mark.long
 def test_attributes_exist(names):
     for name, arguments in entries().items():
         owner, _, member = name.partition(".")

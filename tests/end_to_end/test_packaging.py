@@ -41,6 +41,7 @@ def modules(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.py")}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("distribute", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
 def test_installed_command_runs_beside_a_users_inference_module(tmp_path, distribute):
     source, environment, home = (tmp_path / name for name in ["source", "environment", "home"])
@@ -96,6 +97,7 @@ def test_public_names_load(name):
     assert getattr(pp, name).__name__.rpartition(".")[2] == name
 
 
+@pytest.mark.long
 def test_importing_the_package_loads_nothing_slow_and_its_plots_choose_no_back_end():
     code = """
 import sys, ppmodels

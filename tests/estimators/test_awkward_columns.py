@@ -56,6 +56,7 @@ def test_a_rare_event_is_still_told_from_an_ordinary_extreme(normals):
         assert (fit(pp.Linear(), X, y).predict(X[:ROWS]) == y[:ROWS]).all()
 
 
+@pytest.mark.long
 def test_a_wild_step_costs_an_hmm_little(seed):
     y = np.arange(80) % 2 == 0
     X = np.random.default_rng(seed).normal(size=(80, 8, 1)) + 2 * y[:, None, None]

@@ -47,6 +47,7 @@ def test_a_longer_posterior_begins_with_the_old_one_and_can_be_predicted_from(li
         fitted.posterior_ = pp.Posterior({"other": torch.zeros(1, 1)}, "eager")
 
 
+@pytest.mark.long
 def test_the_workers_change_no_draw_of_a_fit_or_of_its_extension(line):
     with joblib.parallel_config("threading"):
         shared = pp.Regressor(pp.Linear(), n_jobs=2, **SHORT).fit(X, Y).posterior_

@@ -499,6 +499,7 @@ def test_grid_search_in_a_pipeline_finds_the_hidden_layer(seed):
         np.testing.assert_array_equal(twin.predict_proba(X), search.predict_proba(X))
 
 
+@pytest.mark.long
 @short_runs
 @pytest.mark.parametrize("value", [0.0, 7.3])
 def test_a_constant_target_is_predicted(table, seed, value):

@@ -81,6 +81,7 @@ def assert_evidence(found, w, H, log_likelihood):
     assert (found.weights, found.curvature) == (len(w), "exact")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("classes", "rows"), [(2, 40), (3, 40), (2, 6)])
 def test_classes_match_the_dense_formulas(classes, rows, seed):
     (X, y), X_new = table(rows, classes, seed), 2 * table(20, 2, seed + 1)[0]
@@ -169,7 +170,7 @@ def test_a_correlated_prior_has_its_exact_evidence(seed):
     assert fitted(Smooth(), X, y, seed).evidence_.log_evidence == pytest.approx(exact, abs=1e-4)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_evidence_of_a_constrained_site_and_of_logistic_weights_match_smc(seed):
     class Unknown(Smooth):
         def prior(self, sizes):
@@ -203,6 +204,7 @@ def test_the_evidence_of_a_hidden_unit_matches_smc_once_its_mirror_image_is_coun
     assert abs(gap) < 0.3 + 3 * smc.log_evidence_error < math.log(2)
 
 
+@pytest.mark.long
 def test_predictions_ignore_order_batching_and_copying(seed, monkeypatch):
     X, y = table(12, 3, seed)
     model = fitted(pp.Network(2), X, y, seed)
@@ -215,6 +217,7 @@ def test_predictions_ignore_order_batching_and_copying(seed, monkeypatch):
         np.testing.assert_allclose(twin.votes(X[::-1], soft=True), votes[:, ::-1], rtol=1e-9)
 
 
+@pytest.mark.long
 def test_a_map_fit_turns_into_the_same_laplace_fit(seed):
     X, y = table(30, None, seed)
     process = pp.Network(2, prior_scale=1.0, noise="constant")
@@ -243,6 +246,7 @@ def test_too_many_weights_and_rows_are_sketched_and_say_so(seed, monkeypatch):
         refined(single, "laplace", X, y)
 
 
+@pytest.mark.long
 def test_a_head_of_any_shape_gives_a_density_with_the_predicted_moments(seed):
     X, y = table(60, None, seed)
     model = fitted(pp.Mixture(2), X, y, seed)
@@ -253,7 +257,7 @@ def test_a_head_of_any_shape_gives_a_density_with_the_predicted_moments(seed):
     np.testing.assert_allclose(moments, [1, 0, 1], atol=2e-3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 @pytest.mark.parametrize(
     "method",

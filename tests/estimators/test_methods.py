@@ -111,6 +111,7 @@ def test_the_committee_is_the_closed_form_posterior(linear, seed, sampler):
             assert abs(values.mean() - expected) < 4.5 * error
 
 
+@pytest.mark.long
 def test_the_ensemble_holds_separately_trained_networks(seed):
     generator = np.random.default_rng(seed)
     X = generator.uniform(-2, 2, (80, 1))
@@ -122,6 +123,7 @@ def test_the_ensemble_holds_separately_trained_networks(seed):
     assert len(torch.unique(weights.round(decimals=1), dim=0)) > len(votes) / 2
 
 
+@pytest.mark.long
 def test_a_short_committee_warns_and_a_long_one_is_not_blamed_for_swapped_units(seed):
     generator = np.random.default_rng(seed)
     X = generator.standard_normal((40, 1))
@@ -185,6 +187,7 @@ def test_early_stopping_keeps_the_network_that_scored_best_on_the_held_out_rows(
     assert losses[200:].mean() < np.log(2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("guide", "batch_size"), [("diagonal", None), ("full", None), ("diagonal", 20)]
 )

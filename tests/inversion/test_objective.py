@@ -115,6 +115,7 @@ def test_g_is_zero_at_the_truth_and_otherwise_negative_as_quadrature_says(data):
     assert agrees(pp.cross_entropy(wrong, data.X, data.y), entropy - G.value)
 
 
+@pytest.mark.long
 def test_standard_errors_match_the_spread_over_fresh_data(seed):
     estimates = []
     for repeat in range(100):
@@ -151,6 +152,7 @@ def test_a_simplified_head_is_not_taken_for_the_truth(data):
         _ = Unshrunk().simulate(10, pp.Sizes(1)).posterior
 
 
+@pytest.mark.long
 def test_a_guide_that_can_represent_the_posterior_drives_g_to_zero(data, seed):
     for rows in (200, 5000):
         guide = pp.train_guide(Blobs(), THETA, SIZES, rows=rows, seed=seed)
@@ -159,7 +161,7 @@ def test_a_guide_that_can_represent_the_posterior_drives_g_to_zero(data, seed):
         assert 0 < -2 * rows * G.value < stats.chi2(3).isf(1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_simpler_guide_reaches_its_own_best_and_another_family_does_better(data, seed):
     def loss(line):
         logit = line[0] + line[1] * data.X[:, 0]
@@ -220,6 +222,7 @@ def test_a_swapped_prior_multiplies_and_renormalises(committee):
     np.testing.assert_allclose(swapped.fit(X, y).predict_proba(X), q)
 
 
+@pytest.mark.long
 def test_a_swapped_prior_gives_the_posterior_of_the_new_population(seed):
     guide = pp.train_guide(Blobs(), THETA, SIZES, seed=seed)
     shifted = Blobs().simulate(5000, SIZES, THETA | {"share": [0.1, 0.9]}, seed=seed)
@@ -230,6 +233,7 @@ def test_a_swapped_prior_gives_the_posterior_of_the_new_population(seed):
     assert before < -0.3 and after > -0.005
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["map", "committee"])
 def test_the_joint_objective_finds_each_classs_moments(seed, method):
     data = Blobs().simulate(1000, SIZES, THETA, seed=seed)

@@ -90,6 +90,7 @@ def two_targets():
     return pp.Regressor(pp.Linear(), **QUICK).fit(X, y), X, y
 
 
+@pytest.mark.long
 def test_each_boundary_lies_where_its_fits_two_best_classes_tie(three_classes, panels):
     *fits, X, _ = three_classes
     for fit, ax in zip(fits, panels, strict=False):
@@ -139,6 +140,7 @@ def test_rows_and_their_regions_share_a_colour(three_classes, panels):
     assert len(markers) == 3
 
 
+@pytest.mark.long
 def test_names_and_labels_are_set_as_they_are(three_classes, panels, two_targets, monkeypatch):
     single, committee, X, y = three_classes
     words = words_set(panels[0].figure, monkeypatch)
@@ -161,6 +163,7 @@ def test_long_labels_are_cut_to_one_line_that_keeps_both_ends():
     assert style.plain("start\n" + "x" * 99 + "\0end") == f"start {'x' * 14}…{'x' * 15} end"
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Missing values")
 def test_a_plane_uses_the_two_features_that_matter_in_a_mixed_table():
     random = np.random.default_rng(0)
@@ -189,6 +192,7 @@ def test_when_every_feature_matters_rows_stay_on_their_own_side_of_a_slanted_pla
     assert max(agreement, 1 - agreement) > 0.98
 
 
+@pytest.mark.long
 def test_a_plane_that_misrepresents_the_rows_says_so():
     y = np.arange(120) % 6
     X = 5 * np.eye(6)[y] + np.random.default_rng(0).normal(size=(120, 6))
@@ -260,6 +264,7 @@ def test_class_uncertainty_by_row_is_entropy_and_mutual_information(three_classe
         assert area / 100 == pytest.approx(part.mean())
 
 
+@pytest.mark.long
 def test_reliability_of_two_classes_matches_scikit_learn():
     from sklearn.calibration import calibration_curve
 
@@ -287,6 +292,7 @@ def test_reliability_of_more_classes_is_about_the_chosen_label(three_classes):
     assert drawn(ax, "committee")[0].get_xydata() == pytest.approx(np.array([expected]))
 
 
+@pytest.mark.long
 def test_coverage_falls_below_the_diagonal_when_the_noise_doubles(line_fit):
     fit = pp.Regressor(pp.Linear(), "map", **QUICK).fit(*line_fit[1:])
     X = np.zeros((1000, 1))

@@ -93,6 +93,7 @@ def test_the_elbo_of_the_exact_guide_is_the_marginal_likelihood():
     assert -loss == pytest.approx(marginal.log_prob(x).sum().item(), rel=1e-5)
 
 
+@pytest.mark.long
 def test_guide_pairs_with_an_autoguide_for_theta():
     process, sizes = Blobs(), Sizes(1, 2)
     x = torch.cat([torch.full((20, 1), -3.0), torch.full((20, 1), 3.0)]) + torch.randn(40, 1)

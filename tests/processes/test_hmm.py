@@ -295,6 +295,7 @@ def test_grouping_by_length_changes_no_row(kind, seed, monkeypatch):
     assert shapes == [(3, 1), (2, 2), (2, 4)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["symbols", "diagonal"])
 def test_many_sequences_are_compiled_as_a_loop_over_batches(kind, seed, monkeypatch):
     process, sizes = pp.HMM(), pp.Sizes(1, 2, steps=40, symbols=3 if kind == "symbols" else None)

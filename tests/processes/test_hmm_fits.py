@@ -59,7 +59,7 @@ def generative():
         (True, "committee", "joint"),
     ],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_fit_comes_close_to_the_true_posterior(symbols, method, objective, seed):
     train, test = simulated(symbols, 200, 2 * seed), simulated(symbols, 200, 2 * seed + 1)
     classifier = fitted(pp.HMM(2), train.X, train.y, seed, method, objective=objective)
@@ -69,7 +69,7 @@ def test_a_fit_comes_close_to_the_true_posterior(symbols, method, objective, see
     assert excess < 0.4 * stats.entropy(truth, [0.5, 0.5], axis=1).mean()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_position_dependent_emissions_find_a_motif(seed):
     random = np.random.default_rng(seed)
     y, X = random.integers(2, size=300), random.choice(list("ACGT"), (300, 8))

@@ -227,6 +227,7 @@ def test_the_classifier_is_softmax_regression(classes, seed):
     np.testing.assert_allclose(ours.predict_proba(x), peer.predict_proba(padded), atol=2e-3)
 
 
+@pytest.mark.long
 def test_the_joint_objective_is_linear_discriminant_analysis(seed):
     x, y = classes_of_one_shape(3, 1000, seed)
     x = x**3 + x  # so that logistic regression is far from it

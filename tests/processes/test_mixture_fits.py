@@ -37,7 +37,7 @@ def excess_loss(classifier, process, truth):
         ("diagonal", "map", "joint"),
     ],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_fit_comes_close_to_the_true_posterior(covariance, method, objective, seed):
     theta = {
         "mean": [[-2.0, 0.0], [0.0, 1.0], [2.0, 0.0]],
@@ -109,6 +109,7 @@ def test_the_predictive_density_has_a_mode_on_each_branch(method, objective, see
     assert std**2 == pytest.approx(density @ (grid - mean) ** 2 * 0.1, rel=0.02)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("covariance", "method", "objective"),
     [("full", "map", "joint"), ("diagonal", "committee", "conditional")],

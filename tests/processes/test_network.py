@@ -226,6 +226,7 @@ def test_vector_pairs_follow_the_head():
     assert np.ptp((log_joint - SMALL.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
 
 
+@pytest.mark.long
 def test_pairs_with_a_linear_path_match_quadrature():
     network = Network(hidden=2, prior_scale=1.0, noise="constant", linear_path=True)
     theta = CONTINUOUS | tensors(weight_path=[[0.3]])
@@ -236,6 +237,7 @@ def test_pairs_with_a_linear_path_match_quadrature():
     assert stats.kstest(z, "norm").pvalue > LEAST_P_VALUE
 
 
+@pytest.mark.long
 def test_varying_noise_pairs_match_quadrature():
     network = Network(hidden=2, prior_scale=1.0)
     theta = CONTINUOUS | tensors(weight_noise=[[0.4], [-0.2]])
@@ -253,6 +255,7 @@ def test_varying_noise_pairs_match_quadrature():
     assert np.ptp((log_joint - network.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
 
 
+@pytest.mark.long
 def test_the_committee_finds_noise_that_varies(seed):
     rng = np.random.default_rng(seed)
     X = rng.uniform(-1, 1, (400, 1))
@@ -263,6 +266,7 @@ def test_the_committee_finds_noise_that_varies(seed):
     assert np.log(spread) == pytest.approx(np.log(0.2) + np.array([-0.6, 0.6]), abs=4.5 / 20)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("hidden", "rows", "layers"), [(None, 999, 1), (None, 1000, 2), (4, 1000, 1)]
 )

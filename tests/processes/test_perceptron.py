@@ -73,6 +73,7 @@ def test_the_noisy_fits_match_quadrature_and_an_optimiser(seed):
     assert fitted(process, "ensemble", X, y).score(X, y) > 0.6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("noise", [0.0, 1.0])
 def test_compare_scores_it(noise, seed):
     process = pp.Perceptron(noise=noise)

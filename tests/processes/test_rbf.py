@@ -89,7 +89,7 @@ def test_simulated_x_matches_quadrature():
     ],
     ids=str,
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_rings_are_learnt_natively(process, method, seed):
     X, y = make_circles(400, noise=0.1, factor=0.4, random_state=seed)
     fitted = pp.Classifier(process, method, random_state=seed, **QUICK).fit(X[:80], y[:80])
@@ -104,6 +104,7 @@ def test_fixed_centres_are_the_means_of_the_clusters():
     np.testing.assert_allclose(theta["centre"].flatten().sort().values, x.mean(0), atol=1e-9)
 
 
+@pytest.mark.long
 def test_more_units_than_distinct_rows(seed):
     X, y = np.array([[0.0, 7.0], [1.0, 7.0]] * 10), np.array([0, 1] * 10)
     fitted = pp.Classifier(RBF(5), "map", random_state=seed, **QUICK).fit(X, y)
@@ -177,6 +178,7 @@ def test_the_output_layer_is_least_squares(process, targets, seed):
     np.testing.assert_allclose(head.stddev[0], (c.numpy() - expected).std(0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("process", "truth", "start"),
     [

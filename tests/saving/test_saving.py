@@ -80,6 +80,7 @@ def rewritten(fitted, path):
     return rewrite
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("old", KEPT, ids=lambda old: f"{old.parent.name}/{old.stem}")
 def test_a_model_of_any_earlier_release_opens_whole_and_can_be_saved_again(old, path):
     estimator = pp.load(old, PASSED_IN.get(old.stem))
@@ -128,6 +129,7 @@ def test_every_field_of_what_a_fit_learns_has_a_key():
         assert {field.name for field in fields(record.kind)} - machine == named
 
 
+@pytest.mark.long
 def test_a_later_release_with_other_defaults_opens_the_same_model(monkeypatch):
     layers, count = pp.Network._layers, pp.Mixture._count
     monkeypatch.setattr(pp.Network, "_layers", lambda p, s: layers(copy_with(p, hidden=3), s))
@@ -173,6 +175,7 @@ def test_a_new_python_process_predicts_the_same_bits(fitted, tmp_path):
     assert list(map(json.loads, output.splitlines())) == [x for x in expected for _ in range(2)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "labels",
     [

@@ -86,6 +86,7 @@ def test_columns_are_found_by_name_and_arrays_by_position():
     np.testing.assert_array_equal(encoding.x(numbered[[1, 0]]), encoding.x(numbered))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("missing", [None, np.nan, pd.NA, "NA", "?", " "])
 @quiet
 def test_every_spelling_of_a_missing_value_and_every_dtype_reads_alike(missing):

@@ -37,6 +37,7 @@ def fitted():
     return linear().fit(TABLE, LABELS)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_fit_and_its_predictions(library, fitted):
     X, y = (
@@ -69,6 +70,7 @@ def test_a_comparison_a_plot_and_version_spaces(fitted, small_forests):
     assert results(*LIBRARIES["Arrow"]) == results(*LIBRARIES["polars"]) == expected
 
 
+@pytest.mark.long
 def test_masked_cells_are_missing_values():
     masked = np.ma.masked_equal(np.where(np.eye(30, 2), -9999, NUMBERS), -9999)
     y, filled = NUMBERS["a"], masked.filled(np.nan)
@@ -87,6 +89,7 @@ def test_masked_cells_are_missing_values():
             call()
 
 
+@pytest.mark.long
 def test_composed_and_decomposed_labels_are_one_class():
     labels = np.where(LABELS == "p", ["é", "e\u0301"] * 15, "e")
     classifier = linear().fit(NUMBERS, labels)

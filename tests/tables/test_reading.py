@@ -119,6 +119,7 @@ def clean(tmp_path_factory):
     return read_training(write(CLEAN, tmp_path_factory.mktemp("clean") / "data.csv"), Reading())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_clean_result_for_training_and_for_testing(form, clean):
     data = read(FORMS[form])

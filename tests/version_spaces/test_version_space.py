@@ -76,6 +76,7 @@ def test_three_walls_leave_a_spherical_triangle(seed):
     assert_volume(space, np.log((2 * np.pi - angles.sum()) / 4 / np.pi))
 
 
+@pytest.mark.long
 def test_orthogonal_patterns_halve_the_space_and_their_difference_splits_it(seed):
     X, y = stats.ortho_group.rvs(30, random_state=seed), np.resize([1, -1, -1], 30)
     space = pp.version_space(X, y, 4001, seed=seed)

@@ -71,6 +71,7 @@ def integers(z):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("results", [ties, integers])
 def test_discrete_results_are_torchs(results, dtype, seed):

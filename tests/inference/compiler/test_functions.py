@@ -62,6 +62,7 @@ def ulps(found, exact, least):
     return torch.where(is_same, 0, error.nan_to_num(np.inf))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_functions_of_one_argument(dtype):
     x, info = whole_range(dtype), torch.finfo(dtype)

@@ -99,6 +99,7 @@ def numbers(start, usual, in_all):
     return [*range(start, start + usual), *(pytest.param(k, marks=pytest.mark.slow) for k in later)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", numbers(0, 30, 100))
 def test_random_graphs(number, seed):
     program, shapes = random_program(1000 * seed + number)

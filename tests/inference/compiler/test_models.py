@@ -165,6 +165,7 @@ MODELS = [plates, masks_and_scales, indexed, module, parameters, ordered, multiv
 MODELS += [gaussian_process, mixtures, enumerated_mixture, markov_chain, discrete_hmm]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", MODELS)
 def test_native_density_is_pyros(model):
     assert_like_pyro(model)

@@ -266,6 +266,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_operations_match_torch(name):
     function, shapes = CASES[name]

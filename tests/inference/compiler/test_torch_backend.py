@@ -28,6 +28,7 @@ READS_VALUES = {"reads by data", "reads by latents", "writes"}
 MODELS = [plates, indexed, ordered, multivariate_normals, enumerated_mixture]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", sorted(set(CASES) - READS_VALUES))
 @pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
 def test_a_replay_is_right_at_other_points(name):
@@ -38,6 +39,7 @@ def test_a_replay_is_right_at_other_points(name):
         torch.testing.assert_close(density(points), eager(function, points))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sampler", [Mclmc(), Nuts()])
 def test_every_back_end_takes_the_same_steps(sampler):
     def function(z):
@@ -97,6 +99,7 @@ def test_only_a_batch_of_steps_asks_the_host(sampler):
     assert 0 < reads < steps
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", [indexed, ordered, mixtures, enumerated_mixture])
 def test_a_step_takes_nothing_from_the_host(model, monkeypatch):
     """The meta device stands in for a GPU: it has no values to read, and is not the CPU."""

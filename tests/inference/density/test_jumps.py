@@ -111,6 +111,7 @@ def summed_out():
         pyro.sample("y", dist.StudentT(3.0, k, spread[k]), obs=TIMES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", [bounded_and_counts, summed_out])
 def test_ordinary_distributions_do_not_jump(model):
     joint = LogJoint(model, ())

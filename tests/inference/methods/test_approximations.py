@@ -56,6 +56,7 @@ def only_a_sum():
     pyro.sample("y", dist.Normal(theta.sum(), 1.0), obs=torch.tensor(3.0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["map", "laplace", "variational", "pathfinder"])
 def test_collinear_columns_in_twelve_orders_of_magnitude(method, seed):
     generator = np.random.default_rng(seed)
@@ -219,6 +220,7 @@ def test_each_covariance_is_fitted_from_noisy_gradients(covariance, seed):
     assert not is_rising(elbos, 0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["map", "variational"])
 @pytest.mark.parametrize(
     "options", [{"dtype": torch.float32}, {"backend": "torch", "num_warmup": 30}], ids=str

@@ -36,6 +36,7 @@ class Still(pp.Sampler):
         return state
 
 
+@pytest.mark.long
 def test_a_centred_funnel_diverges_and_says_so(seed):
     with pytest.warns(pp.ConvergenceWarning, match="diverged.*non-centre") as caught:
         posterior = pp.sample(funnel, num_chains=32, seed=seed, progress=False)
@@ -136,6 +137,7 @@ def test_a_bad_argument_is_named(options, message):
         short(**options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["nuts", "mclmc", "smc", "laplace", "variational"])
 def test_draws_depend_on_the_seed_and_not_on_the_threads(method):
     before, runs = torch.get_num_threads(), []
@@ -150,6 +152,7 @@ def test_draws_depend_on_the_seed_and_not_on_the_threads(method):
     assert len(runs[0][:, -1, 0].unique()) == 19
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["nuts", "mclmc", "smc"])
 def test_the_native_and_torch_back_ends_agree(method, seed):
     def model():
@@ -165,6 +168,7 @@ def test_the_native_and_torch_back_ends_agree(method, seed):
     torch.testing.assert_close(native.statistics, in_torch.statistics, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["nuts", "mclmc"])
 def test_extending_and_thinning_give_the_draws_of_one_long_run(method, seed):
     whole, part = (short(method=method, num_samples=n, seed=seed) for n in (30, 12))

@@ -78,6 +78,7 @@ def fitted(make, method):
     return sample(make().model, method=method, num_samples=200 if method == "smc" else 1000)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", GAUSSIAN)
 @pytest.mark.parametrize("method", METHODS)
 def test_a_gaussian_posterior_is_found_with_no_warning(method, make):
@@ -123,6 +124,7 @@ def constrained():
     pyro.sample("votes", dist.Multinomial(150, shares), obs=torch.tensor([30.0, 50.0, 70.0]))
 
 
+@pytest.mark.long
 def test_the_map_fit_has_no_jacobian_term_and_laplaces_method_has_one():
     mode = sample(constrained, method="map").samples
     assert float(mode["rate"]) == pytest.approx(59 / 5, rel=1e-6)
@@ -131,6 +133,7 @@ def test_the_map_fit_has_no_jacobian_term_and_laplaces_method_has_one():
     assert_moments(log_rate, math.log(60 / 5), 60**-0.5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("method", "bias"), [("laplace", 0.1), ("variational", 0.02), ("pathfinder", 0.01)]
 )
@@ -154,6 +157,7 @@ def test_enumerated_latents(method, seed):
         assert_moments(theta, target.mean, target.sd, bias=0.06 if method == "laplace" else 0.02)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["mclmc", "map", *APPROXIMATIONS])
 def test_data_millions_of_standard_deviations_from_the_starts(method, seed):
     y = 1e4 + 0.01 * torch.randn(200, generator=torch.Generator().manual_seed(0)).double()

@@ -37,6 +37,7 @@ print(torch.equal(first, pp.sample(model, num_chains=4).samples["theta"]), flush
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_script_with_no_main_guard_samples_twice_and_survives_ctrl_c(tmp_path):
     # A test runner may ignore SIGINT, and its children inherit that.
@@ -59,6 +60,7 @@ def test_a_script_with_no_main_guard_samples_twice_and_survives_ctrl_c(tmp_path)
             child.kill()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning", "ignore:.*are left out")
 def test_python_control_flow_on_a_latent_gives_both_branches(seed):
     def model():
@@ -125,6 +127,7 @@ def test_steps_beyond_a_nan_wall_are_undone_and_counted(method, seed):
     assert_moments(theta, exact.mean(), exact.std(), bias=0.03 * (method == "mclmc"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["nuts", "mclmc"])
 def test_noise_free_data_with_a_learnt_noise_scale_are_reported(method, seed):
     x = torch.linspace(-1, 1, 16, dtype=torch.float64)
@@ -141,6 +144,7 @@ def test_noise_free_data_with_a_learnt_noise_scale_are_reported(method, seed):
     assert any("frozen" in str(w.message) or "collapsed" in str(w.message) for w in caught)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*diverged")
 def test_a_network_is_blamed_for_a_short_warm_up_but_not_for_swapped_units(seed):
     x = torch.linspace(-3, 3, 60)

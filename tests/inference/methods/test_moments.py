@@ -13,6 +13,7 @@ from targets import assert_moments, sample
 import ppmodels as pp
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "options"),
     [
@@ -33,6 +34,7 @@ def test_nuts_gives_the_exact_moments(make, options, seed):
     assert_moments(posterior.samples["theta"], target.mean, target.sd)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [targets.regression, targets.poisson_rates])
 def test_mclmc_is_close_on_a_correlated_and_on_a_skewed_target(make, seed):
     target = make()
@@ -45,6 +47,7 @@ def test_mclmc_refuses_one_dimension():
         sample(targets.gaussian, 1, method="mclmc")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make",
     [

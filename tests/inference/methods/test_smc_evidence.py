@@ -14,6 +14,7 @@ def case(make, *args, mark=()):
     return pytest.param(make, args, id=f"{make.__name__}{args}", marks=mark)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("make", "args"),

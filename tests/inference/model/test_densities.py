@@ -131,6 +131,7 @@ def mixture(y, weight=1.0, mask=True):
         pyro.sample("y", dist.Normal(means[k] + shift, 1.0), obs=y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "repeats"),
     [

@@ -31,6 +31,7 @@ def lengths(monkeypatch, seed):
     return fit
 
 
+@pytest.mark.long
 def test_rounds_that_have_not_settled_become_warm_up(lengths):
     assert lengths() == ((2 + 4 + 8) * (10 + 16) + 16 * 10, 16 * 16)
 
@@ -44,6 +45,7 @@ def test_a_costly_run_grows_less(lengths, monkeypatch):
     assert lengths() == (2 * (10 + 16) + 4 * 10, 4 * 16)
 
 
+@pytest.mark.long
 def test_an_easy_fit_stops_after_one_round_and_a_long_run_agrees(seed):
     generator = np.random.default_rng(seed)
     X = generator.normal(size=(100, 2))
@@ -63,6 +65,7 @@ def test_the_monte_carlo_loss_is_the_divergence_that_stuck_chains_leave(seed):
     assert committee.monte_carlo_loss(log_q) == pytest.approx(error**2 / chains / 2, rel=0.12)
 
 
+@pytest.mark.long
 def test_chains_in_separate_modes_are_reported_however_many_there_are(seed):
     def two_answers(x, y=None):
         w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))

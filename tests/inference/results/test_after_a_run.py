@@ -54,6 +54,7 @@ def test_censored_rows_have_their_log_likelihood():
     np.testing.assert_allclose(found["t"][0, 0], [math.log(0.5) - 0.5, -1, -1.5])
 
 
+@pytest.mark.long
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(*[st.booleans()] * 6)
 def test_the_pointwise_log_likelihood_adds_up_to_the_models(
@@ -329,6 +330,7 @@ def test_an_observed_input_is_kept_when_its_response_is_asked_for(seed):
     assert_share(posterior.predictive(seed=seed)["x"] > 2, 0.5)
 
 
+@pytest.mark.long
 def test_missing_responses_leave_the_mode_the_evidence_and_predictions_right(seed):
     y = T([0.3, 1.2, math.nan, 2])
 

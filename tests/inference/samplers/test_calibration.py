@@ -89,12 +89,13 @@ MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["hierarchy", pytest.param("network", marks=pytest.mark.slow)])
 def test_ranks_are_uniform_unless_the_sampler_is_broken(name, seed):
     assert least_p_value(*MODELS[name], 1.0, seed) > 1e-4
     assert least_p_value(*MODELS[name], 1.25, seed) < 1e-4
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_ranks_are_uniform_for_a_network(seed):
     assert least_p_value(*MODELS["network"], 1.0, seed, replications=96) > 1e-4

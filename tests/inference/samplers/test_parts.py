@@ -42,6 +42,7 @@ def test_a_step_is_reversible_and_its_energy_error_is_of_third_order(integrator,
     assert error / integrator(density, metric, start, size / 2)[1] == pytest.approx(8, rel=0.1)
 
 
+@pytest.mark.long
 def test_nuts_finds_a_change_point_without_its_step_size_collapsing(seed):
     times = torch.arange(30.0)
     y = normal(30) + (times > 12)
@@ -124,6 +125,7 @@ def test_a_fault_in_a_step_is_reported_as_itself(backend):
         pp.sample(standard_normal, method=Faulty(), backend=backend, progress=False)
 
 
+@pytest.mark.long
 def test_nuts_adapts_alike_however_a_committees_chains_are_shared_out():
     def funnel(z):
         return -(z[0] / 3).square() / 2 - (z[1:] * (-z[0]).exp()).square().sum() / 2 - 2 * z[0]
