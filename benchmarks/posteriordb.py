@@ -17,17 +17,58 @@ CASES = {
     "kidiq": ("kidiq-kidscore_momiq", ["mom_iq", "kid_score"]),
     "low_dim_gauss_mix": ("low_dim_gauss_mix", ["y"]),
     "sblrc": ("sblrc-blr", ["X", "y"]),
+    "kilpisjarvi": (
+        "kilpisjarvi_mod-kilpisjarvi",
+        ["x", "y", "pmualpha", "psalpha", "pmubeta", "psbeta"],
+    ),
+    "lotka_volterra": ("hudson_lynx_hare-lotka_volterra", ["y_init", "y"]),
+    "nes": (
+        "nes2000-nes",
+        ["real_ideo", "race_adj", "age_discrete", "educ1", "gender", "income", "partyid7"],
+    ),
+    "diamonds": ("diamonds-diamonds", ["X", "Y"]),
+    "accel_gp": (
+        "mcycle_gp-accel_gp",
+        ["Xgp_1", "slambda_1", "Xgp_sigma_1", "slambda_sigma_1", "Y"],
+    ),
+    "election88": (
+        "election88-election88_full",
+        ["black", "female", "v_prev_full", "age", "edu", "age_edu", "state", "region_full", "y"],
+    ),
+    "irt_2pl": ("irt_2pl-irt_2pl", ["y"]),
+    "radon": (
+        "radon_all-radon_hierarchical_intercept_noncentered",
+        ["J", "county_idx", "log_uppm", "floor_measure", "log_radon"],
+    ),
+    "ovarian": (
+        "ovarian-logistic_regression_rhs",
+        ["x", "y", "scale_icept", "scale_global", "slab_scale", "slab_df"],
+    ),
+    "bym2": (
+        "traffic_accident_nyc-bym2_offset_only",
+        ["node1", "node2", "E", "scaling_factor", "y"],
+    ),
 }
+INDICES = {"age", "edu", "age_edu", "state", "region_full", "county_idx", "node1", "node2"}
 REFERENCE_DRAWS = 10_000
 
 
 def load(data, case, as_array):
-    """Return the model's arguments, with float64 arrays made by `as_array`, and the reference."""
+    """Return the model's arguments, with arrays made by `as_array`, and the reference or None."""
+    if case == "network":
+        table = np.loadtxt(data / "tabular" / "ripley_train.csv", delimiter=",", skiprows=1)
+        x, y = table[:, :-1], table[:, -1].copy()
+        return [as_array((x - x.mean(0)) / x.std(0)), as_array(y)], None
     file, names = CASES[case]
     content = json.loads((data / "posteriordb" / f"{file}.json").read_text())
-    values = [content["data"][name] for name in names]
-    arguments = [as_array(np.array(v, dtype=float)) if isinstance(v, list) else v for v in values]
-    return arguments, content["reference"]
+
+    def argument(name):
+        value = content["data"][name]
+        if not isinstance(value, list):
+            return value
+        return as_array(np.array(value) - 1 if name in INDICES else np.array(value, dtype=float))
+
+    return [argument(name) for name in names], content.get("reference")
 
 
 def scalars(samples, reference):
