@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from typing import Any
 
 import pyro
 import torch
@@ -23,6 +24,7 @@ from .sites import (
     is_counted,
     is_data,
     is_deterministic,
+    is_enumerated,
     is_factor,
     is_masked,
     plates,
@@ -120,7 +122,12 @@ def _difference(joint: LogJoint, ours: Trace) -> Exception | None:
 
 def _pyros_trace(joint: LogJoint, sites: dict[str, Site], validate: bool) -> Trace:
     model = poutine.condition(joint.model, {name: sites[name]["value"] for name in joint.latents})
-    model = poutine.infer_config(model, lambda site: {"_do_not_trace": False})
+
+    def marks(site: Site) -> Any:
+        how = "parallel" if site["name"] in sites and is_enumerated(sites[site["name"]]) else None
+        return {"_do_not_trace": False, "enumerate": how, "num_samples": None}
+
+    model = poutine.infer_config(model, marks)
     if joint.batch_dims is not None:
         model = poutine.enum(model, first_available_dim=-1 - joint.batch_dims)
     with joint.context(validate=validate, seed=1):

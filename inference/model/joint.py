@@ -30,6 +30,7 @@ from .sites import (
     Site,
     batch_shape,
     is_conditioned,
+    is_data,
     is_deterministic,
     is_enumerated,
     is_masked,
@@ -50,8 +51,9 @@ def _bijection(site: Site) -> Transform:
             "its support is known. Write it in terms of other latents, or reparameterise it."
         ) from None
     raise ValueError(
-        f"The latent site {name!r} is discrete, and gradients cannot sample it. Observe it, "
-        "or have it summed out by marking it with infer={'enumerate': 'parallel'}."
+        f"The latent site {name!r} is discrete, so gradients cannot sample it, and its states "
+        "cannot be listed, so it cannot be summed out. Observe it, or cut it off as a Categorical. "
+        "For several discrete values, use pyro.plate in place of to_event."
     )
 
 
@@ -64,21 +66,26 @@ class Latent:
 
 
 class SetLatents(Messenger):
-    """Gives each continuous latent site the value `choose(site)`."""
+    """Marks the latent sites that are to be summed out, and gives the others `choose(site)`.
 
-    def __init__(self, choose: Callable[[Site], Tensor | None]) -> None:
+    A model's own marks are ignored: as under Pyro's NUTS, it needs none.
+    """
+
+    def __init__(
+        self,
+        choose: Callable[[Site], Tensor | None],
+        is_summed: Callable[[Site], bool] = lambda site: False,
+    ) -> None:
         super().__init__()
-        self.choose = choose
+        self.choose, self.is_summed = choose, is_summed
 
     def _pyro_sample(self, msg: Site) -> None:
         if site_is_subsample(msg):
-            if msg["value"] is not None or (msg["fn"].subsample_size or 0) not in (
-                0,
-                msg["fn"].size,
-            ):
+            size = msg["fn"].size
+            if msg["value"] is None and (msg["fn"].subsample_size or size) < size:
                 raise ValueError(
-                    f"The plate {msg['name']!r} subsamples, so the model's density is not the one "
-                    "of all the data. Remove its subsample argument."
+                    f"The plate {msg['name']!r} subsamples at random, so the model has no one "
+                    "density. Remove its subsample_size, or make that the size of the plate."
                 )
         elif msg["value"] is not None:
             msg["infer"]["is_conditioned"] = is_conditioned(msg)
@@ -86,15 +93,12 @@ class SetLatents(Messenger):
                 seen = torch.as_tensor(~msg["value"].mask)
                 msg["mask"] = seen if msg["mask"] is None else seen & msg["mask"]
             msg["value"] = torch.as_tensor(msg["value"])
-        elif is_enumerated(msg):
-            if msg["infer"]["enumerate"] != "parallel" or msg["infer"].get("num_samples"):
-                raise ValueError(
-                    f"The site {msg['name']!r} can only be summed out exactly and in parallel: "
-                    "mark it with infer={'enumerate': 'parallel'}."
-                )
+        elif self.is_summed(msg):
+            msg["infer"].update(enumerate="parallel", num_samples=None)
         elif is_deterministic(msg):
             msg["value"], msg["is_observed"] = msg["fn"](), True
         else:
+            msg["infer"].pop("enumerate", None)
             msg["infer"].pop("_do_not_trace", None)  # ConjugateReparam's site has a density too
             if msg["name"].endswith("_unobserved") and isinstance(msg["mask"], Tensor):
                 # obs_mask's unused elements keep a prior, unscaled, and so do not drift.
@@ -113,7 +117,7 @@ class _AllSet(Exception):
 
 
 class LogJoint:
-    """log p(latents, data) + log |Jacobian|, with marked discrete latents summed out.
+    """log p(latents, data) + log |Jacobian|, with the discrete latents summed out.
 
     It computes in the dtype and on the device of z, and adds up in float64. For the `noncentred`
     sites z holds (value − mean) / standard deviation, which removes a hierarchical prior's funnel.
@@ -135,6 +139,7 @@ class LogJoint:
         self.latents: dict[str, Latent] = {}
         self.size = 0
         self.batch_dims: int | None = None  # if it enumerates: how many lie right of the states
+        self.sites: dict[str, Site] = {}
         self.summed_out: set[str] = set()  # with the deterministic sites that depend on them
 
         def discover(site: Site) -> Tensor:
@@ -150,16 +155,35 @@ class LogJoint:
             raise ValueError(
                 "The model has no continuous latent site, so there is nothing to infer."
             )
-        if summed := [site for site in self.sites.values() if is_enumerated(site)]:
-            _check_plated(summed)
+        if names := {k for k, site in self.sites.items() if is_enumerated(site)}:
+            _check_plated([site for site in self.sites.values() if is_enumerated(site)])
             self.batch_dims = max(map(_batch_dims, self.sites.values()))
-            names = {site["name"] for site in summed}
+            self._check_states_at_once(names)
             dependants = (name for name, parents in self.parents().items() if parents & names)
             self.summed_out = names | {k for k in dependants if is_deterministic(self.sites[k])}
 
     @property
     def enumerates(self) -> bool:
         return self.batch_dims is not None
+
+    def is_summed(self, site: Site) -> bool:
+        """Of a site with no value. At new inputs, data that are left out are drawn instead."""
+        fitted = (self.sites.get(site["name"] + suffix) for suffix in ("", "_observed"))
+        if site["infer"].get("was_observed") or any(s and is_data(s) for s in fitted):
+            return False
+        return getattr(site["fn"], "has_enumerate_support", False)
+
+    def _check_states_at_once(self, names: Collection[str]) -> None:
+        try:
+            with self.context(seed=0):
+                self.run(lambda site: self.sites[site["name"]]["value"], enumerated=True)
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+            raise ValueError(
+                f"The discrete sites {sorted(names)[:5]} cannot be summed out: the "
+                "model fails when it is given all their states at once, along new axes on the "
+                "left. Use torch.where for `if`, pyro.ops.indexing.Vindex for indexing, and "
+                f"pyro.markov for a long loop. The error was: {error}"
+            ) from error
 
     def bijection(self, site: Site) -> Transform:
         if site["name"] in self._noncentred:
@@ -212,7 +236,7 @@ class LogJoint:
             tracer = handlers.enter_context(poutine.trace())
             if enumerated and self.batch_dims is not None:
                 handlers.enter_context(EnumMessenger(-1 - self.batch_dims))
-            handlers.enter_context(SetLatents(choose))
+            handlers.enter_context(SetLatents(choose, self.is_summed))
             self.model(*self.args, **self.kwargs)
         return prune_subsample_sites(tracer.trace)
 

@@ -112,7 +112,7 @@ def subsamples():
 
 
 def has_a_discrete_latent():
-    pyro.sample("mean", dist.Normal(pyro.sample("coin", dist.Bernoulli(0.5)), 1.0))
+    pyro.sample("mean", dist.Normal(pyro.sample("count", dist.Poisson(0.5)), 1.0))
 
 
 def changes_its_sites():
@@ -124,7 +124,7 @@ def changes_its_sites():
     ("model", "message"),
     [
         (subsamples, "'rows' subsamples"),
-        (has_a_discrete_latent, "'coin' is discrete"),
+        (has_a_discrete_latent, "'count' is discrete"),
         (changes_its_sites, "'second' appears"),
         (with_factor(lambda z: (z * torch.randn(2)).sum()), "random"),
         (with_factor(lambda z: torch.nn.functional.dropout(z.expand(20, 2)).sum()), "random"),
