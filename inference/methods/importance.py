@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from arviz_stats.base import array_stats
 from torch import Tensor
 
 from ..compiler.contract import Density
@@ -113,6 +112,8 @@ def first_draws(options: Options) -> Tensor:
 
 def _smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
     """Pareto-smoothed weights, and k."""
+    from arviz_stats.base import array_stats  # slow, and sampling does not need it
+
     if log_ratios.max() - np.quantile(log_ratios.numpy(), 0.9) < 0.05:
         return log_ratios.softmax(0), 0.0  # no tail: k would be fitted to rounding errors
     with np.errstate(all="ignore"):

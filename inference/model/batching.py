@@ -7,25 +7,35 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from ..errors import FallbackWarning, warn
+from ..errors import FallbackWarning, NotTraceable, warn
 from .chunks import at_once
 from .counting import TensorCount
 from .isolation import isolated
 from .tape import record
 
 Flat = Callable[..., Any]  # of tensors alone
+RowFunction = Callable[[Tensor], dict[str, Tensor]]
 
 _warn_of_slow_rules = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
-def map_rows(
-    function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor, seed: int = 0
-) -> dict[str, Tensor]:
+def map_rows(function: RowFunction, rows: Tensor, seed: int = 0) -> dict[str, Tensor]:
     """Stack `function(row)` over the rows. Each row gets random numbers of its own."""
     with isolated(seed=seed), torch.no_grad():
         with TensorCount() as counted:
             function(rows[0])
         return vectorised(function, rows, together=at_once(counted.largest))
+
+
+def pruned(function: RowFunction, example: Tensor) -> RowFunction:
+    """The function without the work that its results do not need, such as a likelihood's."""
+    try:
+        with isolated(seed=0), torch.no_grad():
+            replay = _taped(function, [example])
+            _by_vmap(replay, [example[None]], 1)
+    except (NotTraceable, RuntimeError):  # it branches on values, or only the original vectorises
+        return function
+    return replay
 
 
 def vectorised(function: Callable[..., Any], *batched: Any, together: int | None = None) -> Any:

@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.batching import map_rows
+from ..model.batching import map_rows, pruned
 from ..model.joint import LogJoint
 from .diagnostics import mixing
 from .pointwise import Pointwise
 
 R_HAT_BELOW, ESS_ABOVE = 1.05, 100
-_COLUMNS_JUDGED, _ROWS_JUDGED = 48, 24
+_COLUMNS_JUDGED, _ROWS_JUDGED, _DRAWS_SCREENED = 48, 24, 400
 
 
 def spaced(columns: Tensor, most: int) -> Tensor:
@@ -21,19 +20,29 @@ def spaced(columns: Tensor, most: int) -> Tensor:
     return columns[..., :: -(-columns.shape[-1] // most) or 1]
 
 
-def _suspects(columns: Tensor) -> Tensor:
-    """Ranking every column is slow: take the worst by a cheap measure, and a few of the rest."""
-    if columns.shape[-1] <= _COLUMNS_JUDGED or columns.shape[1] < 4:
-        return spaced(columns, _COLUMNS_JUDGED)
+def _disagreement(columns: Tensor) -> Tensor:
+    """How far the means of half chains differ, against the spread of a sample of the draws."""
     halves = torch.cat([half.mean(1) for half in columns.chunk(2, dim=1)])
-    disagreement = (halves.var(0) / columns.var((0, 1))).nan_to_num(0)
-    worst = disagreement.topk(_COLUMNS_JUDGED // 2).indices
-    return torch.cat([columns[..., worst], spaced(columns, _COLUMNS_JUDGED // 2)], -1)
+    few = columns[:, :: -(-columns.shape[:2].numel() // _DRAWS_SCREENED)].flatten(0, 1)
+    spread = (few - halves.mean(0)).square().mean(0)
+    return ((halves - halves.mean(0)).square().mean(0) / spread).nan_to_num(0)
+
+
+def _suspects(sites: list[Tensor]) -> Tensor:
+    """Ranking every column is slow: take the worst by a cheap measure, and a few of the rest."""
+    sizes = [x.shape[-1] for x in sites]
+    everything = torch.arange(sum(sizes))
+    if len(everything) <= _COLUMNS_JUDGED or sites[0].shape[1] < 4:
+        chosen = spaced(everything, _COLUMNS_JUDGED)
+    else:
+        worst = torch.cat([_disagreement(x) for x in sites]).topk(_COLUMNS_JUDGED // 2).indices
+        chosen = torch.cat([worst, spaced(everything, _COLUMNS_JUDGED // 2)])
+    masks = torch.isin(everything, chosen).split(sizes)
+    return torch.cat([x[..., mask] for x, mask in zip(sites, masks, strict=True)], -1)
 
 
 def _worst(values: Iterable[Tensor]) -> tuple[float, float]:
-    columns = torch.cat([x[..., None].flatten(2).double() for x in values], -1)
-    r_hat, ess = mixing(_suspects(columns).numpy())
+    r_hat, ess = mixing(_suspects([x[..., None].flatten(2) for x in values]).numpy())
     return float(r_hat.max()), float(ess.min())
 
 
@@ -54,7 +63,9 @@ def judge_mixing(
     if _is_mixed(r_hat, ess):
         return found, []
     invariants = [
-        x.flatten(2).double().square().sum(-1) if x[0, 0].numel() > 1 else x
+        torch.linalg.vector_norm(x.flatten(2), dim=-1, dtype=torch.float64).square()
+        if x[0, 0].numel() > 1
+        else x
         for x in latents.values()
     ]
     symmetric, aside = _worst(invariants), ""
@@ -84,7 +95,8 @@ def _densities(joint: LogJoint, z: Tensor) -> dict[str, Tensor]:
         rows = (spaced(x.flatten(), _ROWS_JUDGED) for x in pointwise.at(point).values())
         return {"totals": totals, "rows": torch.cat([totals[1:], *rows])}
 
-    return {k: x.unflatten(0, z.shape[:2]) for k, x in map_rows(at, z.flatten(0, 1)).items()}
+    found = map_rows(pruned(at, z[0, 0]), z.flatten(0, 1))
+    return {k: x.unflatten(0, z.shape[:2]) for k, x in found.items()}
 
 
 def _differs_between_chains(log_density: Tensor) -> bool:
@@ -98,13 +110,17 @@ def _differs_between_chains(log_density: Tensor) -> bool:
     return bool((means[:, None] - means > 0.1 + 4 * errors[:, None].hypot(errors)).any())
 
 
+def _is_still(chain: Tensor) -> bool:
+    low, high = chain.aminmax(dim=0)
+    return bool((high - low <= 4 * torch.finfo(chain.dtype).eps * high.abs()).any())
+
+
 def judge_movement(z: Tensor) -> tuple[dict[str, Any], list[str]]:
     """Diagnostics and advice on chains that stand still, which R-hat alone can miss."""
     if z.shape[1] < 10:
         return {}, []
-    low, high = z.aminmax(dim=1)
-    is_still = high - low <= 4 * torch.finfo(z.dtype).eps * high.abs()
-    if not (frozen := np.flatnonzero(is_still.any(1).cpu()).tolist()):
+    few = z[:, :: z.shape[1] // 5]  # a chain that moves among these needs no closer look
+    if not (frozen := [k for k in range(len(z)) if _is_still(few[k]) and _is_still(z[k])]):
         return {}, []
     return {"frozen_chains": frozen}, [
         f"The chains {frozen} are frozen: some latent moved by no more than rounding. The "

@@ -136,9 +136,12 @@ def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
 
 def _is_spoilt_in(dtype: torch.dtype, draws: Tensor) -> bool:
     """Whether rounding would blur their spread, or turn some into 0 or ∞."""
-    limits, size, spread = torch.finfo(dtype), draws.abs(), draws.std((0, 1), correction=0)
-    is_blurred = (spread < 100 * limits.eps * size) & (spread > 1e-14 * size)
-    return bool((is_blurred | (size > limits.max) | ((size > 0) & (size < limits.tiny))).any())
+    few = draws[:, :: -(-draws.shape[1] // 50)]
+    limits, size, spread = torch.finfo(dtype), draws.abs(), few.std((0, 1), correction=0)
+    largest = size.amax((0, 1))
+    is_blurred = (spread < 100 * limits.eps * largest) & (spread > 1e-14 * largest)
+    is_lost = size.min() < limits.tiny and ((size > 0) & (size < limits.tiny)).any()
+    return bool(is_lost or (is_blurred | (largest > limits.max)).any())
 
 
 def _stream(seed: int) -> int:

@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..model.batching import map_rows
+from ..model.batching import map_rows, pruned
 from ..model.joint import LogJoint
 from ..model.sites import is_deterministic
 from ..parallel.progress import progress_bar
@@ -57,8 +57,12 @@ class Run:
     log_evidence_error: float | None = None
 
     def samples(self) -> dict[str, Tensor]:
-        values = self.over_draws(map_rows(self.joint.constrain, self.z.flatten(0, 1)))
-        return in_pyros_dtype(self.joint, values)
+        joint = self.joint
+        is_plain = not (joint.enumerates or any(map(is_deterministic, joint.sites.values())))
+        # An eager model may have deterministic sites in some draws only.
+        values_at = joint.latent_values if is_plain and self.backend != "eager" else joint.constrain
+        values = map_rows(pruned(values_at, self.z[0, 0]), self.z.flatten(0, 1))
+        return in_pyros_dtype(joint, self.over_draws(values))
 
     def judge(self, samples: dict[str, Tensor]) -> Judgement:
         """What the draws show, beyond the `diagnostics` and `advice` that the method gave."""
