@@ -61,6 +61,18 @@ class Streams:
         part._generators = [kind[chains.start : chains.stop] for kind in self._generators]
         return part
 
+    def places(self) -> np.ndarray:
+        """Where each chain's streams stand, as (chains, kinds, 4) words: for a file or a worker."""
+        words = [[g.bit_generator.state["state"]["state"] for g in k] for k in self._generators]
+        return np.array(words, np.uint64).swapaxes(0, 1)
+
+    def move_to(self, places: np.ndarray) -> None:
+        """Go on from what `places` gave."""
+        rest = {"bit_generator": "SFC64", "has_uint32": 0, "uinteger": 0}
+        for kind, words in zip(self._generators, places.swapaxes(0, 1), strict=True):
+            for generator, state in zip(kind, words, strict=True):
+                generator.bit_generator.state = {"state": {"state": state}, **rest}
+
     def draw(self, chains: range, draws: int, sizes: tuple[int, int]) -> list[np.ndarray]:
         """Normal and uniform numbers, each of shape (chains, draws, size)."""
         normal, uniform = (np.empty((len(chains), draws, size)) for size in sizes)

@@ -141,7 +141,9 @@ class LogJoint:
         self.batch_dims: int | None = None  # if it enumerates: how many lie right of the states
         self.sites: dict[str, Site] = {}
         self.summed_out: set[str] = set()  # with the deterministic sites that depend on them
+        self._find_sites()
 
+    def _find_sites(self) -> None:
         def discover(site: Site) -> Tensor:
             transform = self.bijection(site)
             shape = free_shape(transform, site["fn"].shape())

@@ -63,6 +63,9 @@ class Sampler(ABC):
     steps_per_draw: int = 1
     """How many calls of `step` make a draw, where that is fixed."""
 
+    adapted: tuple[str, ...] = ()
+    """The fields of the state that warm-up learns, which a run on new data may take over."""
+
     def noise(self, size: int) -> tuple[int, int]:
         """How many standard normal, and how many uniform, numbers one draw takes."""
         return size, 1
@@ -78,6 +81,10 @@ class Sampler(ABC):
     def warm_up(self, chains: Running, draws: int) -> None:
         """Run the draws that are thrown away; override it to adapt between runs."""
         chains.run(draws)
+
+    def retune(self, chains: Running, draws: int | None) -> None:
+        """The short warm-up of chains that hold an earlier run's `adapted` fields, on new data."""
+        chains.run(100 if draws is None else draws)
 
     def diagnose(self, state: State, draws: int) -> tuple[dict[str, Any], list[str]]:
         """Figures, and advice on each doubt, from the chains' state `draws` after the warm-up."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from ppmodels.writing import check_writable
+from ppmodels.inference.files.writing import check_writable
 
 
 @contextmanager

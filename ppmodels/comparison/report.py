@@ -14,7 +14,7 @@ import jinja2
 from ppmodels.comparison.report_plots import draw_groups
 from ppmodels.comparison.result import Comparison
 from ppmodels.comparison.scores import Score
-from ppmodels.writing import write_atomically
+from ppmodels.inference.files.writing import write_atomically
 
 _MOST_NAMES = 100
 _MOST_FOLDS = 10

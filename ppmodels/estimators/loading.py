@@ -12,11 +12,12 @@ from sklearn.base import clone
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.members import last_member_outputs
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.estimators.storing import restore, upgraded
+from ppmodels.estimators.storing import FORMAT, restore, upgraded
+from ppmodels.inference.files import container
+from ppmodels.inference.files.values import from_json
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.processes.network import Network
-from ppmodels.saving import container
 from ppmodels.saving.families import (
     Record,
     WrongProcess,
@@ -26,7 +27,6 @@ from ppmodels.saving.families import (
     rebuild,
 )
 from ppmodels.saving.probe import check_process
-from ppmodels.saving.values import from_json
 
 _ESTIMATORS = {"Classifier": Classifier, "Regressor": Regressor}
 
@@ -69,7 +69,7 @@ def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 @contextmanager
 def _reading(path: str | os.PathLike[str]) -> Iterator[Record]:
-    document, arrays, version = container.read(Path(path))
+    document, arrays, version = container.read(Path(path), FORMAT)
     try:
         yield upgraded(from_json(document, arrays), version)
     except WrongProcess as error:

@@ -25,16 +25,18 @@ from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.target import Target
 from ppmodels.estimators.training import Settings, sampler_name
 from ppmodels.estimators.wild_cells import WildCells
+from ppmodels.inference.files import container
+from ppmodels.inference.files.values import to_json
 from ppmodels.inference.networks.laplace import Evidence, ModeGaussian
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import as_process
 from ppmodels.process.sizes import Sizes
-from ppmodels.saving import container
 from ppmodels.saving.families import Record, describe
 from ppmodels.saving.probe import probe
-from ppmodels.saving.values import to_json
 from ppmodels.tables.columns import Column
+
+FORMAT = container.Format("model", 2)
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ def save(
         "notes": dict(notes or {}),
     }
     arrays: container.Arrays = {}
-    container.write(Path(path), to_json(document, arrays), arrays)
+    container.write(Path(path), FORMAT, to_json(document, arrays), arrays)
 
 
 def upgraded(document: Record, version: int) -> Record:

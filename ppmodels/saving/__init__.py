@@ -1,1 +1,1 @@
-"""The parts of a saved model: its container, its values and its process. See docs/saving.md."""
+"""The parts of a saved estimator: its process, and the check of it. See docs/saving.md."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from ppmodels.inference.files.values import is_savable
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import PlainModel
 from ppmodels.processes.exact_gibbs import ExactGibbs
@@ -14,7 +15,6 @@ from ppmodels.processes.mixture import Mixture
 from ppmodels.processes.network import Network
 from ppmodels.processes.perceptron import Perceptron
 from ppmodels.processes.rbf import RBF
-from ppmodels.saving.values import is_savable
 
 Record = dict[str, Any]
 

@@ -25,8 +25,9 @@ from sklearn.exceptions import NotFittedError
 import ppmodels as pp
 from ppmodels.estimators import storing
 from ppmodels.estimators.loading import read_notes
-from ppmodels.estimators.storing import save
-from ppmodels.saving import container, families
+from ppmodels.estimators.storing import FORMAT, save
+from ppmodels.inference.files import container
+from ppmodels.saving import families
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::ppmodels.inference.errors.ConvergenceWarning",
@@ -72,9 +73,9 @@ def rewritten(fitted, path):
 
     def rewrite(change):
         fitted[0].save(path)
-        document, arrays, _ = container.read(path)
+        document, arrays, _ = container.read(path, FORMAT)
         change(document)
-        container.write(path, document, arrays)
+        container.write(path, FORMAT, document, arrays)
         return path
 
     return rewrite
@@ -89,16 +90,16 @@ def test_a_model_of_any_earlier_release_opens_whole_and_can_be_saved_again(old, 
 
 
 def test_a_model_of_format_1_is_saved_again_in_format_2_with_no_new_step(path):
-    assert container.read(kept("network-default-numbers"))[2] == 1
+    assert container.read(kept("network-default-numbers"), FORMAT)[2] == 1
     pp.load(kept("network-default-numbers")).save(path)
-    document, _, version = container.read(path)
+    document, _, version = container.read(path, FORMAT)
     assert version == 2 and document["target"]["knee"] is None
     assert [document["inputs"][key] for key in ("wild_cells", "warp", "widening")] == [None] * 3
     assert not pp.load(path).process_.linear_path
 
 
 def test_the_kept_models_cover_every_family_and_method():
-    documents = [container.read(old)[0] for old in KEPT]
+    documents = [container.read(old, FORMAT)[0] for old in KEPT]
     exported = {name: getattr(pp, name) for name in pp.__all__ if name[0].isupper()}
     built_in = {
         name: kind
@@ -416,8 +417,8 @@ def test_a_saved_file_is_an_ordinary_file(fitted, path, tmp_path):
 
 def test_the_manual_names_every_key_of_the_format():
     page = (DOCS / "saving.md").read_text()
-    document = container.read(kept("network-laplace"))[0]
-    newer = container.read(kept("network-awkward"))[0]
+    document = container.read(kept("network-laplace"), FORMAT)[0]
+    newer = container.read(kept("network-awkward"), FORMAT)[0]
     steps = [newer["inputs"][key] for key in ("wild_cells", "warp", "widening")]
     parts = [document[key] for key in ("inputs", "target", "posterior", "process", "laplace")]
     parts += [document["inputs"]["columns"][0], document["laplace"]["gaussian"], document["probe"]]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from ppmodels.inference.files.writing import write_atomically
 from ppmodels.tables.cells import map_distinct
-from ppmodels.writing import write_atomically
 
 _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # A spreadsheet that expects another separator starts a cell after that one too.

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppmodels.saving.container import Arrays
+from .container import Arrays
 
 
 class Unsavable(ValueError):
