@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -25,6 +26,14 @@ def own_random_state(seed):
 @pytest.fixture
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="module")

@@ -208,7 +208,7 @@ def test_results_depend_on_the_seed_and_not_on_the_threads(monkeypatch):
     assert not np.any(run(1, 0) == run(1, 1))
 
 
-def test_ctrl_c_stops_the_threads_in_mid_run():
+def test_ctrl_c_stops_the_threads_in_mid_run(ctrl_c_raises):
     pp.version_space(*teacher(3, 5, 0))
     timer = threading.Timer(0.5, _thread.interrupt_main)
     timer.start()
