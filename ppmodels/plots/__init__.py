@@ -2,9 +2,11 @@
 
 from ppmodels.plots.calibration import reliability
 from ppmodels.plots.curves import learning_curves
+
 from ppmodels.plots.regions import boundaries, boundary
 from ppmodels.plots.spread import bands, uncertainty
 from ppmodels.plots.topologies import evidence
+from ppmodels.plots.uniformity import ranks
 
 __all__ = [
     "bands",
@@ -12,6 +14,7 @@ __all__ = [
     "boundary",
     "evidence",
     "learning_curves",
+    "ranks",
     "reliability",
     "uncertainty",
 ]
