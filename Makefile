@@ -26,7 +26,7 @@ notebooks: .venv/has-dev
 	$(BIN)/python notebooks/refresh.py
 	$(BIN)/python docs/boundaries.py
 
-bench: .venv/has-laplace
+bench: .venv/has-laplace .venv-nutpie/has-nutpie
 	$(if $(DATA),,$(error name the data folder, as in make bench DATA=path; see benchmarks/README.md))
 	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/threads.py
@@ -38,7 +38,6 @@ bench: .venv/has-laplace
 	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/laplace.py "$(DATA)"
 	$(BIN)/python benchmarks/size.py
-	$(BIN)/python benchmarks/posteriors.py "$(DATA)"
 	$(BIN)/python benchmarks/sampling.py "$(DATA)"
 	$(BIN)/python benchmarks/mclmc_bias.py
 	$(BIN)/python benchmarks/regression.py "$(DATA)"
@@ -59,6 +58,12 @@ $(BIN)/python:
 .venv/has-laplace: .venv/has-bench
 	$(BIN)/python -m pip install --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 \
 		backpack-for-pytorch torchmetrics lightning-utilities einops einconv linear_operator unfoldNd
+	touch $@
+
+# PyMC needs an older Numba than ours, so nutpie has an environment of its own.
+.venv-nutpie/has-nutpie:
+	$(PYTHON) -m venv .venv-nutpie
+	.venv-nutpie/bin/python -m pip install nutpie==0.16.8 pymc==5.28.5 pytensor==2.38.3
 	touch $@
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python

@@ -75,11 +75,11 @@ def read_standardised_ripley(data):
     return (x - x.mean(0)) / x.std(0), y, (x_test - x.mean(0)) / x.std(0), y_test
 
 
-def in_fresh_process(module, function, **arguments):
+def in_fresh_process(module, function, python=sys.executable, /, **arguments):
     """Call a function where nothing has been compiled yet. Arguments and result travel as JSON."""
     call = f"import json, {module}; print(json.dumps({module}.{function}(**{arguments!r})))"
     done = subprocess.run(
-        [sys.executable, "-c", call],
+        [python, "-c", call],
         cwd=Path(__file__).parent,
         stdout=subprocess.PIPE,
         text=True,

@@ -3,7 +3,6 @@
 import json
 import re
 
-import arviz as az
 import numpy as np
 
 # For each case, its file and the entries of its data that the model takes.
@@ -81,22 +80,53 @@ def scalars(samples, reference):
     return result
 
 
-def discrepancies(quantities, reference):
-    """The error of every mean and standard deviation, in combined Monte Carlo standard errors."""
+def flattened(samples):
+    """The (chain, draw) array of each number in the sites."""
+    return {
+        f"{name}[{index}]": draws
+        for name, x in samples.items()
+        for index, draws in enumerate(np.moveaxis(np.reshape(x, (*x.shape[:2], -1)), -1, 0), 1)
+    }
+
+
+def moments(quantities):
+    """Each quantity's mean and standard deviation, with their Monte Carlo standard errors."""
     result = {}
     for label, draws in quantities.items():
-        # To first order, a standard deviation is the mean of these. The reference gives no fourth
-        # moment, so the spread of ours stands in for it.
+        # To first order, a standard deviation is the mean of these.
         squares = (draws - draws.mean()) ** 2 / (2 * draws.std())
-        for moment, estimate, terms, variance in [
-            ("mean", draws.mean(), draws, reference[label]["sd"] ** 2),
-            ("sd", draws.std(ddof=1), squares, squares.var()),
-        ]:
-            own_error = terms.std() / np.sqrt(az.ess(terms, method="mean"))
-            error = np.sqrt(own_error**2 + variance / REFERENCE_DRAWS)
-            result[f"{moment} of {label}"] = float(abs(estimate - reference[label][moment]) / error)
+        result[label] = {
+            "mean": draws.mean(),
+            "sd": draws.std(ddof=1),
+            "mean_error": draws.std() / np.sqrt(ess(draws, "mean")),
+            "sd_error": squares.std() / np.sqrt(ess(squares, "mean")),
+            "sd_spread": squares.std(),
+        }
     return result
 
 
+def distances(ours, reference):
+    """From each of our moments to the reference's, in combined Monte Carlo standard errors."""
+    result = {}
+    for label, theirs in reference.items():
+        own = ours[label]
+        # posteriordb gives no fourth moment, so the spread of ours stands in for it.
+        for moment, spread in {"mean": theirs["sd"], "sd": own["sd_spread"]}.items():
+            their_error = theirs.get(f"{moment}_error", spread / np.sqrt(REFERENCE_DRAWS))
+            error = np.hypot(own[f"{moment}_error"], their_error)
+            result[f"{moment} of {label}"] = float(abs(own[moment] - theirs[moment]) / error)
+    return result
+
+
+def discrepancies(quantities, reference):
+    return distances(moments(quantities), reference)
+
+
 def least_ess(quantities):
-    return float(np.min([az.ess(draws, method="bulk") for draws in quantities.values()]))
+    return float(np.min([ess(draws, "bulk") for draws in quantities.values()]))
+
+
+def ess(draws, method):
+    from arviz_stats.base import array_stats  # which nutpie's environment lacks
+
+    return array_stats.ess(draws, method=method)

@@ -1,15 +1,7 @@
-"""Nineteen posteriordb models in plain Pyro, sampled and held against their reference draws.
-
-Fails unless each runs natively, and every mean and standard deviation is within four combined
-Monte Carlo standard errors.
-"""
+"""Nineteen posteriors of posteriordb, and a small network, as plain Pyro models."""
 
 import math
-import sys
 
-import harness
-import numpy as np
-import posteriordb
 import pyro
 import pyro.distributions as dist
 import torch
@@ -263,32 +255,3 @@ def network(x, y):
     b2 = pyro.sample("b2", unit)
     with pyro.plate("rows", len(y)):
         pyro.sample("y", dist.Bernoulli(logits=torch.tanh(x @ w1 + b1) @ w2 + b2), obs=y)
-
-
-def main():
-    parser = harness.parser(__doc__, cases=posteriordb.CASES)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    print(f"{'case':19}{'back end':10}{'least ESS':>9}  worst error, in standard errors")
-    failed = []
-    for case in options.case:
-        arguments, reference = posteriordb.load(options.data, case, torch.as_tensor)
-        post = pp.sample(
-            globals()[case], *arguments, num_chains=8, seed=options.seed, progress=False
-        )
-        quantities = posteriordb.scalars(post.samples, reference)
-        errors = posteriordb.discrepancies(quantities, reference)
-        worst = list(errors)[np.argmax(list(errors.values()))]
-        print(
-            f"{case:19}{post.backend:10}{posteriordb.least_ess(quantities):9.0f}"
-            f"  {errors[worst]:.1f} ({worst})",
-            flush=True,
-        )
-        if post.backend != "native" or not errors[worst] <= 4:
-            failed.append(case)
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
-
-
-if __name__ == "__main__":
-    main()

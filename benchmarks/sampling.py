@@ -1,186 +1,181 @@
-"""Least bulk ESS a second of NUTS in float64: ours, NumPyro, BlackJAX and, on request, Pyro.
+"""Least bulk ESS a second on 19 posteriors and a small network: ours, nutpie's and NumPyro's.
 
-Each sampler gets a fresh process. "Cold" is its first run after the imports, compilation included.
-"Warm" is a second run: for a peer, one that is checked to compile nothing; for ours, its sampling
-time. Both include the warm-up. The ratios are to the better of NumPyro's sequential and vectorised
-chains, and to the best peer of all. "Error" is the worst distance from the reference, in standard
-errors.
+Ours is the whole default call, with compilation and diagnostics. From 20 dimensions on, a peer is
+timed on its warm-up and sampling alone; below that its compilation counts too. nutpie gets the
+better of its diagonal and low-rank metrics. Seconds are CPU seconds on one core, and wall seconds
+on several. A peer's chains are independent, so it runs only as many as fit in --seconds.
+
+The same draws are checked. "Error" is the worst distance of a mean or standard deviation from
+posteriordb's reference, or else from NumPyro's, in combined Monte Carlo standard errors. The script
+fails if ours is too far, or if a peer's density is not that of the Pyro model.
 """
 
-import time
+import json
+import sys
+import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
 import harness
 import numpy as np
 import posteriordb
+import posteriors
+import pyro
+import torch
+from pyro.infer.autoguide.initialization import InitMessenger
+from scipy.stats import norm
+from torch.distributions import biject_to
 
-CHAINS, WARMUP, DRAWS = 8, 1000, 1000
-SHORT_RUN = {"chains": 2, "warmup": 200, "draws": 200}
-BASELINES = ["numpyro-sequential", "numpyro-vectorized"]
-SAMPLERS = ["ours", *BASELINES, "numpyro-parallel", "blackjax", "pyro"]
-
-
-def load(data, case):
-    """Return the model's arguments, a map from its draws to what is judged, and the reference."""
-    if case != "network":
-        arguments, reference = posteriordb.load(data, case, np.asarray)
-        return arguments, lambda samples: posteriordb.scalars(samples, reference), reference
-    x, y, x_test, _ = harness.read_standardised_ripley(data)
-
-    def test_logits(samples):
-        w1, b1, w2, b2 = (np.asarray(samples[name]) for name in ["w1", "b1", "w2", "b2"])
-        return dict(enumerate((np.tanh(row @ w1 + b1) * w2).sum(-1) + b2 for row in x_test[::20]))
-
-    return [x, y.astype(float)], test_logits, None
+NUTPIE = ["nutpie", "nutpie_low_rank"]
+SAMPLERS = ["ours", *NUTPIE, "numpyro"]
+ORDINARY_SIZE = 20
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    result = function(*arguments)
-    return result, time.perf_counter() - start
+def latent_sites(case, arguments, values):
+    """The Pyro model's log joint at these values, and its latent sites."""
+    given = {name: torch.as_tensor(x) for name, x in values.items()}
+    model = InitMessenger(lambda site: given[site["name"]])(getattr(posteriors, case))
+    with pyro.validation_enabled(False):
+        trace = pyro.poutine.trace(model).get_trace(*arguments)
+    sites = {name: site for name, site in trace.iter_stochastic_nodes() if name in given}
+    return trace.log_prob_sum(), sites
 
 
-def run_ours(case, arrays, seed):
-    import posteriors
-    import torch
-
-    from ppmodels import sample
-
-    torch.set_num_threads(len(harness.CORES))
-    model, arguments = getattr(posteriors, case), arrays(torch.as_tensor)
-    settings = {"num_chains": CHAINS, "num_warmup": WARMUP, "num_samples": DRAWS, "seed": seed}
-
-    def run():
-        return sample(model, *arguments, **settings, progress=False)
-
-    post, cold = timed(run)
-    if post.backend != "native":
-        raise RuntimeError(f"{case} ran on the {post.backend} back end")
-    return post.samples, cold, run().seconds["sample"]
+def check_density(case, arguments, samples, theirs):
+    """On unconstrained space, a peer's density must be Pyro's but for a constant."""
+    gaps = []
+    for draw in (0, 300, 600, 900):
+        values = {name: x[0, draw] for name, x in samples.items()}
+        total, sites = latent_sites(case, arguments, values)
+        for site in sites.values():
+            bijection, value = biject_to(site["fn"].support), site["value"]
+            total = total + bijection.log_abs_det_jacobian(bijection.inv(value), value).sum()
+        gaps.append(float(total) - theirs[0, draw])
+    if not np.ptp(gaps) < 1e-4:
+        raise RuntimeError(f"This peer's density of {case} differs from Pyro's by {gaps}")
 
 
-def run_jax(case, arrays, seed, sampler, dense):
-    import jax
+def judged(data, case, samples, sites, reference):
+    """The quantities whose ESS is taken, and those whose moments are compared."""
+    if case == "network":  # its weights are not identified
+        w1, b1, w2, b2 = (samples[name] for name in ["w1", "b1", "w2", "b2"])
+        rows = harness.read_standardised_ripley(data)[2][::20]
+        logits = [(np.tanh(row @ w1 + b1) * w2).sum(-1) + b2 for row in rows]
+        return (posteriordb.flattened({"logit": np.stack(logits, -1)}),) * 2
+    latents = posteriordb.flattened({name: samples[name] for name in sites})
+    if reference:
+        return latents, posteriordb.scalars(samples, reference)
+    # A horseshoe's scales have no mean, but their logarithms do.
+    free = {
+        name: biject_to(site["fn"].support).inv(torch.as_tensor(samples[name])).numpy()
+        for name, site in sites.items()
+    }
+    return latents, posteriordb.flattened(free)
 
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_num_cpu_devices", CHAINS if sampler == "numpyro-parallel" else 1)
-    import nuts_jax
-    import posteriors_numpyro
 
-    problem = getattr(posteriors_numpyro, case), tuple(arrays(jax.numpy.asarray))
-    if sampler == "blackjax":
-        run = nuts_jax.blackjax_nuts(*problem, CHAINS, WARMUP, DRAWS, dense)
-    else:
-        run = nuts_jax.numpyro_nuts(
-            *problem, sampler.partition("-")[2], CHAINS, WARMUP, DRAWS, dense
+def measure(options, case, sampler):
+    with tempfile.TemporaryDirectory() as folder:
+        file = f"{folder}/draws.npz"
+        result = harness.in_fresh_process(
+            "sampling_runs",
+            "run",
+            options.nutpie_python if sampler in NUTPIE else sys.executable,
+            sampler=sampler,
+            data=str(options.data.resolve()),
+            case=case,
+            seed=options.seed,
+            seconds=options.seconds,
+            file=file,
         )
-    compilations = nuts_jax.count_compilations()
-    samples, cold = timed(run, seed)
-    in_first_run = len(compilations)
-    _, warm = timed(run, seed)
-    if not in_first_run or len(compilations) != in_first_run:
-        raise RuntimeError(f"{sampler} must compile in its first run, and only then")
-    return samples, cold, warm
+        samples = dict(np.load(file))
+    arguments, reference = posteriordb.load(options.data, case, torch.as_tensor)
+    if (theirs := samples.pop("log density", None)) is not None:
+        check_density(case, arguments, samples, theirs)
+    _, sites = latent_sites(case, arguments, {name: x[0, 0] for name, x in samples.items()})
+    size = sum(biject_to(site["fn"].support).inv(site["value"]).numel() for site in sites.values())
+    mixing, compared = judged(options.data, case, samples, sites, reference)
+    return result | {
+        "size": size,
+        "chains": len(next(iter(samples.values()))),
+        "ess": posteriordb.least_ess(mixing),
+        "moments": posteriordb.moments(compared),
+    }
 
 
-def run_pyro(case, arrays, seed, dense):
-    """Two short chains, one after the other: full runs would take hours."""
-    import posteriors
-    import pyro
-    import torch
-    from pyro.infer import MCMC, NUTS, Predictive
-
-    torch.set_default_dtype(torch.float64)
-    pyro.enable_validation(False)
-    pyro.set_rng_seed(seed)
-    model, arguments = getattr(posteriors, case), arrays(torch.as_tensor)
-
-    def start(site):
-        # Pyro's own strategies draw from the prior, which an improper one cannot do.
-        transform = torch.distributions.biject_to(site["fn"].support)
-        return transform(4 * torch.rand(transform.inverse_shape(site["fn"].shape())) - 2)
-
-    def chain():
-        kernel = NUTS(model, init_strategy=start, full_mass=dense, max_plate_nesting=1)
-        mcmc = MCMC(kernel, SHORT_RUN["draws"], SHORT_RUN["warmup"], disable_progbar=True)
-        mcmc.run(*arguments)
-        return mcmc.get_samples()
-
-    chains, seconds = timed(lambda: [chain() for _ in range(SHORT_RUN["chains"])])
-    if derived := {"eight_schools": "theta", "gp_pois_regr": "f"}.get(case):
-        for draws in chains:
-            values = Predictive(model, draws, return_sites=[derived])(*arguments)[derived]
-            draws[derived] = values.squeeze()
-    return {name: torch.stack([c[name] for c in chains]) for name in chains[0]}, seconds, seconds
+def seconds(result, sampler):
+    clock = int(len(harness.CORES) > 1)
+    counts_compiling = sampler == "ours" or result["size"] < ORDINARY_SIZE
+    return result["sample"][clock] + counts_compiling * result["compile"][clock]
 
 
-def measure(data, case, sampler, seed, dense):
-    arguments, select, reference = load(Path(data), case)
-
-    def arrays(convert):
-        return [convert(value) if isinstance(value, np.ndarray) else value for value in arguments]
-
-    if sampler == "ours":
-        samples, cold, warm = run_ours(case, arrays, seed)
-    elif sampler == "pyro":
-        samples, cold, warm = run_pyro(case, arrays, seed, dense)
-    else:
-        samples, cold, warm = run_jax(case, arrays, seed, sampler, dense)
-    quantities = select(samples)
-    errors = posteriordb.discrepancies(quantities, reference).values() if reference else [np.nan]
-    ess = posteriordb.least_ess(quantities)
-    return {"ess": ess, "cold": cold, "warm": warm, "error": float(np.max(list(errors)))}
-
-
-def ratios_to(peers, results):
-    """Our ESS a second over the best of the peers', cold and warm."""
-    return [
-        (results["ours"]["ess"] / results["ours"][clock])
-        / max(results[peer]["ess"] / results[peer][clock] for peer in peers)
-        for clock in ["cold", "warm"]
-    ]
+def worst_error(result, reference, numpyro):
+    """The greatest error, the limit on it and its name; None with nothing to compare with."""
+    if not reference and (numpyro is None or result is numpyro):
+        return None
+    errors = posteriordb.distances(result["moments"], reference or numpyro["moments"])
+    name = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+    # Among thousands of quantities, chance alone would pass four standard errors.
+    return errors[name], max(4.0, norm.isf(0.005 / len(errors))), name
 
 
 def main():
     parser = harness.parser(__doc__, cases=[*posteriordb.CASES, "network"])
-    usual = ["ours", *BASELINES, "blackjax"] + ["numpyro-parallel"] * (len(harness.CORES) > 1)
-    parser.add_argument("--sampler", nargs="+", choices=SAMPLERS, default=usual)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dense", action="store_true", help="give the peers a dense metric")
+    add = parser.add_argument
+    add("--sampler", nargs="*", choices=SAMPLERS, default=SAMPLERS)
+    add("--seed", type=int, default=0)
+    add("--seconds", type=float, default=15, help="for a peer's chains after its first")
+    add("--nutpie-python", default=Path(__file__).parents[1] / ".venv-nutpie/bin/python")
+    add("--keep", type=Path, help="a folder for the results, which supplies the samplers not run")
     options = parser.parse_args()
-    harness.describe_machine("jax", "numpyro", "blackjax", "pyro-ppl")
-    groups = {}
-    if "ours" in options.sampler and set(BASELINES) <= set(options.sampler):
-        groups = {"NumPyro": BASELINES, "best peer": [s for s in options.sampler if s != "ours"]}
-    ratios = {group: {} for group in groups}
-    print(f"{'case':19}{'sampler':20}    ESS  error  cold s  warm s  cold ESS/s  warm ESS/s")
+    options.nutpie_python = Path(options.nutpie_python).absolute()
+    torch.set_default_dtype(torch.float64)
+    harness.describe_machine()
+    print(
+        f"{'case':18}{'size':>5} {'sampler':17}chains    ESS  divergent   gradients  compile s"
+        "  sample s     ESS/s  ESS/1000 gradients  error"
+    )
+    ratios, failed, clock = {}, [], int(len(harness.CORES) > 1)
     for case in options.case:
-        results = {}
-        for sampler in options.sampler:
-            r = results[sampler] = harness.in_fresh_process(
-                "sampling",
-                "measure",
-                data=str(options.data.resolve()),
-                case=case,
-                sampler=sampler,
-                seed=options.seed,
-                dense=options.dense,
-            )
+        results, reference = {}, posteriordb.load(options.data, case, np.asarray)[1]
+        for sampler in reversed(SAMPLERS):
+            kept = options.keep and options.keep / f"{case}-{sampler}-{len(harness.CORES)}.json"
+            if sampler in options.sampler:
+                r = results[sampler] = measure(options, case, sampler)
+                if kept:
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    kept.write_text(json.dumps(r))
+            elif kept and kept.exists():
+                r = results[sampler] = json.loads(kept.read_text())
+            else:
+                continue
+            r["rate"] = r["ess"] / seconds(r, sampler)
+            error = worst_error(r, reference, results.get("numpyro"))
+            if sampler == "ours" and error and not error[0] <= error[1]:
+                failed.append(f"{case} ({error[2]})")
             print(
-                f"{case:19}{sampler:20}{r['ess']:7.0f}{r['error']:7.1f}{r['cold']:8.2f}"
-                f"{r['warm']:8.2f}{r['ess'] / r['cold']:12,.1f}{r['ess'] / r['warm']:12,.1f}",
+                f"{case:18}{r['size']:5} {sampler + '*' * (sampler not in options.sampler):17}"
+                f"{r['chains']:6}{r['ess']:7.0f}{r['divergences']:11}{r['gradients']:12,.0f}"
+                f"{r['compile'][clock]:11.2f}{r['sample'][clock]:10.2f}{r['rate']:10,.1f}"
+                f"{1000 * r['ess'] / r['gradients']:20.2f}{f'{error[0]:7.1f}' if error else ''}",
                 flush=True,
             )
-        for group, peers in groups.items():
-            cold, warm = ratios[group][case] = ratios_to(peers, results)
-            print(f"{case:19}{'ours / ' + group:50}{cold:12.2f}{warm:12.2f}", flush=True)
-    for group, by_case in ratios.items():
-        by_case.pop("network", None)
-        if by_case:
-            cold, warm = map(geometric_mean, zip(*by_case.values(), strict=True))
-            label = f"ours / {group}, geometric mean of {len(by_case)} from posteriordb"
-            print(f"{label:69}{cold:12.2f}{warm:12.2f}")
+        for peer, variants in {"nutpie": NUTPIE, "NumPyro": ["numpyro"]}.items():
+            rates = [results[name]["rate"] for name in variants if name in results]
+            if rates and "ours" in results:
+                ratio = results["ours"]["rate"] / max(rates)
+                group = peer, results["ours"]["size"] >= ORDINARY_SIZE
+                ratios.setdefault(group, []).append(ratio)
+                print(f"{case:24}ours / {peer}: {ratio:.2f}", flush=True)
+    if options.keep:
+        print("* kept from an earlier run")
+    for (peer, is_large), each in ratios.items():
+        sizes = f"{'from' if is_large else 'below'} {ORDINARY_SIZE} dimensions"
+        print(
+            f"ours / {peer} on {len(each)} posteriors {sizes}: "
+            f"geometric mean {geometric_mean(each):.2f}, least {min(each):.2f}"
+        )
+    if failed:
+        sys.exit(f"Too far from the reference: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
