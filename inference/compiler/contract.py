@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ..model.isolation import isolated
 from ..model.tape import as_one_call
 
 State = Any  # a named tuple of tensors, or of more such tuples
+Part = TypeVar("Part")
 ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
@@ -44,6 +45,44 @@ class Noise(NamedTuple):
 
 
 Step = Callable[[ChainDensity, State, Noise], State]
+
+
+def select(condition: Tensor, chosen: Part, other: Part) -> Part:
+    """`torch.where` on each tensor of two parts of a state."""
+    return tree_map(lambda a, b: a if a is b else torch.where(condition, a, b), chosen, other)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a step. Native code skips it when no chain in its lanes needs it.
+
+    The update applies only `when` the boolean field of that name is true. With `over`, which names
+    a part whose tensors have one shape, `when` has a flag for each of their rows, the true ones
+    first. The update must then heed the flags itself, and work for any number of rows: native code
+    gives it the flagged ones, one at a time.
+    """
+
+    update: Step
+    when: str | None = None
+    over: str | None = None
+
+    def __call__(self, density: ChainDensity, state: State, noise: Noise) -> State:
+        moved = self.update(density, state, noise)
+        if self.when is None or self.over is not None:
+            return moved
+        return select(attrgetter(self.when)(state), moved, state)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A step that is made of stages, which are compiled one by one."""
+
+    stages: tuple[Stage, ...]
+
+    def __call__(self, density: ChainDensity, state: State, noise: Noise) -> State:
+        for stage in self.stages:
+            state = stage(density, state, noise)
+        return state
 
 
 class Streams:
@@ -93,6 +132,7 @@ class DrawRequest:
     paths: Sequence[str]
     streams: Streams
     report: Callable[[float], None]  # told of the mean number of draws finished so far
+    count: Callable[[int], None] = lambda gradients: None  # told once of all that were needed
 
 
 class Runner(Protocol):
@@ -124,9 +164,7 @@ class Density(ABC):
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
-    def runner(
-        self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
-    ) -> Runner:
+    def runner(self, step: Step, state: State, noise_sizes: tuple[int, int]) -> Runner:
         """Join a step to this density. `state` is an example, with chains on the first axis."""
 
     def over_chains(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -163,8 +201,12 @@ class Density(ABC):
 
 
 def draws_per_chunk(chains: int, noise_sizes: tuple[int, int]) -> int:
-    """As many draws as keep their random numbers in cache: about a megabyte."""
-    return max(1, 2**17 // (chains * max(sum(noise_sizes), 1)))
+    """As many draws as keep their random numbers in cache: about a megabyte.
+
+    Chains wait for each other at the end of a chunk, so a short one may take more.
+    """
+    each = chains * max(sum(noise_sizes), 1)
+    return max(1, 2**17 // each, min(128, 2**20 // each))
 
 
 def without_nan(value: Tensor) -> Tensor:

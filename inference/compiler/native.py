@@ -1,7 +1,6 @@
 """The native back end: a density, and a step that calls it, each compiled to machine code."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -41,7 +40,5 @@ class NativeDensity(Density):
         self.program.over_rows(chains, self._work, z, values, gradients, self.program.table)
         return values, gradients
 
-    def runner(
-        self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
-    ) -> Runner:
-        return NativeRunner(self.program, step, state, noise_sizes, recordable)
+    def runner(self, step: Step, state: State, noise_sizes: tuple[int, int]) -> Runner:
+        return NativeRunner(self.program, step, state, noise_sizes)

@@ -1,7 +1,7 @@
 """The torch back ends: `vmap` of a traced graph, and a loop over chains for what has no graph."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..compiler.contract import (
+    ChainDensity,
     Density,
     DrawRequest,
     Noise,
@@ -65,10 +66,8 @@ def _value_and_gradient(function: Function, is_guarded: bool, z: Tensor) -> tupl
 
 
 class _InTorch(Density):
-    def runner(
-        self, step: Step, state: State, noise_sizes: tuple[int, int], recordable: Sequence[str]
-    ) -> Runner:
-        return _TorchRunner(self.over_chains(step), noise_sizes)
+    def runner(self, step: Step, state: State, noise_sizes: tuple[int, int]) -> Runner:
+        return _TorchRunner(self, step, noise_sizes)
 
 
 class EagerDensity(_InTorch):
@@ -141,9 +140,21 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 class _TorchRunner:
     """Nothing in a step asks the host, so a GPU waits for it only between batches of steps."""
 
-    def __init__(self, step: Callable[[State, Noise], State], noise_sizes: tuple[int, int]) -> None:
-        self._step, self._noise_sizes = step, noise_sizes
-        self._by_count: dict[int, Replay] = {}
+    def __init__(self, density: Density, step: Step, noise_sizes: tuple[int, int]) -> None:
+        def counted(density: ChainDensity, state: State, noise: Noise) -> State:
+            calls: list[Tensor] = []
+
+            def noted(z: Tensor) -> tuple[Tensor, Tensor]:
+                calls.append(z)
+                return density(z)
+
+            moved = step(noted, state, noise)
+            self._gradients_a_step = len(calls)
+            return moved
+
+        self._step, self._noise_sizes = density.over_chains(counted), noise_sizes
+        self._by_shapes: dict[tuple[torch.Size, ...], Replay] = {}
+        self._gradients_a_step = 0
 
     def _recorded(self, state: State, noise: Noise) -> Replay:
         """From (is_active, *noise, *state) to (is_finished, *state)."""
@@ -153,11 +164,11 @@ class _TorchRunner:
             is_finished = is_active & getattr(moved, "finished", True)
             return is_finished, *map(partial(_where, is_active), tree_leaves(moved), old)
 
-        chains = len(state.position)
-        if chains not in self._by_count:
-            is_active = state.position.new_ones(chains, dtype=torch.bool)
-            self._by_count[chains] = record(masked, is_active, *noise, *tree_leaves(state))
-        return self._by_count[chains]
+        shapes = tuple(x.shape for x in tree_leaves(state))
+        if shapes not in self._by_shapes:
+            is_active = state.position.new_ones(len(state.position), dtype=torch.bool)
+            self._by_shapes[shapes] = record(masked, is_active, *noise, *tree_leaves(state))
+        return self._by_shapes[shapes]
 
     def __call__(self, state: State, request: DrawRequest) -> tuple[State, dict[str, Tensor]]:
         chains, device, dtype = len(state.position), state.position.device, state.position.dtype
@@ -168,6 +179,7 @@ class _TorchRunner:
             k: named[k].new_empty((chains, kept + 1, *named[k].shape[1:])) for k in request.paths
         }
         total, chunk = kept * thin, draws_per_chunk(chains, self._noise_sizes)
+        steps = torch.zeros_like(everyone)
         for first in range(0, total, chunk):
             count = min(chunk, total - first)
             drawn = request.streams.draw(range(chains), count, self._noise_sizes)
@@ -179,7 +191,8 @@ class _TorchRunner:
                 for _ in range(min(count - least, _STEPS_PER_BATCH)):
                     row = everyone, done.clamp(max=count - 1)
                     noise = normal[row], uniform[row]
-                    is_finished, *moved = step(done < count, *noise, *named.values())
+                    is_finished, *moved = step(is_active := done < count, *noise, *named.values())
+                    steps += is_active
                     named, done = dict(zip(named, moved, strict=True)), done + is_finished
                     if records:
                         is_kept = is_finished & ((first + done) % thin == 0)
@@ -189,6 +202,7 @@ class _TorchRunner:
                 finished = done.tolist()
                 least = min(finished)
                 request.report(first + sum(finished) / chains)
+        request.count(self._gradients_a_step * sum(steps.tolist()))
         return with_tensors(state, named.values()), {k: x[:, :-1] for k, x in records.items()}
 
 

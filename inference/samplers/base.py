@@ -1,20 +1,21 @@
 """The contract of a sampler."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ..compiler.contract import ChainDensity, Density, Noise, State
+from ..compiler.contract import select as select
 
-Part = TypeVar("Part")
 
+class Window(NamedTuple):
+    """A stretch of the warm-up. Each tensor is (chains, draws, ...)."""
 
-def select(condition: Tensor, chosen: Part, other: Part) -> Part:
-    """`torch.where` on each tensor of two parts of a state."""
-    return tree_map(lambda a, b: a if a is b else torch.where(condition, a, b), chosen, other)
+    position: Tensor
+    gradient: Tensor
+    log_density: Tensor
 
 
 class Running(Protocol):
@@ -22,6 +23,9 @@ class Running(Protocol):
 
     state: State
     density: Density
+    sampler: "Sampler"
+    gradients: int
+    after_window: Callable[[Any, Window], Window] | None
 
     def switch(self, sampler: "Sampler") -> None: ...
 
@@ -81,6 +85,10 @@ class Sampler(ABC):
     def warm_up(self, chains: Running, draws: int) -> None:
         """Run the draws that are thrown away; override it to adapt between runs."""
         chains.run(draws)
+
+    def settle(self, chains: Running, most: int) -> None:
+        """The warm-up when the user names no length. It may end before `most` draws."""
+        self.warm_up(chains, most)
 
     def retune(self, chains: Running, draws: int | None) -> None:
         """The short warm-up of chains that hold an earlier run's `adapted` fields, on new data."""

@@ -1,6 +1,7 @@
 """The one driver: many chains of any sampler or optimiser, on any back end."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
 from ..compiler.contract import Density, DrawRequest, State, Streams, named_tensors
-from .base import Sampler
+from .base import Sampler, Window
 
 
 class Chains:
@@ -27,6 +28,9 @@ class Chains:
     ) -> None:
         """A draw moves the `bar` on by `worth`."""
         self.density, self.sampler, self.bar, self._worth = density, sampler, bar, worth
+        self.draws = self.gradients = 0  # so far: of each chain, and of all
+        # It may change the density's coordinates, and then returns the window in the new ones.
+        self.after_window: Callable[[Chains, Window], Window] | None = None
         self.restart(positions)
         if not isinstance(seed, Streams):
             seed = Streams(seed or np.random.SeedSequence(0), len(positions))
@@ -38,10 +42,10 @@ class Chains:
         paths = {path.removeprefix("statistics."): path for path in named_tensors(self.state)}
         if missing := [name for name in sampler.statistics if name not in paths]:
             raise ValueError(f"The statistic {missing[0]!r} is not a field of the sampler's state.")
-        wanted = ("position", "gradient", *sampler.statistics)
+        wanted = (*Window._fields, *sampler.statistics)
         self.sampler, self._paths = sampler, {k: paths[k] for k in wanted if k in paths}
         self._runner = self.density.runner(
-            sampler.step, self.state, sampler.noise(self.density.size), list(self._paths.values())
+            sampler.step, self.state, sampler.noise(self.density.size)
         )
 
     def restart(self, positions: Tensor) -> None:
@@ -51,7 +55,14 @@ class Chains:
             raise TypeError("A sampler's state must be a named tuple with a field `position`.")
 
     def set(self, **fields: Any) -> None:
-        """Replace fields of the state, with one value for all chains or one for each."""
+        """Replace fields of the state, with one value for all chains or one for each.
+
+        A `metric` has a value for each chain, and may be of another kind or rank than the old.
+        """
+        if "metric" in fields:
+            like = self.state.position
+            metric = tree_map(lambda x: x.to(like.device, like.dtype), fields.pop("metric"))
+            self.state = self.state._replace(metric=metric)
         self.state = _replaced(self.state, fields)
 
     def set_in(self, part: str, **fields: Any) -> None:
@@ -69,9 +80,14 @@ class Chains:
                 reached = min(before + self._worth * finished, self.bar.total)
                 self.bar.update(reached - self.bar.n)
 
-        request = DrawRequest(draws, thin, [self._paths[k] for k in fields], self._streams, report)
+        def count(gradients: int) -> None:
+            self.gradients += gradients
+
+        paths = [self._paths[k] for k in fields]
+        request = DrawRequest(draws, thin, paths, self._streams, report, count)
         with torch.no_grad():
             self.state, records = self._runner(self.state, request)
+        self.draws += draws * thin
         report(draws * thin)
         return {name: records[self._paths[name]] for name in fields}
 

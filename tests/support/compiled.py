@@ -68,6 +68,6 @@ def elementwise(function, points):
         return state._replace(results=torch.stack(results))
 
     state = _Values(points, points.new_zeros(len(points), len(function(points[0]))))
-    runner = native(torch.sum, points[0]).runner(step, state, (0, 0), [])
+    runner = native(torch.sum, points[0]).runner(step, state, (0, 0))
     streams = Streams(np.random.SeedSequence(0), len(points))
     return runner(state, DrawRequest(1, 1, [], streams, lambda done: None))[0].results

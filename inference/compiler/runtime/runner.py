@@ -1,123 +1,158 @@
 """A sampler's step as machine code, which calls the density's kernel through a pointer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
-from ...errors import NotTraceable
-from ...model.isolation import isolated
 from ...parallel.threads import pool, shares
-from ..codegen.harness import ADVANCE_COUNTS, ADVANCE_POINTERS, Port, write_advance
-from ..codegen.kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, write_kernel
-from ..contract import DrawRequest, Noise, State, Step, draws_per_chunk, named_tensors, with_tensors
-from ..ir import structure
-from ..ir.graph import Array
-from ..trace import tracing
+from ..codegen import advance
+from ..codegen.advance import Transfer
+from ..codegen.assembler import BYTES
+from ..contract import (
+    DrawRequest,
+    Noise,
+    Stage,
+    Stages,
+    State,
+    Step,
+    draws_per_chunk,
+    named_tensors,
+    with_tensors,
+)
+from ..ir.graph import DType
 from ..trace.memory import graph_dtype
-from .program import Program, scratch_memory
+from .program import Program, Target, scratch_memory
+from .stages import NOISE, BuiltStage, Place, TracedStage, part_of, trace_stages
 
 _REPORT_EVERY = 0.1  # seconds
+_NOISE_PATHS = [NOISE + name for name in Noise._fields]
 
 
-def _trace_step(
-    step: Step, state: State, noise: Noise
-) -> tuple[list[Array], list[Array], list[Array]]:
-    """Placeholders for the state and the noise, and the next state."""
-    with isolated(), tracing() as tracer:
+@cache
+def _loop(dtype: DType, target: Target) -> Program:
+    program = Program(dtype)
+    advance.write_advance(program.module, dtype)
+    program.link("advance", len(advance.POINTERS), len(advance.COUNTS), 0)
+    return program
 
-        def density(z: Tensor) -> tuple[Tensor, Tensor]:
-            if z.shape != state.position.shape:
-                raise ValueError(
-                    f"The density takes a vector like `position`, not {tuple(z.shape)}."
-                )
-            z = z.to(state.position.dtype)
-            value, slope = structure.call(tracer.read(z))
-            return tracer.stand_in(z.new_zeros((), dtype=torch.float64), value), tracer.stand_in(
-                z, slope
-            )
 
-        before = named_tensors(state)
-        fields, randoms = ([tracer.variable(x) for x in xs] for xs in (before.values(), noise))
-        traced = with_tensors(state, (x for x, _ in fields))
-        try:
-            moved = step(density, traced, Noise(*(x for x, _ in randoms)))
-        except NotTraceable as error:
-            raise ValueError(
-                f"A sampler's step must use torch.where, not Python: {error}."
-            ) from None
-        updates = []
-        for (name, old), new in zip(before.items(), tree_leaves(moved), strict=True):
-            if not isinstance(new, Tensor) or new.shape != old.shape:
-                raise ValueError(
-                    f"The step must return {name!r} as a tensor of shape {tuple(old.shape)}."
-                )
-            new = new.to(old.dtype)
-            is_real = old.is_floating_point()
-            updates.append(tracer.result(new, torch.nan) if is_real else tracer.read(new))
-    return [slot for _, slot in fields], [slot for _, slot in randoms], updates
+class _Plan(NamedTuple):
+    places: dict[str, Place]
+    port_bytes: int
+    written: set[str]
+    stages: list[BuiltStage]
+
+
+def _table(rows: Sequence[Sequence[int]]) -> np.ndarray:
+    return np.array([len(rows), *chain.from_iterable(rows)], np.int64)
+
+
+def _transfers(places: Mapping[str, Place], matrices: Iterable[tuple[str, int]]) -> np.ndarray:
+    fields = ((places[path], address) for path, address in matrices)
+    return _table(
+        [Transfer(x.offset or 0, x.length, BYTES[x.stored], at) for x, at in fields if x.length]
+    )
+
+
+def _is_common_matrix(x: Tensor) -> bool:
+    return x.ndim > 2 and x.numel() > 0 and (not x.stride(0) or x.equal(x[:1].expand_as(x)))
 
 
 class NativeRunner:
-    def __init__(
-        self,
-        density: Program,
-        step: Step,
-        state: State,
-        noise_sizes: tuple[int, int],
-        recordable: Sequence[str],
-    ) -> None:
-        self.density, self.noise_sizes, self.recordable = density, noise_sizes, list(recordable)
-        one = tree_map(lambda x: x[0], state)
-        kinds = (state.position.dtype, torch.float64)
-        noise = Noise(
-            *(torch.full((n,), 0.5, dtype=k) for n, k in zip(noise_sizes, kinds, strict=True))
-        )
-        fields, randoms, updates = _trace_step(step, one, noise)
+    """A part of the state may change its shapes. Only the stages that touch it are built again."""
 
-        program = self.program = Program(graph_dtype(state.position.dtype))
-        storage = program.storage
-        self.port, noise_port = (
-            Port(storage, [(x.shape, x.dtype) for x in xs]) for xs in (fields, randoms)
-        )
-        for k, (port, slots) in enumerate(((self.port, fields), (noise_port, randoms))):
-            for field, slot in enumerate(slots):
-                storage.buffers[slot.node] = program.buffer(k, port.spans[field].offset, slot)
-        outputs = [
-            (new, program.buffer(2, self.port.spans[k].offset, new))
-            for k, (old, new) in enumerate(zip(fields, updates, strict=True))
-            if new != old and 0 not in new.shape
-        ]
-        storage.table += [0, 0, 0]
-        write_kernel(program.module, storage, outputs)
-        storage.table[CALLEE] = density.engine.get_function_address("kernel")
-        storage.table[CALLEE_TABLE] = density.table.data_ptr()
-        storage.table[CALLEE_WORK] = storage.workspace
-        names = list(named_tensors(state))
-        finished = names.index("finished") if "finished" in names else None
-        recorded = [names.index(name) for name in recordable]
-        ports = write_advance(program.module, self.port, noise_port, finished, recorded)
-        program.link("advance", len(ADVANCE_POINTERS), len(ADVANCE_COUNTS), ports)
+    def __init__(
+        self, density: Program, step: Step, state: State, noise_sizes: tuple[int, int]
+    ) -> None:
+        self._density, self._noise_sizes = density, noise_sizes
+        self._dtype = graph_dtype(state.position.dtype)
+        self._stages = step.stages if isinstance(step, Stages) else (Stage(step),)
+        self._traced: list[dict[tuple, TracedStage]] = [{} for _ in self._stages]
+        self._built: dict[tuple, BuiltStage] = {}
+        self._plans: dict[tuple, _Plan] = {}
+        self._loop = _loop(self._dtype, density.target)
+        self._plan(state, named_tensors(state))
+
+    def _plan(self, state: State, named: Mapping[str, Tensor]) -> _Plan:
+        key = tuple((k, x.shape[1:], x.dtype, _is_common_matrix(x)) for k, x in named.items())
+        if key not in self._plans:
+            self._plans[key] = self._new_plan(state, {k for k, *_, is_common in key if is_common})
+        return self._plans[key]
+
+    def _new_plan(self, state: State, common: set[str]) -> _Plan:
+        one, kinds = tree_map(lambda x: x[0], state), (state.position.dtype, torch.float64)
+        pairs = zip(self._noise_sizes, kinds, strict=True)
+        noise = Noise(*(torch.full((n,), 0.5, dtype=kind) for n, kind in pairs))
+        fields = named_tensors(noise, NOISE) | named_tensors(one)
+
+        def shapes(stage: TracedStage) -> tuple:
+            parts = stage.parts
+            return tuple((k, x.shape, x.dtype) for k, x in fields.items() if part_of(k) in parts)
+
+        def fitting(known: Mapping[tuple, TracedStage]) -> TracedStage | None:
+            return next((stage for key, stage in known.items() if key == shapes(stage)), None)
+
+        missing = [k for k, known in enumerate(self._traced) if not fitting(known)]
+        fresh = trace_stages([self._stages[k] for k in missing], one, noise) if missing else []
+        for k, stage in zip(missing, fresh, strict=True):
+            self._traced[k][shapes(stage)] = stage
+        traced = list(filter(None, map(fitting, self._traced)))
+
+        written = {path for stage in traced for path in stage.writes}
+        own = {stage.over for stage in self._stages}  # parts that are taken row by row
+        places, end = {}, 0
+        for path, x in fields.items():
+            stored = self._dtype if x.dtype == torch.bool else graph_dtype(x.dtype)
+            is_shared = path in common - written and part_of(path) not in own
+            places[path] = Place(tuple(x.shape), stored, None if is_shared else end)
+            end += 0 if is_shared else x.numel() * self._loop.lanes * BYTES[stored]
+
+        def built(stage: TracedStage) -> BuiltStage:
+            parts = stage.parts
+            key = id(stage), *(place for path, place in places.items() if part_of(path) in parts)
+            if key not in self._built:
+                self._built[key] = BuiltStage(stage, places, self._density, self._dtype)
+            return self._built[key]
+
+        return _Plan(places, end, written, [built(stage) for stage in traced if stage.writes])
 
     def __call__(self, state: State, request: DrawRequest) -> tuple[State, dict[str, Tensor]]:
-        chains, spans = len(state.position), self.port.spans
-        named = named_tensors(state)
-        names, tensors = list(named), list(named.values())
-        rows = torch.cat([tensors[k].reshape(chains, spans[k].length).double() for k in spans], 1)
-        records = {}
-        for path in request.paths:
-            stored = getattr(torch, spans[names.index(path)].stored)
-            shape = (chains, request.kept, *named[path].shape[1:])
-            records[path] = rows.new_empty(shape, dtype=stored)
+        chains, named = len(state.position), named_tensors(state)
+        plan = self._plan(state, named)
+        places, shared, rows = plan.places, {}, {}
+        for path, x in named.items():
+            stored, is_shared = getattr(torch, places[path].stored), places[path].offset is None
+            if is_shared:
+                shared[path] = x[0].to(stored).contiguous()
+            else:
+                rows[path] = torch.empty(x.shape, dtype=stored, device="cpu").copy_(x)
+        records = {
+            k: rows[k].new_empty((chains, request.kept, *places[k].shape)) for k in request.paths
+        }
+        calls = [stage.call(shared) for stage in plan.stages]
+        tables = {
+            "calls": _table([call for call, _ in calls]),
+            "inputs": _transfers(places, ((k, x.data_ptr()) for k, x in rows.items())),
+            "outputs": _transfers(places, ((k, rows[k].data_ptr()) for k in plan.written)),
+            "records": _transfers(places, ((k, x.data_ptr()) for k, x in records.items())),
+        }
+        self._in_threads(lambda *args: self._advance(plan, tables, request, *args), chains, request)
+        moved = (rows[k].to(x.dtype) if k in plan.written else x for k, x in named.items())
+        return with_tensors(state, moved), {k: x.to(named[k].dtype) for k, x in records.items()}
 
-        work = shares(chains, self.program.lanes, per_thread=4)
+    def _in_threads(self, run: Callable[..., None], chains: int, request: DrawRequest) -> None:
+        work = shares(chains, self._loop.lanes, per_thread=4)
         progress = np.zeros((len(work), 16), np.int64)  # a cache line each
         halt = np.zeros(1, np.int64)
         pending = {
-            pool().submit(self._advance, rows, records, share, request, done, halt)
+            pool().submit(run, share, done, halt)
             for share, done in zip(work, progress, strict=True)
         }
         try:
@@ -125,39 +160,35 @@ class NativeRunner:
                 finished, pending = wait(pending, _REPORT_EVERY, FIRST_EXCEPTION)
                 for future in finished:
                     future.result()
-                request.report(progress.sum() / chains)
+                request.report(progress[:, 0].sum() / chains)
         finally:
             halt[0] = 1  # on Ctrl-C each thread stops after its current step
             wait(pending)
-
-        parts = dict(zip(spans, rows.split([x.length for x in spans.values()], 1), strict=True))
-        moved = (parts[k].reshape(old.shape).to(old.dtype) for k, old in enumerate(tensors))
-        return with_tensors(state, moved), {k: x.to(named[k].dtype) for k, x in records.items()}
+        request.count(int(progress[:, 1].sum()))
 
     def _advance(
         self,
-        rows: Tensor,
-        records: dict[str, Tensor],
-        chains: range,
+        plan: _Plan,
+        tables: Mapping[str, np.ndarray],
         request: DrawRequest,
+        chains: range,
         progress: np.ndarray,
         halt: np.ndarray,
     ) -> None:
-        program, total = self.program, request.kept * request.thin
-        workspace = program.workspace + self.density.workspace
-        scratch = scratch_memory(workspace + program.port_bytes)
-        targets = np.array(
-            [records[n].data_ptr() if n in records else 0 for n in self.recordable], np.int64
-        )
-        chunk = draws_per_chunk(len(chains), self.noise_sizes)
+        workspace = max((stage.workspace for stage in plan.stages), default=0)
+        port, work = map(scratch_memory, (plan.port_bytes, workspace + self._density.workspace))
+        finished = plan.places["finished"].offset if "finished" in plan.places else -1
+        total, chunk = request.kept * request.thin, draws_per_chunk(len(chains), self._noise_sizes)
         for before in range(0, total, chunk):
             if halt[0]:
                 return
             draws = min(chunk, total - before)
-            noise = request.streams.draw(chains, draws, self.noise_sizes)
-            program.entry(
-                rows.data_ptr(),
-                *(x.ctypes.data for x in (*noise, targets, progress, halt)),
-                *(scratch.data_ptr() + workspace, scratch.data_ptr(), program.table.data_ptr()),
-                *(chains.start, chains.stop, draws, before, request.thin, request.kept),
+            normal, uniform = request.streams.draw(chains, draws, self._noise_sizes)
+            noise = normal.astype(self._dtype, copy=False), uniform
+            addresses = ((k, x.ctypes.data) for k, x in zip(_NOISE_PATHS, noise, strict=True))
+            arrays = {**tables, "noise": _transfers(plan.places, addresses)}
+            self._loop.entry(
+                *(arrays[name].ctypes.data for name in advance.TABLES),
+                *(progress.ctypes.data, halt.ctypes.data, port.data_ptr(), work.data_ptr()),
+                *(chains.start, chains.stop, draws, before, request.thin, request.kept, finished),
             )
