@@ -2,7 +2,6 @@
 
 from ppmodels.plots.calibration import reliability
 from ppmodels.plots.curves import learning_curves
-
 from ppmodels.plots.regions import boundaries, boundary
 from ppmodels.plots.spread import bands, uncertainty
 from ppmodels.plots.topologies import evidence
