@@ -1,5 +1,6 @@
 """Sample the posterior of any Pyro model."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import torch
 
 from .density.backends import check_backend
-from .errors import advise
 from .methods.base import Method, Options
 from .methods.engine import Engine
 from .methods.laplace import Laplace
@@ -16,12 +16,16 @@ from .methods.mcmc import MclmcMethod, Mcmc, NutsMethod
 from .methods.pathfinder import Pathfinder
 from .methods.smc import Smc
 from .methods.variational import Variational
+from .model.init_values import InitValues, values_by_chain
 from .model.joint import LogJoint
 from .options import check_count
+from .parallel.tasks import worker_count
 from .parallel.threads import single_threaded
-from .results.posterior import Posterior, from_run
+from .results.checkpoint import Checkpoint
+from .results.posterior import Posterior, announce, from_run
 from .results.runs import check_size
 from .samplers.base import Sampler
+from .samplers.spread import warn_if_not_spread
 
 METHODS: dict[str, Method] = {
     "nuts": NutsMethod(),
@@ -44,13 +48,17 @@ def sample(
     thin: int = 1,
     seed: int = 0,
     model_kwargs: Mapping[str, Any] | None = None,
-    init_values: Mapping[str, Any] | None = None,
+    init_values: InitValues | None = None,
+    warm_start: Posterior | None = None,
     target_accept_prob: float | None = None,
     max_tree_depth: int | None = None,
     full_mass: bool | None = None,
     backend: str = "auto",
     dtype: torch.dtype = torch.float64,
     device: str | torch.device = "cpu",
+    n_jobs: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60,
     progress: bool = True,
 ) -> Posterior:
     """Draw from the posterior of `model(*args, **model_kwargs)`, and warn if that is doubtful.
@@ -64,14 +72,22 @@ def sample(
             "map", `num_chains` is also the number of restarts, and `num_warmup` limits the search.
         thin: Keep every `thin`-th of `num_samples × thin` draws.
         seed: The same seed gives the same draws, whatever the number of threads.
-        init_values: Constrained starting values for some or all of the latent sites.
+        init_values: Constrained starting values for some or all of the latent sites: a dict, a
+            list with a dict for each chain, or one of Pyro's init strategies.
+        warm_start: An earlier run of this model, perhaps on other data. The chains start where
+            it stopped, with what its warm-up learnt, and need only a short one of their own.
         target_accept_prob, max_tree_depth, full_mass: NUTS only. By default 0.8, 10, and a dense
             metric for up to 25 dimensions.
         backend: "auto", "native" or "torch".
         dtype: What the model computes in, whatever the tensors that it holds.
+        n_jobs: How many of joblib's workers share the chains, or SMC's particles. The draws do
+            not depend on it.
+        checkpoint: A file to which the chains are saved every `checkpoint_seconds` after the
+            warm-up. If it exists, the same call goes on from it.
 
     Returns:
         A `Posterior`, whose `samples` hold each latent site's draws as (chain, draw, ...).
+        Ctrl-C after the warm-up of a chain returns the draws so far, with a warning.
 
     Example:
         posterior = pp.sample(model, x, y)
@@ -80,9 +96,12 @@ def sample(
     if not isinstance(method, Sampler) and method not in list(METHODS):
         raise ValueError(f"method must be one of {list(METHODS)} or a Sampler, not {method!r}.")
     chosen = Mcmc(method) if isinstance(method, Sampler) else METHODS[method]
+    started = time.perf_counter()
+    file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds)
     counts = num_chains, num_warmup, num_samples, thin
-    options = Options(*counts, init_values, target_accept_prob, max_tree_depth, full_mass, progress)
-    options = chosen.checked(options)
+    tuning = target_accept_prob, max_tree_depth, full_mass
+    options = chosen.checked(Options(*counts, init_values, *tuning, progress, warm_start, file))
+    worker_count(n_jobs)
     check_count("seed", seed, 0)
     if seed >= 2**63:
         raise ValueError(f"seed must be below 2**63, not {seed}.")
@@ -90,14 +109,18 @@ def sample(
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
     like = torch.empty(0, dtype=dtype, device=check_backend(backend, device))
 
-    started = time.perf_counter()
     joint = LogJoint(model, args, model_kwargs)
     check_size(joint, num_chains, options.num_samples, thin, num_warmup)
-    engine = Engine(joint, like, backend, int(seed), init_values)
+    values = values_by_chain(joint, init_values, num_chains, int(seed))
+    engine = Engine(joint, like, backend, int(seed), values, n_jobs)
     with single_threaded():  # a factorisation rounds differently with each count of threads
         run = chosen.run(engine, options)
     posterior = from_run(run)
     compiling = engine.compile_seconds
     posterior.seconds = {"compile": compiling, "sample": time.perf_counter() - started - compiling}
-    advise(posterior.diagnostics["advice"])
+    if file is not None:
+        posterior.seconds = {k: x + file.earlier_seconds[k] for k, x in posterior.seconds.items()}
+        file.write(posterior)
+    warn_if_not_spread(posterior.backend, n_jobs)
+    announce(posterior)
     return posterior

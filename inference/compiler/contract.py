@@ -147,6 +147,8 @@ class Density(ABC):
     # About how many additions and products one value takes; None if the function has no graph.
     # Unlike a time, it is the same on every machine and back end.
     work: int | None = None
+    # The function, and the points at which it was verified: enough to build it again elsewhere.
+    source: tuple[Callable[[Tensor], Tensor], Tensor]
 
     def __init__(self, example: Tensor) -> None:
         self.size, self.dtype, self.device = len(example), example.dtype, example.device

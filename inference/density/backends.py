@@ -16,7 +16,14 @@ from ..compiler.ir.switches import switches
 from ..compiler.ir.terms import PRODUCT
 from ..compiler.native import NativeDensity
 from ..compiler.trace import tracing
-from ..errors import BackendRefused, FallbackWarning, NotLowerable, NotTraceable, warn
+from ..errors import (
+    BackendRefused,
+    FallbackWarning,
+    NotLowerable,
+    NotTraceable,
+    held_warnings,
+    warn,
+)
 from ..model.isolation import isolated
 from ..options import check_choice
 from .jumps import finds_jump
@@ -94,6 +101,12 @@ def _has_spoilt_gradient(density: Density, points: Tensor) -> bool:
     return False
 
 
+def rebuilt(source: tuple[Function, Tensor], backend: str) -> Density:
+    """A density from the `source` and `backend` of one that has already given its warnings."""
+    with held_warnings():
+        return build_density(*source, "auto" if backend == "eager" else backend)
+
+
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
@@ -106,7 +119,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
             density = build(*args, is_guarded=True)
         if problem := reference.disagreement(density):
             raise NotLowerable(problem)
-        density.work = cost
+        density.work, density.source = cost, (function, points)
         density.looks_for_jump = looks_for_jump or density.looks_for_jump
         return density
 

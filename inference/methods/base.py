@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
+from ..model.init_values import InitValues
 from ..options import check_count
+from ..results.checkpoint import Checkpoint
+from ..results.posterior import Posterior
 from ..results.runs import Run
 from .engine import Engine
 
@@ -18,17 +20,17 @@ class Options:
     num_warmup: int = 1000
     num_samples: int = 1000
     thin: int = 1
-    init_values: Mapping[str, Any] | None = None
+    init_values: InitValues | None = None
     target_accept_prob: float | None = None
     max_tree_depth: int | None = None
     full_mass: bool | None = None
     progress: bool = True
+    warm_start: Posterior | None = None
+    checkpoint: Checkpoint | None = None
 
     def __post_init__(self) -> None:
         for name, least in {"num_chains": 1, "num_warmup": 0, "num_samples": 1, "thin": 1}.items():
             check_count(name, getattr(self, name), least)
-        if self.init_values is not None and not isinstance(self.init_values, Mapping):
-            raise ValueError("init_values must be a dict from the names of latent sites to values.")
 
 
 class Method(ABC):
@@ -40,7 +42,8 @@ class Method(ABC):
         """The options to run with. Any that the method cannot honour is refused."""
         for option in fields(options):
             value = getattr(options, option.name)
-            is_set = bool(value) if isinstance(value, Mapping) else value != option.default
+            is_set = value is not None if option.default is None else value != option.default
+            is_set = is_set and not (isinstance(value, Mapping) and not value)
             if is_set and option.name not in (*self.takes, "progress"):
                 raise ValueError(
                     f"{option.name} is not a setting of this method, which takes "

@@ -1,7 +1,7 @@
 """What every method starts from: a model's verified density, and points at which it is finite."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..model.sites import batch_shape, sample_sites
 from ..model.starts import finite_points, first_points, starting_points
 from ..samplers.base import Sampler
 from ..samplers.driver import Chains
+from ..samplers.spread import spread
 
 Objective = Callable[[Tensor], Tensor]
 
@@ -33,13 +34,15 @@ class Engine:
         like: Tensor,
         backend: str,
         seed: int,
-        init_values: Mapping[str, Any] | None = None,
+        init_values: Sequence[Mapping[str, Any]] = (),
+        n_jobs: int | None = 1,
     ) -> None:
         self.joint, self.like, self.backend, self.seed = joint, like, backend, seed
-        self.init_values = dict(init_values or {})
+        self.init_values, self.n_jobs = init_values, n_jobs  # a dict for each chain, or none
         self.compile_seconds = 0.0
         with self._compiling():
-            self.points = finite_points(joint, seed, init_values)  # where each build is verified
+            # Each build is verified at these.
+            self.points = finite_points(joint, seed, init_values[0] if init_values else None)
 
     def prepare(
         self, starts: int | Tensor, objective: Objective | None = None
@@ -51,9 +54,8 @@ class Engine:
         density = self.compile(objective)
         if not isinstance(starts, Tensor):
             starts = first_points(self.joint, starts, self.seed, self.init_values)
-        given = [self.joint.latents[name].span for name in self.init_values]
-        known = self.points[0].to(self.like)
-        return density, starting_points(density, starts.to(self.like), known, self.seed, given)
+        points = starts.to(self.like), self.points[0].to(self.like)
+        return density, starting_points(self.joint, density, *points, self.seed, self.init_values)
 
     def compile(self, objective: Objective | None = None, appended: float | None = None) -> Density:
         """The density of the log joint, or of another function of z.
@@ -70,7 +72,8 @@ class Engine:
         """Chains on the log joint's density. A step with no native code moves them to torch."""
         try:
             with self._compiling():
-                return Chains(density, sampler, starts, np.random.SeedSequence(self.seed))
+                seed = np.random.SeedSequence(self.seed)
+                return spread(Chains(density, sampler, starts, seed), self.n_jobs)
         except NotLowerable as error:
             reason = f"The sampler's step cannot run on the native back end, because of {error}."
         if self.backend == "native":

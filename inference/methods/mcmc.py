@@ -1,7 +1,11 @@
 """Markov chain Monte Carlo: warm a sampler up, then keep its draws."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..compiler.contract import Density
 from ..errors import FallbackWarning, warn
@@ -9,14 +13,17 @@ from ..optimisers.climb import rounds
 from ..optimisers.curvature import evaluate
 from ..parallel.progress import progress_bar
 from ..results.runs import ChainRun, Run
+from ..results.snapshot import describe
 from ..samplers.base import Sampler
 from ..samplers.driver import Chains
 from ..samplers.mclmc import Mclmc
 from ..samplers.metric import DiagonalMetric
 from ..samplers.nuts import Nuts
+from ..samplers.spread import spread
 from .base import Method, Options
 from .engine import Engine
 from .pathfinder import Paths
+from .warm_start import WarmStart
 
 _DENSE_UP_TO = 25
 _CLIMBING_STEPS = 500
@@ -24,7 +31,7 @@ _NUTS_OPTIONS = ("target_accept_prob", "max_tree_depth", "full_mass")
 
 
 class Mcmc(Method):
-    takes = (*Method.takes, "thin")
+    takes = (*Method.takes, "thin", "warm_start", "checkpoint")
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
@@ -36,7 +43,11 @@ class Mcmc(Method):
         """Prepare the chains for their warm-up."""
 
     def run(self, engine: Engine, options: Options) -> Run:
-        density, starts = engine.prepare(options.num_chains)
+        earlier = options.warm_start and WarmStart(options.warm_start, engine.joint)
+        places: Any = options.num_chains
+        if earlier and not engine.init_values:
+            places = earlier.starts(options.num_chains)
+        density, starts = engine.prepare(places)
         sampler, found = self.sampler_for(density, options), {}
         if is_replaced := not sampler.is_exact and density.may_jump:
             reason = (
@@ -46,21 +57,50 @@ class Mcmc(Method):
             warn(reason, FallbackWarning)
             sampler = NutsMethod().sampler_for(density, options)
             found = {"sampler": "nuts", "sampler_reason": reason}
+        file = options.checkpoint
+        run = file and file.earlier_run(
+            engine.joint, sampler, _call(engine, options, sampler, starts)
+        )
+        if run:
+            return _completed(
+                replace(run, chains=spread(run.chains.fork(), engine.n_jobs)), options
+            )
+
         chains = engine.chains(density, sampler, starts)
-        if not is_replaced:
+        if not (is_replaced or earlier):
             self.start(engine, chains)
         with progress_bar("warm-up", options.num_warmup, options.progress) as chains.bar:
-            chains.sampler.warm_up(chains, options.num_warmup)
-        warm = ChainRun(
-            engine.joint,
-            starts[:, :0],
-            chains.density.backend,
-            diagnostics=found,
-            chains=chains,
-            thin=options.thin,
-            progress=options.progress,
+            if earlier:
+                earlier.hand_over(chains)
+                chains.sampler.retune(chains, options.num_warmup)
+            else:
+                chains.sampler.warm_up(chains, options.num_warmup)
+        backend = chains.density.backend
+        warm = ChainRun(engine.joint, starts[:, :0], backend, diagnostics=found, chains=chains)
+        return _completed(warm, options)
+
+
+def _completed(run: ChainRun, options: Options) -> ChainRun:
+    """With all the draws that were asked for."""
+    run, file = replace(run, thin=options.thin, progress=options.progress), options.checkpoint
+    if (left := options.num_samples - run.z.shape[1]) < 0:
+        raise ValueError(
+            f"The checkpoint already has {run.z.shape[1]} draws a chain, more than num_samples. "
+            "Open it with pp.Posterior.load."
         )
-        return warm.extended(options.num_samples)
+    return run.extended(left, file.watch if file else None) if left else run
+
+
+def _call(engine: Engine, options: Options, sampler: Sampler, starts: Tensor) -> dict[str, Any]:
+    """All that decides the draws, but for the model and its data."""
+    return {
+        "method or its settings": describe(sampler),
+        **{name: getattr(options, name) for name in ("num_chains", "num_warmup", "thin")},
+        "seed": engine.seed,
+        "dtype": str(starts.dtype),
+        "warm_start": options.warm_start is not None,
+        "starting values": starts,
+    }
 
 
 class NutsMethod(Mcmc):

@@ -26,6 +26,7 @@ from ..samplers.driver import Chains
 from ..samplers.hmc import Hmc
 from ..samplers.metric import DenseMetric, DiagonalMetric
 from ..samplers.metropolis import CoordinateMetropolis
+from ..samplers.spread import spread
 from .base import Method, Options
 from .engine import Engine
 
@@ -54,7 +55,7 @@ class Smc(Method):
                 f"{error} SMC starts from the prior: give the site a proper one, or use NUTS."
             ) from None
         density = engine.compile(partial(_tempered, joint), appended=0.5)
-        tempering = Tempering(density, z, populations, engine.seed)
+        tempering = Tempering(density, z, populations, engine.seed, engine.n_jobs)
         with progress_bar("tempering", 1, options.progress) as bar:
             return tempering.run(joint, bar)
 
@@ -105,7 +106,9 @@ def _resample(log_weights: Tensor, generator: np.random.Generator) -> Tensor:
 
 
 class Tempering:
-    def __init__(self, density: Density, particles: Tensor, populations: int, seed: int) -> None:
+    def __init__(
+        self, density: Density, particles: Tensor, populations: int, seed: int, n_jobs: int | None
+    ) -> None:
         self.populations, self.generator = populations, np.random.default_rng([seed, 1])
         self.dtype = density.dtype
         ones = torch.ones(density.size - 1, dtype=torch.float64, device=density.device)
@@ -115,8 +118,9 @@ class Tempering:
         self.correlation = 0.0  # the most that the moves left, at any temperature
         points = torch.cat([particles, torch.full_like(particles[:, :1], _COLDEST)], 1)
         streams = Streams(np.random.SeedSequence(seed), len(points))
-        self.chains = Chains(density, self._hmc(), points, streams)
-        self.walkers = Chains(density, CoordinateMetropolis(density.size - 1), points, streams)
+        self.chains = spread(Chains(density, self._hmc(), points, streams), n_jobs)
+        walk = CoordinateMetropolis(density.size - 1)
+        self.walkers = spread(Chains(density, walk, points, streams), n_jobs)
 
     def run(self, joint: LogJoint, bar: tqdm) -> Run:
         temperatures, log_evidences = [0.0], torch.zeros(self.populations, dtype=torch.float64)
@@ -140,8 +144,8 @@ class Tempering:
             bar.update(1 - math.log(temperatures[-1]) / math.log(min(temperatures[1], 0.5)) - bar.n)
 
         log_evidence = log_evidences.logsumexp(0) - math.log(self.populations)
-        spread = max((log_evidences - log_evidence).exp().std(), log_evidences.std())
-        error, state, advice = float(spread) / math.sqrt(self.populations), self.chains.state, []
+        scatter = max((log_evidences - log_evidence).exp().std(), log_evidences.std())
+        error, state, advice = float(scatter) / math.sqrt(self.populations), self.chains.state, []
         if error > _EVIDENCE_ERROR_BELOW:
             advice.append(
                 f"The log evidence is uncertain (± {error:.2g}), and then tends to be too low. "

@@ -1,13 +1,14 @@
 """Find points at which a model's density is finite, and report a model that has none."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
+from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
@@ -15,21 +16,27 @@ from .batching import map_rows
 from .bijections import support_of
 from .checks import check_model
 from .draws import draw, draw_unconstrained
+from .faults import density_fault, gradient_fault
 from .isolation import isolated
 from .joint import LogJoint
-from .sites import Site, is_masked, is_weighted, sample_sites
+from .sites import Site, is_masked, is_weighted
 
 Start = Callable[[int], Mapping[str, Tensor]]  # from a seed to values for some of the sites
 
 _RADII = (2.0, 0.5, 2.0, 5.0, 2.0, 0.1, 12.0)
+_MOST_TRIED = 200
+
+
+class BadStart(ValueError):
+    """Values at which the density is not finite."""
 
 
 def _uniform(shape: tuple[int, ...], radius: float, generator: torch.Generator) -> Tensor:
     return radius * (2 * torch.rand(shape, generator=generator, dtype=torch.float64) - 1)
 
 
-def _given(joint: LogJoint, site: Site, value: Any) -> Tensor:
-    value = torch.as_tensor(value, dtype=torch.float64)
+def given_value(joint: LogJoint, site: Site, value: Any) -> Tensor:
+    value = torch.as_tensor(value, dtype=torch.float64).detach()
     try:
         value = value.expand(site["fn"].shape())
     except RuntimeError:
@@ -37,11 +44,11 @@ def _given(joint: LogJoint, site: Site, value: Any) -> Tensor:
         raise ValueError(f"The initial value of {site['name']!r} has shape {shapes}.") from None
     support = support_of(site["fn"])
     if not (support.check(value).all() and joint.bijection(site).inv(value).isfinite().all()):
-        raise ValueError(f"The initial value of {site['name']!r} is not inside its support.")
+        raise BadStart(f"The initial value of {site['name']!r} is not inside its support.")
     return value
 
 
-def _check_names(joint: LogJoint, values: Mapping[str, Any]) -> None:
+def check_names(joint: LogJoint, values: Mapping[str, Any]) -> None:
     if unknown := sorted(set(values) - set(joint.latents)):
         raise ValueError(
             f"The model has no latent site {unknown[0]!r}; it has {list(joint.latents)}."
@@ -52,11 +59,11 @@ def _placed(
     joint: LogJoint, z: Tensor, values: Mapping[str, Any], prior_seed: int | None = None
 ) -> Tensor:
     """z with some sites moved to given values and, if there is a seed, the rest to prior draws."""
-    _check_names(joint, values)
+    check_names(joint, values)
 
     def choose(site: Site) -> Tensor:
         if site["name"] in values:
-            return _given(joint, site, values[site["name"]])
+            return given_value(joint, site, values[site["name"]])
         if prior_seed is not None:
             with suppress(NotImplementedError, RuntimeError):  # improper, or ill-formed here
                 return draw(site["fn"])
@@ -75,10 +82,15 @@ def _candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterat
         yield _placed(joint, _uniform((joint.size,), 2, generator), values, seed + turn)
 
 
-def first_points(joint: LogJoint, chains: int, seed: int, values: Mapping[str, Any]) -> Tensor:
-    """A start for each chain: the given values, and uniform on (−2, 2) for the rest."""
+def first_points(
+    joint: LogJoint, chains: int, seed: int, values: Sequence[Mapping[str, Any]]
+) -> Tensor:
+    """A start for each chain: its given values, and uniform on (−2, 2) for the rest."""
     z = _uniform((chains, joint.size), 2, torch.Generator().manual_seed(seed + 1))
-    return torch.stack([_placed(joint, row, values) for row in z])
+    for chain, own in enumerate(values):
+        with _naming(chain):
+            z[chain] = _placed(joint, z[chain], own)
+    return z
 
 
 def _median(fn: Distribution) -> Tensor:
@@ -97,13 +109,13 @@ def prior_points(
 
     def choose(proposed: Mapping[str, Tensor], site: Site) -> Tensor:
         if site["name"] in proposed:
-            return _given(joint, site, proposed[site["name"]])
+            return given_value(joint, site, proposed[site["name"]])
         return _median(site["fn"]) if site["name"] in held else draw(site["fn"])
 
     points = []
     for own in np.random.default_rng(seed).integers(2**31, size=number).tolist():
         proposed = start(own) if start else {}
-        _check_names(joint, proposed)
+        check_names(joint, proposed)
         points.append(joint.unconstrain(partial(choose, proposed), own))
     return torch.stack(points)
 
@@ -134,20 +146,12 @@ def prior_draws(joint: LogJoint, number: int, seed: int) -> Tensor:
 
 def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None = None) -> Tensor:
     """Three points at which to verify a build; the model is validated at the first."""
-    found: list[Tensor] = []
-    tried = islice(_candidates(joint, seed, values or {}), 200)
-    first = next(tried)
     with torch.no_grad():
-        for z in chain([first], tried):
-            if z.isfinite().all() and joint.total(trace := joint.scored(z, seed=2)).isfinite():
-                found.append(z)
-                break
-        if not found:
-            raise _no_finite_point(joint, first)
-        check_model(joint, found[0], trace)
-        generator, radius = torch.Generator().manual_seed(seed), 1.0
+        first, trace = _finite_point(joint, seed, values or {})
+        check_model(joint, first, trace)
+        found, generator, radius = [first], torch.Generator().manual_seed(seed), 1.0
         while len(found) < 3:
-            z = found[0] + _uniform((joint.size,), radius, generator)
+            z = first + _uniform((joint.size,), radius, generator)
             if joint(z).isfinite() or radius < 1e-9:
                 found.append(z)
             else:
@@ -155,41 +159,63 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
     return torch.stack(found)
 
 
-def _no_finite_point(joint: LogJoint, z: Tensor) -> ValueError:
-    problem = "The model's density was not finite at any of 200 points."
-    advice = "Check the data for NaN or impossible values, or pass init_values."
-    try:
-        sites = sample_sites(joint.scored(z, validate=True))
-    except ValueError as error:
-        return ValueError(f"{problem} {advice} {error}")
-    names = [name for name, site in sites.items() if not site["log_prob"].isfinite().all()]
-    return ValueError(f"{problem} At the first, it failed at the sites {names}. {advice}")
+def _finite_point(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> tuple[Tensor, Trace]:
+    is_all_given, tried = values.keys() >= joint.latents.keys(), []
+    for z in islice(_candidates(joint, seed, values), 1 if is_all_given else _MOST_TRIED):
+        if z.isfinite().all():
+            if joint.total(trace := joint.scored(z, seed=2)).isfinite():
+                return z, trace
+            tried.append(z)
+    where = "at the init_values" if is_all_given else f"at any of {_MOST_TRIED} points"
+    raise BadStart(
+        f"The model's density is not finite {where}. {density_fault(joint, tried[:16])} Check "
+        f"the data for NaN or impossible values, or pass {'other ' if values else ''}init_values."
+    )
 
 
 def starting_points(
+    joint: LogJoint,
     density: Callable[[Tensor], tuple[Tensor, Tensor]],
     proposed: Tensor,
     known: Tensor,
     seed: int,
-    given: Collection[slice] = (),
+    values: Sequence[Mapping[str, Any]] = (),
 ) -> Tensor:
     """The proposed points. Each bad one is drawn again, ever closer to a known good one.
 
-    In the `given` spans, which hold the user's own values, it is moved right onto the known one.
+    A chain that has `values` keeps them, and so needs a known point of its own.
     """
+
+    def are_bad(z: Tensor) -> Tensor:
+        value, gradient = density(z)
+        return ~(value.isfinite() & gradient.isfinite().all(-1))
+
     generator = torch.Generator().manual_seed(seed)
-    z = proposed.clone()
+    z, known = proposed.clone(), known.repeat(len(proposed), 1)
+    is_bad, is_given = are_bad(z), torch.zeros_like(z, dtype=torch.bool)
+    for chain in is_bad.nonzero()[:, 0].tolist() if values else ():
+        with _naming(chain), torch.no_grad():
+            known[chain] = _finite_point(joint, seed, values[chain])[0]
+        for name in values[chain]:
+            is_given[chain, joint.latents[name].span] = True
     for attempt in range(100):
-        values, gradients = density(z)
-        is_bad = ~(values.isfinite() & gradients.isfinite().all(-1))
         if not is_bad.any():
             return z
         centre, radius = (0.0, 2.0) if attempt < 20 else (known, 2 * 0.75 ** (attempt - 20))
-        z[is_bad] = (centre + _uniform(z.shape, radius, generator).to(z.device))[is_bad].to(z.dtype)
-        for span in given:
-            z[is_bad, span] = known[span].to(z.dtype)
+        moved = (centre + _uniform(z.shape, radius, generator).to(z.device)).to(z.dtype)
+        z[is_bad] = torch.where(is_given, known, moved)[is_bad]
+        is_bad = are_bad(z)
     raise ValueError(
-        "The model's gradient is not finite at any start tried. A common cause is torch.where "
-        "or a mask around an expression that is NaN or infinite where it is not selected."
-        + (" The init_values may also lie on a cusp." if given else "")
+        f"The model's gradient is not finite at any start tried. "
+        f"{gradient_fault(joint, z[is_bad.int().argmax()])}A common cause is torch.where or a mask "
+        "around an expression that is NaN or infinite where it is not selected."
+        + (" The init_values may also lie on a cusp." if values else "")
     )
+
+
+@contextmanager
+def _naming(chain: int) -> Iterator[None]:
+    try:
+        yield
+    except BadStart as error:
+        raise BadStart(f"Chain {chain} cannot start. {error}") from None

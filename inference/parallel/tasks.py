@@ -109,7 +109,7 @@ def _outcomes(
     # Pickled here, where a failure is an error and not a hang. As bytes, a task needs no torch on
     # the scheduler; inside a partial it is not scattered, and so cannot be lost with a worker.
     calls = [
-        partial(_run, task, crew) if is_shared else partial(_run_pickled, _pickled(task), crew)
+        partial(_run, task, crew) if is_shared else partial(_run_pickled, pickled(task), crew)
         for task in tasks
     ]
     return_as = "generator" if backend.supports_return_generator else "list"
@@ -155,13 +155,13 @@ def _run(task: Callable[[], Any], crew: _Crew) -> _Outcome:
     return _Outcome(result, held + [HeldWarning(str(w.message), w.category) for w in caught])
 
 
-def _pickled(task: Callable[[], Any]) -> bytes:
+def pickled(work: object) -> bytes:
     try:
-        return cloudpickle.dumps(task)
+        return cloudpickle.dumps(work)
     except Exception as error:
         raise ValueError(
             f"The work cannot be sent to other processes: {error}. Take that object out of the "
-            "process and of the globals that it uses, or leave n_jobs at None."
+            "process or model and of the globals it uses, or leave n_jobs at None."
         ) from error
 
 

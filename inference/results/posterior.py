@@ -2,16 +2,22 @@
 
 import html
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import Tensor
 
-from ..errors import advise
+from ..errors import advise, warn
+from ..model.joint import LogJoint
 from ..model.sites import is_deterministic
 from ..options import check_count
-from . import export
+from ..parallel.threads import single_threaded
+from ..samplers.base import Sampler
+from . import export, storing
 from .predictive import discrete_latents, posterior_predictive, prior_predictive
 from .runs import Run, check_size, every
 
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ROWS_SHOWN = 30
+_SAVED = ("statistics", "seconds", "log_evidence", "log_evidence_error")
 
 
 class Posterior:
@@ -34,6 +41,8 @@ class Posterior:
 
     A pickled or deep-copied Posterior keeps all of these, but not the model or its machine code.
     """
+
+    _saved_run: dict[str, Any] | None = None  # of a file that was loaded with no model
 
     def __init__(
         self, samples: dict[str, Tensor], backend: str, diagnostics: dict[str, Any] | None = None
@@ -69,11 +78,11 @@ class Posterior:
             posterior.thinned(10).predictive(new_x)
         """
         check_count("step", step, 1)
-        if step > (draws := next(iter(self.samples.values())).shape[1]):
+        if step > (draws := self._shape()[1]):
             raise ValueError(f"step is {step}, but each chain has only {draws} draws.")
         samples, statistics = every(step, self.samples), every(step, self.statistics)
         run = self._run and self._run.thinned(step)
-        return self._changed(samples=samples, statistics=statistics, _run=run)
+        return self._changed(samples=samples, statistics=statistics, _run=run, _saved_run=None)
 
     def extended(self, num_samples: int) -> Self:
         """These draws and `num_samples` more a chain, from where it stopped, with no warm-up.
@@ -84,11 +93,54 @@ class Posterior:
         check_count("num_samples", num_samples, 1)
         run, started = self._require_run("draw more"), time.perf_counter()
         check_size(run.joint, len(run.z), run.z.shape[1] + int(num_samples))
-        longer = self._changed(**vars(from_run(run.extended(num_samples))))
+        with single_threaded():
+            run = run.extended(num_samples)
+        longer = self._changed(**vars(from_run(run)))
         spent = self.seconds.get("sample", 0.0) + time.perf_counter() - started
         longer.seconds = self.seconds | {"sample": spent}
-        advise(longer.diagnostics["advice"])
+        announce(longer)
         return longer
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the draws, and the chains as they stopped, to one safetensors file, atomically.
+
+        The file holds no code and no data, only a few sums by which `load` knows them again.
+
+        Example:
+            posterior.save("run.safetensors")
+        """
+        storing.write(Path(path), self._document())
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        model: Callable[..., Any] | None = None,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        sampler: Sampler | None = None,
+    ) -> "Posterior":
+        """The run that `save` or a checkpoint wrote. No code from the file is run.
+
+        Args:
+            model, args, model_kwargs: Those of the run; any others are refused. With no model,
+                the result can be summarised and be a `warm_start`, but cannot predict or go on.
+            sampler: Needed only to extend a run of your own `Sampler`, if that has a function or
+                an object among its settings, or its class has moved to another module.
+
+        Example:
+            posterior = pp.Posterior.load("run.safetensors", model, x, y)
+        """
+        with storing.reading(Path(path)) as document:
+            posterior = Posterior(*(document[k] for k in ("samples", "backend", "diagnostics")))
+            vars(posterior).update({key: document[key] for key in _SAVED})
+            posterior._derived, record = document["derived"], document["run"]
+        if model is None:
+            posterior._saved_run = record
+        else:
+            joint = LogJoint(model, args, model_kwargs)
+            posterior._run = storing.restored_run(Path(path), document, joint, sampler)
+        return posterior
 
     def predictive(
         self,
@@ -153,6 +205,11 @@ class Posterior:
         values = prior_predictive(joint, num_samples, seed, args, model_kwargs)
         return {name: x[None] for name, x in values.items()}
 
+    def _document(self) -> dict[str, Any]:
+        run = storing.run_record(self._run) if self._run else self._saved_run
+        plain = {key: getattr(self, key) for key in ("samples", "backend", "diagnostics", *_SAVED)}
+        return plain | {"derived": self._derived, "run": run, "checkpoint": None}
+
     def _changed(self, **attributes: Any) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self) | attributes)
@@ -162,7 +219,8 @@ class Posterior:
         if self._run is None:
             raise ValueError(
                 f"This Posterior holds no model, so it cannot {purpose}: it was pickled, copied or "
-                "loaded from a file. Give its `to_pyro()` to pyro.infer.Predictive."
+                "loaded without one. Use `save` and pp.Posterior.load(path, model, *args), or give "
+                "its `to_pyro()` to pyro.infer.Predictive."
             )
         return self._run
 
@@ -170,7 +228,7 @@ class Posterior:
         return vars(self) | {"_run": None}
 
     def _lines(self) -> list[str]:
-        chains, draws = next(iter(self.samples.values())).shape[:2]
+        chains, draws = self._shape()
         size = "one point" if self._is_one_point() else f"{chains} chains of {draws} draws"
         lines = [f"Posterior: {size}, {self.backend} back end."]
         if "pareto_k" in self.diagnostics:
@@ -188,8 +246,12 @@ class Posterior:
             lines.append(f"The first {_ROWS_SHOWN} of {numbers} numbers; summary() has all.")
         return lines + self.diagnostics.get("advice", [])
 
+    def _shape(self) -> torch.Size:
+        """The chains, and the draws in each."""
+        return (self._run.z if self._run else next(iter(self.samples.values()))).shape[:2]
+
     def _is_one_point(self) -> bool:
-        return next(iter(self.samples.values())).shape[:2].numel() == 1
+        return self._shape().numel() == 1
 
     def _summary(self, most: int | None) -> "pd.DataFrame":
         table = export.summary(self.samples, most)
@@ -208,6 +270,16 @@ class Posterior:
         notes = "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
         table = self._table().to_html(float_format="{:.6g}".format)
         return f'<div class="tex2jax_ignore mathjax_ignore">{notes}{table}</div>'
+
+
+def announce(posterior: Posterior) -> None:
+    """Give the warnings of a run that has just ended."""
+    if posterior.diagnostics.get("interrupted"):
+        warn(
+            f"Sampling was interrupted. The {posterior._shape()[1]} draws a chain so far are kept, "
+            "and `extended` goes on from them."
+        )
+    advise(posterior.diagnostics["advice"])
 
 
 def from_run(run: Run, kind: type[Posterior] = Posterior) -> Posterior:

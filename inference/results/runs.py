@@ -1,7 +1,10 @@
 """What a method hands back: unconstrained draws, what is known of them, and a way to get more."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import psutil
 import torch
@@ -14,6 +17,7 @@ from ..parallel.progress import progress_bar
 from ..samplers.driver import Chains
 from .convergence import judge_mixing, judge_movement
 from .predictive import in_pyros_dtype
+from .snapshot import SavedChains, Snapshot
 
 Judgement = tuple[dict[str, Any], list[str]]  # diagnostics, and advice for each doubt
 
@@ -22,6 +26,8 @@ _LONGER = (
     "modes (try method='smc') or need non-centring."
 )
 _MOST_DRAWS = 10**12  # of one chain: weeks, even at a microsecond each
+# Chains wait for each other at the end of a block of draws, and Ctrl-C loses the last block.
+_BLOCK_SECONDS, _BLOCK_DRAWS = 1.0, 100
 
 
 def check_size(joint: LogJoint, chains: int, draws: int, thin: int = 1, warmup: int = 0) -> None:
@@ -89,23 +95,61 @@ def every(step: int, draws: Any) -> Any:
     return draws[:, step - 1 :: step].clone()
 
 
+class _Block(NamedTuple):
+    records: dict[str, Tensor]
+    chains: Chains | None = None  # as they stood after it, if it is the last
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChainRun(Run):
     """The draws of Markov chains, and the chains as they stopped."""
 
-    chains: Chains
+    chains: Any  # `Chains`, or what stands in for them until it is forked
     thin: int = 1
     made: int = 0  # draws a chain since the warm-up, kept or not
     progress: bool = False
 
-    def extended(self, draws: int) -> Self:
-        chains, made = self.chains.fork(), draws * self.thin
-        with progress_bar("sampling", made, self.progress) as chains.bar:
-            new = chains.run(draws, self.thin, ("position", *chains.sampler.statistics))
-        old = {"position": self.z, **self.statistics}
-        new = {k: torch.cat([old[k], x.cpu()], 1) if self.made else x.cpu() for k, x in new.items()}
-        z = new.pop("position")
-        return replace(self, z=z, statistics=new, chains=chains, made=self.made + made)
+    def extended(
+        self, draws: int, watch: Callable[[Callable[[], Self]], None] | None = None
+    ) -> Self:
+        """Ctrl-C ends it early, with "interrupted" among its diagnostics, once it has a new draw.
+
+        After each block but the last, `watch` is given a function that makes the run so far.
+        """
+        blocks: list[_Block] = []
+        chains, done, size = self.chains, 0, 1
+        try:
+            with progress_bar("sampling", draws * self.thin, self.progress) as bar:
+                while done < draws:
+                    chains, started = chains.fork(), time.perf_counter()
+                    chains.bar = bar
+                    records = chains.run(size, self.thin, ("position", *chains.sampler.statistics))
+                    records = {name: x.cpu() for name, x in records.items()}
+                    # One assignment, so that the draws and the chains always belong together.
+                    blocks = [*(_Block(x.records) for x in blocks), _Block(records, chains)]
+                    done, pace = done + size, size / (time.perf_counter() - started)
+                    least = min(done // 4, _BLOCK_DRAWS // self.thin)
+                    size = min(max(int(pace * _BLOCK_SECONDS), least, 1), draws - done)
+                    if watch and size:
+                        watch(partial(self._joined, blocks))
+        except KeyboardInterrupt:
+            if not blocks:
+                raise
+            return self._joined(blocks, interrupted=True)
+        return self._joined(blocks)
+
+    def _joined(self, blocks: list[_Block], **found: Any) -> Self:
+        parts = [block.records for block in blocks]
+        made = self.made + self.thin * sum(part["position"].shape[1] for part in parts)
+        parts = [{"position": self.z, **self.statistics}, *parts] if self.made else parts
+        joined = {name: torch.cat([part[name] for part in parts], 1) for name in parts[-1]}
+        found = {k: x for k, x in self.diagnostics.items() if k != "interrupted"} | found
+        z, chains = joined.pop("position"), blocks[-1].chains
+        return replace(self, z=z, statistics=joined, diagnostics=found, chains=chains, made=made)
+
+    def snapshot(self) -> Snapshot:
+        is_saved = isinstance(self.chains, SavedChains)
+        return self.chains.snapshot if is_saved else Snapshot.of(self.chains)
 
     def thinned(self, step: int) -> Self:
         return replace(super().thinned(step), thin=self.thin * step)

@@ -34,7 +34,7 @@ class Chains:
         self.restart(positions)
         if not isinstance(seed, Streams):
             seed = Streams(seed or np.random.SeedSequence(0), len(positions))
-        self._streams = seed
+        self.streams = seed
         self.switch(sampler)
 
     def switch(self, sampler: Sampler) -> None:
@@ -84,7 +84,7 @@ class Chains:
             self.gradients += gradients
 
         paths = [self._paths[k] for k in fields]
-        request = DrawRequest(draws, thin, paths, self._streams, report, count)
+        request = DrawRequest(draws, thin, paths, self.streams, report, count)
         with torch.no_grad():
             self.state, records = self._runner(self.state, request)
         self.draws += draws * thin
@@ -94,7 +94,7 @@ class Chains:
     def fork(self) -> "Chains":
         """A copy that goes on without moving this one."""
         twin = copy.copy(self)
-        twin._streams = copy.deepcopy(self._streams)
+        twin.streams = copy.deepcopy(self.streams)
         return twin
 
 

@@ -64,6 +64,7 @@ class Mclmc(Sampler):
     judges_large_errors: bool = False
 
     statistics = ("log_density", "step_size", "energy_error")
+    adapted = ("metric", "decoherence_length", "adaptation")
     is_exact = False
     steps_per_draw = 4
 
@@ -121,6 +122,12 @@ class Mclmc(Sampler):
             root, step_size = chains.state.metric.root, chains.state.adaptation.step_size
             chains.set_in("adaptation", step_size=step_size * (before / root).log().mean(-1).exp())
             chains.set(decoherence_length=_decoherence_length(z / root[:, None], self.ridge_reach))
+        chains.set_in("adaptation", is_on=self.keeps_adapting, steps=1e5)
+        chains.set_in("statistics", undone_steps=0)
+
+    def retune(self, chains: Running, draws: int | None) -> None:
+        chains.set_in("adaptation", is_on=True, steps=0)
+        chains.run(200 if draws is None else draws)
         chains.set_in("adaptation", is_on=self.keeps_adapting, steps=1e5)
         chains.set_in("statistics", undone_steps=0)
 

@@ -59,6 +59,10 @@ class EstimatorPosterior(Posterior):
                     array.values = array.values.take(places.numpy(), axis)
         return result
 
+    def _document(self) -> dict[str, Any]:
+        """The draws alone: its model and units are the estimator's, which has its own `save`."""
+        return Posterior._document(self._changed(_run=None))
+
     def _rows(self, args: tuple[Any, ...]) -> Tensor:
         x, places = self._require_run("simulate").joint.args[0], self._units.places
         if len(args) > 1:

@@ -345,6 +345,53 @@ def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(work, cli
     assert len(workers - set(client.run(os.getpid).values())) == 1
 
 
+def noted_model(note, branches=False):
+    def model(y):
+        (note / str(os.getpid())).touch()
+        theta = pyro.sample("theta", pyro.distributions.Normal(torch.zeros(3), 2.0).to_event(1))
+        scale = 2.0 if branches and theta[0] > 9 else 1.0
+        pyro.sample("y", pyro.distributions.StudentT(4.0, theta.sum(), scale), obs=y)
+
+    return model
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
+@pytest.mark.parametrize(
+    ("branches", "options"),
+    [
+        (False, {"num_chains": 7, "num_warmup": 60, "num_samples": 8, "thin": 2}),
+        (False, {"method": "smc", "num_chains": 3, "num_samples": 30}),
+        (True, {"num_chains": 5, "num_warmup": 2, "num_samples": 2, "max_tree_depth": 2}),
+    ],
+    ids=["nuts", "smc", "eager"],
+)
+def test_chains_and_particles_on_a_cluster_are_the_serial_ones(branches, options, client, tmp_path):
+    def run():
+        found = pp.sample(model, torch.tensor(1.0), progress=False, **options)
+        assert found.backend == ("eager" if branches else "native")
+        tensors = {name: x.numpy() for name, x in (found.samples | found.statistics).items()}
+        return tensors, found.diagnostics, found.log_evidence
+
+    model = noted_model(tmp_path, branches)
+    expected = run()
+    with joblib.parallel_config(backend="dask", client=client):
+        np.testing.assert_equal(run(), expected)
+    assert len(list(tmp_path.iterdir())) > 1
+
+
+@pytest.mark.long
+def test_chains_in_local_processes_are_the_serial_ones_and_can_go_on(tmp_path):
+    model, y = noted_model(tmp_path), torch.tensor(1.0)
+    one, two = (pp.sample(model, y, n_jobs=n, **SHORT).extended(4).samples for n in (1, 2))
+    assert torch.equal(one["theta"], two["theta"])
+    assert len(list(tmp_path.iterdir())) > 1
+    with pytest.warns(UserWarning, match="ran in this process"):
+        pp.sample(
+            model, y, n_jobs=2, backend="torch", **SHORT | {"num_warmup": 0, "num_samples": 1}
+        )
+
+
 @pytest.mark.long
 def test_local_processes_give_the_serial_results(tmp_path):
     process = own_network(tmp_path)

@@ -1,0 +1,79 @@
+"""The starting values that a user gives, in any of their forms, as one dict for each chain."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .faults import density_fault
+from .joint import LogJoint
+from .sites import Site
+from .starts import BadStart, check_names, given_value
+
+Strategy = Callable[[Site], Any]  # as Pyro's `init_to_median`: from a site to its value
+InitValues = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Strategy
+
+_TRIES = 100  # of a strategy, as in Pyro
+
+
+def values_by_chain(
+    joint: LogJoint, given: InitValues | None, chains: int, seed: int
+) -> list[Mapping[str, Any]]:
+    """Empty if nothing was given."""
+    if callable(given):
+        seeds = np.random.default_rng([seed, 3]).integers(2**31, size=(chains, _TRIES))
+        return [_by_strategy(joint, given, own) for own in seeds.tolist()]
+    if given is None or isinstance(given, Mapping):
+        check_names(joint, given or {})
+        each = {k: _for_each(joint.sites[k], x, chains) for k, x in (given or {}).items()}
+        return [{k: x[chain] for k, x in each.items()} for chain in range(chains) if each]
+    if not isinstance(given, list | tuple) or not all(isinstance(x, Mapping) for x in given):
+        raise ValueError(
+            "init_values must be a dict from the names of latent sites to values, a list of such "
+            "dicts with one for each chain, or one of Pyro's init strategies."
+        )
+    if len(given) != chains:
+        raise ValueError(f"init_values has {len(given)} dicts, but num_chains is {chains}.")
+    return list(given)
+
+
+def _for_each(site: Site, value: Any, chains: int) -> Sequence[Tensor]:
+    """A value with one more axis than its site has the chains on that axis."""
+    value = torch.as_tensor(value, dtype=torch.float64).detach()
+    if value.ndim != len(site["fn"].shape()) + 1:
+        return [value] * chains
+    if len(value) != chains:
+        raise ValueError(
+            f"The initial value of {site['name']!r} has shape {tuple(value.shape)}. It needs "
+            f"{tuple(site['fn'].shape())}, or {(chains, *site['fn'].shape())} for {chains} chains."
+        )
+    return value.unbind()
+
+
+def _by_strategy(joint: LogJoint, strategy: Strategy, seeds: Sequence[int]) -> dict[str, Tensor]:
+    """Its first values at which the density is finite."""
+    values: dict[str, Tensor] = {}
+
+    def choose(site: Site) -> Tensor:
+        try:
+            value = strategy(site)
+        except NotImplementedError:
+            raise ValueError(
+                f"The init strategy draws from the prior of the site {site['name']!r}, which is "
+                "improper or has no sampler. Give that site a value with init_to_value."
+            ) from None
+        values[site["name"]] = given_value(joint, site, value)
+        return values[site["name"]]
+
+    with torch.no_grad():
+        for seed in seeds:
+            try:
+                z = joint.unconstrain(choose, seed)
+            except BadStart as error:
+                fault, z = str(error), None
+            if z is not None and joint(z).isfinite():
+                return values
+        fault = fault if z is None else density_fault(joint, [z])
+    raise ValueError(f"The init strategy gave no start with a finite density. {fault}")
