@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..errors import FallbackWarning, NotTraceable, warn
+from .branches import by_paths
 from .chunks import at_once
 from .counting import TensorCount
 from .isolation import isolated
@@ -42,16 +43,17 @@ def vectorised(function: Callable[..., Any], *batched: Any, together: int | None
     """Map over the first axis of tensors, or of dicts and tuples of them, and stack the results.
 
     `vmap` refuses old-style autograd functions and writes into plain tensors, but takes a tape of
-    them. What branches on values is left to a loop.
+    them. A function that branches is run down each path. What remains is left to a loop.
     """
     leaves, layout = tree_flatten(batched)
 
     def flat(*one: Tensor) -> Any:
         return function(*tree_unflatten(one, layout))
 
-    for prepare in (lambda: flat, lambda: _taped(flat, [x[0] for x in leaves])):
+    for is_taped, branches in (False, False), (True, False), (False, True):
         try:
-            return _by_vmap(prepare(), leaves, together or len(leaves[0]))
+            prepared = _taped(flat, [x[0] for x in leaves]) if is_taped else flat
+            return _by_vmap(prepared, leaves, together or len(leaves[0]), branches)
         except Exception as error:  # a fault of the function's own recurs in the loop
             reason = str(error)
     first, *others = zip(*leaves, strict=True)
@@ -62,8 +64,11 @@ def vectorised(function: Callable[..., Any], *batched: Any, together: int | None
     return tree_map(lambda *parts: torch.stack(parts), *_regular(results))
 
 
-def _by_vmap(function: Flat, leaves: Sequence[Tensor], together: int) -> Any:
-    batched, count = torch.vmap(function, randomness="different"), len(leaves[0])
+def _by_vmap(
+    function: Flat, leaves: Sequence[Tensor], together: int, branches: bool = False
+) -> Any:
+    batched = by_paths(function) if branches else torch.vmap(function, randomness="different")
+    count = len(leaves[0])
     _warn_of_slow_rules(False)  # the warning asks users to write to torch's authors
     try:
         first = batched(*(x[:together] for x in leaves))

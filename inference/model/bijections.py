@@ -1,7 +1,7 @@
 """Maps from real space onto a support: torch's, unless it has none or its own loses the tails."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from torch.distributions.transforms import (
 from torch.distributions.utils import vec_to_tril_matrix
 from torch.nn.functional import logsigmoid, pad
 
-from .sites import unwrapped
+from .sites import broadcast, unwrapped
 
 
 def _saturating_exp(x: Tensor) -> Tensor:
@@ -123,6 +123,32 @@ class _Circle(Transform):
         return torch.zeros_like(x)
 
 
+class Sphere(Transform):
+    """Onto x / |x|. The length of x is left over, and its own density stands in for a Jacobian.
+
+    That is a χ distribution with some degrees of freedom to spare. They keep a chain away from the
+    origin, where a small step is a large turn.
+    """
+
+    domain, codomain = constraints.real_vector, constraints.sphere
+    spare = 8
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x / x.square().sum(-1, keepdim=True).sqrt()
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y * math.sqrt(y.shape[-1] + self.spare)
+
+    def with_drawn_length(self, y: Tensor) -> Tensor:
+        normal = torch.randn(*y.shape[:-1], y.shape[-1] + self.spare)
+        return y * normal.square().sum(-1, keepdim=True).sqrt()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        squared, half = x.square().sum(-1), (x.shape[-1] + self.spare) / 2
+        log_normaliser = (half - 1) * math.log(2) + math.lgamma(half)
+        return (self.spare * squared.log() - squared) / 2 - log_normaliser
+
+
 class _Triangular(Transform):
     """The rows of a lower triangle L, its diagonal as logarithms, onto L or onto L Lᵀ."""
 
@@ -162,10 +188,11 @@ class _Triangular(Transform):
         return (log_diagonal * (size + 1 - torch.arange(size))).sum(-1) + size * math.log(2)
 
 
-def bijection(fn: Distribution) -> Transform:
+def bijection(fn: Distribution, shape: Sequence[int] | None = None) -> Transform:
     """The map onto the support, whose Jacobian has the batch shape of `fn`.
 
-    Raises NotImplementedError where there is no such map.
+    If the value has a smaller `shape` than `fn`, the further axes hold alternatives, and the map
+    spans the supports of them all. Raises NotImplementedError where there is no such map.
     """
     family = unwrapped(fn)
     while isinstance(family, MixtureSameFamily):
@@ -176,9 +203,9 @@ def bijection(fn: Distribution) -> Transform:
     elif isinstance(family, Gamma | InverseGamma | Weibull) and has_usual_support(family):
         base = _Positive()
     elif isinstance(family, getattr(torch.distributions, "GeneralizedPareto", ())):
-        base = _Above(support_of(fn))
+        base = _Above(_spanned(support_of(fn), shape))
     else:
-        base = _onto(support_of(fn))
+        base = _onto(_spanned(support_of(fn), shape))
     missing = len(fn.event_shape) - base.codomain.event_dim  # some supports do not state them
     return IndependentTransform(base, missing) if missing > 0 else base
 
@@ -194,20 +221,39 @@ def support_of(fn: Distribution) -> constraints.Constraint:
     fn = unwrapped(fn)
     if not isinstance(fn, MixtureSameFamily):
         return elementwise(fn.support)
-    support = support_of(fn.component_distribution)
+    components = fn.component_distribution
+
+    def of_each(bound: Tensor) -> Tensor:
+        return bound.expand(components.batch_shape + fn.event_shape).movedim(
+            -1 - len(fn.event_shape), 0
+        )
+
+    return _hull(support_of(components), of_each)
+
+
+def _spanned(support: constraints.Constraint, shape: Sequence[int] | None) -> Any:
+    if shape is None:
+        return support
+
+    def of_each(bound: Tensor) -> Tensor:
+        whole = broadcast(bound.shape, (1, *shape))
+        return bound.expand(whole).reshape(-1, *shape)
+
+    return _hull(support, of_each)
+
+
+def _hull(support: constraints.Constraint, of_each: Callable[[Tensor], Tensor]) -> Any:
+    """The interval that spans some alternatives. `of_each` lays a bound's on the first axis."""
     lower, upper = (getattr(support, f"{end}_bound", None) for end in ("lower", "upper"))
     if not (isinstance(lower, Tensor) or isinstance(upper, Tensor)) or support.is_discrete:
         return support
-
-    def of_each(bound: Any) -> Tensor:
-        shape = fn.component_distribution.batch_shape + fn.event_shape
-        return torch.as_tensor(bound).expand(shape).movedim(-1 - len(fn.event_shape), 0)
-
-    if upper is None:
-        return constraints.greater_than(of_each(lower).amin(0))
-    if lower is None:
-        return constraints.less_than(of_each(upper).amax(0))
-    return constraints.interval(of_each(lower).amin(0), of_each(upper).amax(0))
+    lowest = None if lower is None else of_each(torch.as_tensor(lower)).amin(0)
+    highest = None if upper is None else of_each(torch.as_tensor(upper)).amax(0)
+    if highest is None:
+        return constraints.greater_than(lowest)
+    if lowest is None:
+        return constraints.less_than(highest)
+    return constraints.interval(lowest, highest)
 
 
 def elementwise(constraint: constraints.Constraint) -> constraints.Constraint:
@@ -219,6 +265,8 @@ def elementwise(constraint: constraints.Constraint) -> constraints.Constraint:
 def _onto(support: constraints.Constraint) -> Transform:
     if support is constraints.simplex:
         return Simplex()
+    if support is constraints.sphere:
+        return Sphere()
     if support is constraints.corr_cholesky:
         return _CorrelationFactor()
     if support is constraints.corr_matrix:

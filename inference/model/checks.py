@@ -175,8 +175,10 @@ def _enumeration_fault(joint: LogJoint, z: Tensor, ours: Trace) -> Exception | N
     sites, plain = sample_sites(ours), copy.copy(joint)
     last = {name: sites[name]["fn"].enumerate_support(expand=False)[-1] for name in likely}
     last = {name: x.reshape(sites[name]["fn"].event_shape) for name, x in last.items()}
+    held = {name: sites[name]["value"] for name in joint.spanning}  # one state maps z otherwise
+    plain.latents = {name: x for name, x in joint.latents.items() if name not in held}
     for states in likely, {name: last[name].expand_as(likely[name]) for name in likely}:
-        plain.model, plain.batch_dims = poutine.condition(joint.model, states), None
+        plain.model, plain.batch_dims = poutine.condition(joint.model, states | held), None
         found = summed.at(states)
         for name, site in sample_sites(plain.scored(z, seed=2)).items():
             if name not in found or not _is_close(found[name], site["log_prob"].sum()):

@@ -6,10 +6,12 @@ some loop until they accept.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions.stable import _standard_stable
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -23,8 +25,9 @@ from torch.distributions import (
     Wishart,
 )
 
-from .bijections import bijection, support_of
+from .bijections import Sphere, bijection, support_of
 from .log_space import unconstrained
+from .quadrature import log_sine_marginal
 from .sites import WRAPPERS, Site
 
 _CELLS = 4096
@@ -48,6 +51,11 @@ def draw(fn: Any) -> Tensor:
         return _by_quadrature(fn.log_prob, 0, fn.truncation_point, fn.batch_shape)
     if sampler is dist.SineBivariateVonMises.sample:
         return _sine_von_mises(fn)
+    if isinstance(fn, dist.ProjectedNormal) and type(fn).rsample is dist.ProjectedNormal.rsample:
+        return Sphere()(fn.concentration + torch.randn_like(fn.concentration))
+    if isinstance(fn, dist.Stable) and type(fn).rsample is dist.Stable.rsample:
+        angle, length = math.pi * (torch.rand_like(fn.loc) - 0.5), -torch.rand_like(fn.loc).log()
+        return fn.loc + fn.scale * _standard_stable(fn.stability, fn.skew, angle, length, fn.coords)
     if sampler is dist.SineSkewed.sample:
         offset = draw(fn.base_dist) - fn.base_dist.mean
         skew = (fn.skewness * offset.sin()).sum(-1, keepdim=True)
@@ -74,6 +82,8 @@ def draw_unconstrained(fn: Any) -> Tensor:
         components = fn.component_distribution
         if support_of(fn) is support_of(components):
             return _of_one_component(fn, draw_unconstrained(components))
+    if support_of(fn) is dist.constraints.sphere:
+        return Sphere().with_drawn_length(draw(fn))
     return bijection(fn).inv(draw(fn))
 
 
@@ -105,16 +115,9 @@ def _by_quadrature(
 
 def _sine_von_mises(fn: Any) -> Tensor:
     """φ from its marginal, and then ψ given φ, which is von Mises (Singh et al. 2002)."""
-
-    def pull(phi: Tensor) -> Tensor:
-        return fn.psi_concentration.hypot(fn.correlation * phi.sin())
-
-    def marginal(phi: Tensor) -> Tensor:
-        return fn.phi_concentration * phi.cos() + torch.special.i0e(pull(phi)).log() + pull(phi)
-
-    phi = _by_quadrature(marginal, -math.pi, math.pi, fn.batch_shape)
-    centre = (fn.correlation * phi.sin()).atan2(fn.psi_concentration)
-    psi = _von_mises(VonMises(centre, pull(phi)))
+    phi = _by_quadrature(partial(log_sine_marginal, fn), -math.pi, math.pi, fn.batch_shape)
+    along, across = fn.psi_concentration, fn.correlation * phi.sin()
+    psi = _von_mises(VonMises(across.atan2(along), across.hypot(along)))
     return bijection(fn)(torch.stack([fn.phi_loc + phi, fn.psi_loc + psi], -1))
 
 

@@ -39,8 +39,7 @@ class Elimination:
         self.terms = [self._term(site, log_probs[site["name"]]) for site in sites]
         self._plates = {_symbol(s): _plate_symbols(s) for s in sites if is_enumerated(s)}
         self._conditionals: list[tuple[Site, Tensor]] = []
-        # The innermost plates first, and within them the latest sites, as a backward pass would.
-        for site in sorted(filter(is_enumerated, sites), key=lambda site: len(plates(site)))[::-1]:
+        for site in _order(list(filter(is_enumerated, sites)), self.terms):
             self._sum_out(site)
 
     def total(self) -> Tensor:
@@ -130,6 +129,28 @@ class Elimination:
             return term.log_prob
         kept = "".join(axis for k, axis in enumerate(axes) if k not in inner)
         return _named(term.log_prob.sum(inner), kept)
+
+
+def _order(sites: list[Site], terms: list[Term]) -> list[Site]:
+    """The innermost plates first. Within them, whichever site is tied to the fewest others.
+
+    Among equals the latest goes first, as in a backward pass. Weights nest only in that order.
+    """
+    waiting = {_symbol(s): s for s in sorted(sites, key=lambda site: len(plates(site)))[::-1]}
+    if any(map(is_weighted, sites)):
+        return list(waiting.values())
+    depth = {symbol: len(plates(site)) for symbol, site in waiting.items()}
+    ties: dict[str, set[str]] = {symbol: set() for symbol in waiting}
+    for term in terms:
+        for symbol in (together := ties.keys() & set(_axes(term.log_prob))):
+            ties[symbol] |= together
+    order = []
+    while waiting:
+        chosen = min(waiting, key=lambda symbol: (-depth[symbol], len(ties[symbol])))
+        for symbol in ties[chosen] - {chosen}:
+            ties[symbol] = (ties[symbol] | ties[chosen]) - {chosen}
+        order.append(waiting.pop(chosen))
+    return order
 
 
 def _symbol(site: Site) -> str:

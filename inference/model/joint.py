@@ -20,15 +20,18 @@ from torch.distributions import AffineTransform, Transform
 
 from ..errors import NotTraceable
 from .bijections import bijection, free_shape, support_of
+from .cholesky import Cholesky, Rehearsal, error_on_failure, nan_on_failure
 from .counting import LimitedGraph
 from .dependencies import Parents, finding_parents
 from .enumeration import Elimination
 from .isolation import isolated
 from .log_prob import bounded_log_prob
 from .promotion import Promotion
+from .quadrature import fixed_quadrature
 from .sites import (
     Site,
     batch_shape,
+    is_collapsed,
     is_conditioned,
     is_data,
     is_deterministic,
@@ -40,11 +43,11 @@ from .sites import (
 )
 
 
-def _bijection(site: Site) -> Transform:
+def _bijection(site: Site, shape: torch.Size | None = None) -> Transform:
     name, fn = site["name"], site["fn"]
     try:
         if not support_of(fn).is_discrete:
-            return bijection(fn)
+            return bijection(fn, shape)
     except NotImplementedError:
         raise ValueError(
             f"The latent site {name!r} is a {type(fn).__name__}, and no map from real space onto "
@@ -141,6 +144,8 @@ class LogJoint:
         self.batch_dims: int | None = None  # if it enumerates: how many lie right of the states
         self.sites: dict[str, Site] = {}
         self.summed_out: set[str] = set()  # with the deterministic sites that depend on them
+        self.spanning: set[str] = set()  # latents whose bounds depend on a summed-out site
+        self._cholesky: Cholesky = nan_on_failure
         self._find_sites()
 
     def _find_sites(self) -> None:
@@ -151,16 +156,23 @@ class LogJoint:
             self.size += shape.numel()
             return transform(torch.rand(shape))
 
+        def again(cholesky: Cholesky) -> None:
+            self._cholesky = cholesky
+            with self.context(seed=0):
+                self.run(lambda site: self.sites[site["name"]]["value"])
+
+        self._cholesky = rehearsal = Rehearsal()
         with self.context(seed=0), LimitedGraph():
             self.sites = sample_sites(self.run(discover))
-        if not self.size:
-            raise ValueError(
-                "The model has no continuous latent site, so there is nothing to infer."
-            )
+        self._cholesky = error_on_failure if rehearsal.finds_retry(again) else nan_on_failure
+        if not self.size and not any(
+            is_enumerated(s) or is_collapsed(s) for s in self.sites.values()
+        ):
+            raise ValueError("The model has no latent site, so there is nothing to infer.")
         if names := {k for k, site in self.sites.items() if is_enumerated(site)}:
             _check_plated([site for site in self.sites.values() if is_enumerated(site)])
             self.batch_dims = max(map(_batch_dims, self.sites.values()))
-            self._check_states_at_once(names)
+            self._try_states_at_once(names)
             dependants = (name for name, parents in self.parents().items() if parents & names)
             self.summed_out = names | {k for k in dependants if is_deterministic(self.sites[k])}
 
@@ -175,10 +187,16 @@ class LogJoint:
             return False
         return getattr(site["fn"], "has_enumerate_support", False)
 
-    def _check_states_at_once(self, names: Collection[str]) -> None:
+    def _try_states_at_once(self, names: Collection[str]) -> None:
+        def as_before(site: Site) -> Tensor:
+            name, value = site["name"], self.sites[site["name"]]["value"]
+            if self.bijection(site)(torch.ones(self.latents[name].shape)).shape != value.shape:
+                self.spanning.add(name)
+            return value
+
         try:
             with self.context(seed=0):
-                self.run(lambda site: self.sites[site["name"]]["value"], enumerated=True)
+                self.run(as_before, enumerated=True)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             raise ValueError(
                 f"The discrete sites {sorted(names)[:5]} cannot be summed out: the "
@@ -190,6 +208,8 @@ class LogJoint:
     def bijection(self, site: Site) -> Transform:
         if site["name"] in self._noncentred:
             return AffineTransform(site["fn"].mean, site["fn"].stddev, site["fn"].event_dim)
+        if site["name"] in self.spanning:
+            return _bijection(site, self.sites[site["name"]]["value"].shape)
         return _bijection(site)
 
     def parents(self) -> Parents:
@@ -227,8 +247,9 @@ class LogJoint:
         )
         with (
             isolated(validate=validate, seed=seed),
+            fixed_quadrature(),
             pyro.get_param_store().scope(self._parameters) as self._parameters,
-            Promotion(dtype, device) if promote else nullcontext(),
+            Promotion(dtype, device, self._cholesky) if promote else nullcontext(),
         ):
             yield
 
@@ -254,11 +275,6 @@ class LogJoint:
                 raise _changing_sites(site["name"])
             free = z[latent.span].view(latent.shape)
             value = transform(free)
-            if self.enumerates and value.shape != self.sites[site["name"]]["value"].shape:
-                raise ValueError(
-                    f"The support of the site {site['name']!r} depends on a discrete site that is "
-                    "summed out. Write the two as one MixtureSameFamily."
-                )
             found[site["name"]] = free, transform.log_abs_det_jacobian(free, value)
             return value
 
@@ -279,8 +295,9 @@ class LogJoint:
                     trace.remove_node(name)
                     continue
                 mask = site["mask"] if site["is_observed"] else None
+                free = None if name in self.spanning else site.get("z")
                 try:
-                    log_prob = bounded_log_prob(site["fn"], site["value"], mask, site.get("z"))
+                    log_prob = bounded_log_prob(site["fn"], site["value"], mask, free)
                 except NotTraceable:
                     raise
                 except ValueError as error:
@@ -333,7 +350,7 @@ class LogJoint:
             return values[site["name"]]
 
         with self.context(z), suppress(_AllSet):
-            self.run(constrain)
+            self.run(constrain, enumerated=bool(self.spanning))
         return values
 
     def unconstrain(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
@@ -342,18 +359,26 @@ class LogJoint:
 
     def assemble(self, choose: Callable[[Site], Tensor], seed: int | None = None) -> Tensor:
         """The z of which each latent site has the part `choose(site)`."""
-        parts = {}
+        parts: dict[str, Tensor] = {}
+        values: dict[str, Tensor] = {}
 
         def record(site: Site) -> Tensor:
             parts[site["name"]] = part = choose(site)
-            if len(parts) == len(self.latents):
+            if len(parts) == len(self.latents) and not self.spanning:
                 raise _AllSet
-            return self.bijection(site)(part)
+            return values.setdefault(site["name"], self.bijection(site)(part))
+
+        def across_states(site: Site) -> Tensor:  # the first run saw one state's bounds only
+            if (name := site["name"]) in self.spanning:
+                parts[name] = self.bijection(site).inv(values[name])
+            return values[name]
 
         with self.context(seed=seed):
             with suppress(_AllSet):
                 self.run(record)
-            return torch.cat([parts[name].reshape(-1) for name in self.latents])
+            if self.spanning:
+                self.run(across_states, enumerated=True)
+            return torch.cat([torch.zeros(0), *(parts[k].reshape(-1) for k in self.latents)])
 
 
 def _batch_dims(site: Site) -> int:

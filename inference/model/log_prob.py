@@ -102,7 +102,7 @@ def _without_padding(fn: Distribution, value: Tensor, mask: Tensor | bool | None
             inside = torch.as_tensor(getattr(support, "lower_bound", 0))
         else:
             onto = bijection(fn)
-            inside = onto(torch.zeros(free_shape(onto, value.shape)))
+            inside = onto(torch.ones(free_shape(onto, value.shape)))
     except NotImplementedError:
         return value
     return torch.where(mask[(..., *[None] * len(fn.event_shape))], value, inside.to(value.dtype))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .cholesky import Cholesky, nan_on_failure
 from .indexing import has_lone_index, index_by_tensors
 
 _FACTORIES = {
@@ -50,9 +51,11 @@ def _sampled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 class Promotion(TorchFunctionMode):
     """Unlike a default dtype, this holds for one thread, and covers tensors made earlier."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, cholesky: Cholesky = nan_on_failure
+    ) -> None:
         super().__init__()
-        self.dtype, self.device = dtype, device
+        self.dtype, self.device, self.cholesky = dtype, device, cholesky
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def promote(self, x: Any) -> Any:
@@ -86,9 +89,10 @@ class Promotion(TorchFunctionMode):
             return args[0].masked_fill_(*args[1:])
         if func in (Tensor.float, Tensor.double):
             return args[0].to(self.dtype)
-        if func is torch.linalg.cholesky:  # a failure must cost one chain's step, not the run
-            factor, failed = torch.linalg.cholesky_ex(*args, **kwargs)
-            return torch.where(failed[..., None, None] == 0, factor, torch.nan)
+        if func is torch.linalg.cholesky:
+            return self.cholesky(*args, **kwargs)
+        if func in (torch.cholesky, Tensor.cholesky):  # the older spelling
+            return self.cholesky(args[0], upper=any([*args[1:], kwargs.get("upper")]))
         if func is torch.cdist:  # by a matrix product, small distances lose their digits
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
         result = _sampled(func, args, kwargs) if func in _SAMPLERS else func(*args, **kwargs)

@@ -52,6 +52,12 @@ def _values(trace: Trace) -> list[Tensor]:
     return [site["value"] for site in sample_sites(trace).values()]
 
 
+def is_collapsed(site: Site) -> bool:
+    """Whether `collapse_conjugate` has integrated a latent out of the site."""
+    parent = getattr(unwrapped(site["fn"]), "parent", None)
+    return type(parent).__module__ == "pyro.contrib.conjugate.infer"
+
+
 def is_enumerated(site: Site) -> bool:
     return not site["is_observed"] and site["infer"].get("enumerate") is not None
 

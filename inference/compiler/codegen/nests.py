@@ -93,7 +93,7 @@ class Nest:
         work = sum(10 if node.op in ELEMENTARY else 1 for node in self.nodes)
         extent = self.space.extent(len(self.space.shape) - 1)[1]
         if isinstance(extent, int) and extent <= 4 and extent * work <= _UNROLLED_WORK:
-            return extent
+            return max(extent, 1)
         has_chains = any(node.op in ELEMENTARY for node in self.nodes)
         is_hot = self.space.row_axis is not None and work <= _UNROLLED_WORK
         return _INTERLEAVED if has_chains and is_hot else 1

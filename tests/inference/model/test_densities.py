@@ -394,13 +394,7 @@ def summed_over_the_states():
     pyro.sample("y", dist.Normal(gap * k.sum(), 1.0), obs=T(3))
 
 
-def with_a_support_for_each_state():
-    pyro.sample("y", dist.Uniform(0.0, 1 + pyro.sample("k", dist.Bernoulli(0.5), infer=SUMMED)))
-
-
-@pytest.mark.parametrize(
-    "model", [after_the_chain, summed_over_the_states, with_a_support_for_each_state]
-)
+@pytest.mark.parametrize("model", [after_the_chain, summed_over_the_states])
 def test_a_model_that_enumeration_would_change_is_refused(model):
     with pytest.raises(ValueError, match=r"'y'.*summed out"):
         pp.log_density(model)

@@ -142,7 +142,7 @@ def test_no_loop_over_draws_is_needed(idiom, seed):
 def test_a_loop_over_draws_is_never_silent():
     def model():
         x = pyro.sample("x", dist.Normal(0.0, 1.0))
-        pyro.deterministic("size", x if x > 0 else -x)
+        pyro.deterministic("size", torch.tensor(math.fabs(x)))
 
     with pytest.warns(pp.FallbackWarning, match="slow loop"):
         assert at([[1.0], [-2.0]], model).samples["size"].tolist() == [[1, 2]]
