@@ -10,6 +10,7 @@ import torch
 from .density.backends import check_backend
 from .methods.base import Method, Options
 from .methods.engine import Engine
+from .methods.exact import Exact
 from .methods.laplace import Laplace
 from .methods.map import Map
 from .methods.mcmc import MclmcMethod, Mcmc, NutsMethod
@@ -114,7 +115,7 @@ def sample(
     values = values_by_chain(joint, init_values, num_chains, int(seed))
     engine = Engine(joint, like, backend, int(seed), values, n_jobs)
     with single_threaded():  # a factorisation rounds differently with each count of threads
-        run = chosen.run(engine, options)
+        run = (chosen if joint.size else Exact()).run(engine, options)
     posterior = from_run(run)
     compiling = engine.compile_seconds
     posterior.seconds = {"compile": compiling, "sample": time.perf_counter() - started - compiling}

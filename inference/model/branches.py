@@ -1,4 +1,4 @@
-"""Let a function under `vmap` branch in Python, by running it once down each path that rows take."""
+"""Let a function under `vmap` branch in Python, by running it down each path that rows take."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

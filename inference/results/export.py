@@ -96,6 +96,8 @@ def summary(samples: Mapping[str, Tensor], most: int | None = None) -> "pd.DataF
             if len(labels) != most:
                 labels.append(f"{name}[{', '.join(map(str, index))}]" if index else name)
                 columns.append(values[(..., *index)])
+    if not columns:
+        return pd.DataFrame(columns=["mean", "sd", "5%", "50%", "95%", "ess_bulk", "r_hat"])
     draws = np.stack(columns, -1).astype(float)
     pooled = draws.reshape(-1, len(labels))
     table = pd.DataFrame(

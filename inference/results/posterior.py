@@ -241,6 +241,8 @@ class Posterior:
                 "Convergence was judged on predictions. Units or components can swap, so the "
                 "summaries of single parameters may mean little."
             )
+        if not self.samples:
+            lines.append("Every latent is summed out. discrete() draws the discrete ones exactly.")
         numbers = sum(x[0, 0].numel() for x in self.samples.values())
         if numbers > _ROWS_SHOWN:
             lines.append(f"The first {_ROWS_SHOWN} of {numbers} numbers; summary() has all.")
@@ -248,7 +250,9 @@ class Posterior:
 
     def _shape(self) -> torch.Size:
         """The chains, and the draws in each."""
-        return (self._run.z if self._run else next(iter(self.samples.values()))).shape[:2]
+        return (
+            self._run.z if self._run else next(iter(self.samples.values()), torch.empty(0, 0))
+        ).shape[:2]
 
     def _is_one_point(self) -> bool:
         return self._shape().numel() == 1
@@ -264,7 +268,8 @@ class Posterior:
         return table.round({"ess_bulk": 0, "r_hat": 3})
 
     def __repr__(self) -> str:
-        return "\n".join([*self._lines(), self._table().to_string(float_format="{:.6g}".format)])
+        table = [self._table().to_string(float_format="{:.6g}".format)] if self.samples else []
+        return "\n".join([*self._lines(), *table])
 
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())

@@ -118,6 +118,8 @@ def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
 
     We promote a model's tensors. Pyro's `Predictive` does not, and `x @ w` needs one dtype.
     """
+    if not joint.latents:
+        return samples
     own = samples[next(iter(joint.latents))].dtype
     for dtype in (own, torch.float32 if own == torch.float64 else torch.float64):
         if dtype != own and any(_is_spoilt_in(dtype, samples[name]) for name in joint.latents):

@@ -289,10 +289,8 @@ CATALOGUE = {
     "SpanningTree": Entry(
         lambda *p: dist.SpanningTree(vector(*p)), has_batches=False, is_latent=False
     ),
-    "Stable": Entry(lambda m, a, b: dist.Stable(1 + m.sigmoid(), 0.3, a, m), is_native=False),
-    "StableWithLogProb": Entry(
-        lambda m, a, b: dist.StableWithLogProb(1.6, 0.3, a, m), is_native=False
-    ),
+    "Stable": Entry(lambda m, a, b: dist.Stable(1 + m.sigmoid(), 0.3, a, m)),
+    "StableWithLogProb": Entry(lambda m, a, b: dist.StableWithLogProb(1.6, 0.3, a, m)),
     "StudentT": Entry(lambda m, a, b: dist.StudentT(1 + b, m, a)),
     "TransformedDistribution": Entry(shifted_gamma),
     "TruncatedPolyaGamma": Entry(lambda m, a, b: dist.TruncatedPolyaGamma(a), has_batches=False),

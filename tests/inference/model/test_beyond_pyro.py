@@ -123,6 +123,19 @@ def test_a_failed_factor_that_no_one_catches_rules_out_one_state_only():
     assert LogJoint(model, ())(T([2])).item() == pytest.approx(expected)
 
 
+def test_a_model_with_only_discrete_latents_is_solved_exactly(seed):
+    def model():
+        is_ill = pyro.sample("is_ill", dist.Bernoulli(0.1))
+        pyro.sample("test", dist.Bernoulli(0.2 + 0.7 * is_ill), obs=T(1))
+
+    posterior = pp.sample(model, num_samples=400).extended(100)
+    is_ill = posterior.discrete(seed=seed)["is_ill"]
+    assert posterior.samples == {} and is_ill.shape == (8, 500)
+    assert stats.binomtest(int(is_ill.sum()), 4000, 0.09 / 0.27).pvalue > 1e-4
+    assert posterior.log_evidence == pytest.approx(math.log(0.27))
+    assert "Log evidence -1.31" in repr(posterior)
+
+
 def branches_on_a_coin():
     mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
     pyro.sample("y", dist.Normal(mean if pyro.sample("coin", dist.Bernoulli(0.5)) else 0, 1.0))
