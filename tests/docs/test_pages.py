@@ -102,6 +102,11 @@ def check_sampling(page):
     assert page["prior_y"].shape == (1, 1000, 20)
 
 
+def check_models(page):
+    assert (page["change"] == 3).double().mean() > 0.9
+    assert page["smoothed"].diagnostics["converged"]
+
+
 def check_tutorial(page):
     result, plain = page["result"], page["plain"]
     assert result.verdict.winner == "committee"
@@ -138,6 +143,7 @@ def check_objective(page):
 
 CHECKS = {
     "decisions": check_decisions,
+    "models": check_models,
     "objective": check_objective,
     "own_process": check_own_process,
     "sampling": check_sampling,
