@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .inference.errors import ConvergenceWarning as ConvergenceWarning
     from .inference.errors import FallbackWarning as FallbackWarning
     from .inference.results.posterior import Posterior as Posterior
+    from .inference.results.prior import prior_predictive as prior_predictive
     from .inference.sample import sample as sample
     from .inference.samplers.base import Sampler as Sampler
     from .inversion.least_squares import fit_hidden_layer as fit_hidden_layer
@@ -76,6 +77,7 @@ _MODULE_OF = {
     "learning_curves": ".version_spaces.curves",
     "load": ".estimators.loading",
     "log_density": ".inference.density.log_density",
+    "prior_predictive": ".inference.results.prior",
     "rank_by_evidence": ".comparison.ranking",
     "relative_entropy": ".inversion.objective",
     "sample": ".inference.sample",

@@ -1,7 +1,7 @@
 """R-hat and effective sample sizes as ArviZ defines them, and ArviZ's data structure."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -26,6 +26,7 @@ def from_groups(
     groups: dict[str, dict[str, np.ndarray]],
     dims: dict[str, list[str]] | None = None,
     taken: Collection[str] = (),
+    coords: Mapping[str, Any] | None = None,
 ) -> Any:
     """ArviZ's structure. `taken` holds the names of the sites, if the groups have only some."""
     names = exported_names([*taken, *(name for group in groups.values() for name in group)])
@@ -36,9 +37,10 @@ def from_groups(
         for name, axes in (dims or {}).items()
         if name in names
     }
+    coords = {_free(axis, reserved, "_plate"): labels for axis, labels in (coords or {}).items()}
     if arviz().__version__.startswith("0."):  # the call of ArviZ 1 would build nonsense there
-        return arviz().from_dict(**groups, dims=dims)
-    return arviz().from_dict(groups, dims=dims)
+        return arviz().from_dict(**groups, dims=dims, coords=coords)
+    return arviz().from_dict(groups, dims=dims, coords=coords)
 
 
 def exported_names(sites: Collection[str]) -> dict[str, str]:

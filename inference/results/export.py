@@ -1,6 +1,6 @@
 """Draws as ArviZ's data structure, and as a table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,7 +41,11 @@ def _value_dimensions(site: Site) -> list[str]:
 
 
 def to_arviz(
-    samples: Mapping[str, Tensor], statistics: Mapping[str, Tensor], run: Run | None
+    samples: Mapping[str, Tensor],
+    statistics: Mapping[str, Tensor],
+    run: Run | None,
+    coords: Mapping[str, Any],
+    named: Mapping[str, Sequence[str]],
 ) -> Any:
     groups = {
         "posterior": _arrays(samples),
@@ -52,9 +56,13 @@ def to_arviz(
     }
     sites = run.joint.sites if run else {}
     groups["observed_data"] = _arrays({k: s["value"] for k, s in sites.items() if is_data(s)})
-    dims = {name: axes for name, site in sites.items() if (axes := _value_dimensions(site))}
-    result = from_groups({kind: group for kind, group in groups.items() if group}, dims, sites)
-    if run and (part := _log_likelihood(run)) is not None:
+    shapes = {name: x.shape[2:] for name, x in groups["posterior"].items()}
+    shapes |= {name: x.shape for name, x in groups["observed_data"].items()}
+    named = {name: [axes] if isinstance(axes, str) else list(axes) for name, axes in named.items()}
+    dims = _renamed(shapes, {name: _value_dimensions(site) for name, site in sites.items()}, named)
+    coords = _checked(coords, dims, shapes)
+    result = from_groups({k: group for k, group in groups.items() if group}, dims, sites, coords)
+    if run and (part := _log_likelihood(run, coords, named)) is not None:
         if hasattr(result, "extend"):  # ArviZ 0
             result.extend(part)
         else:
@@ -62,7 +70,49 @@ def to_arviz(
     return result
 
 
-def _log_likelihood(run: Run) -> Any:
+def _renamed(
+    shapes: Mapping[str, tuple[int, ...]],
+    own: Mapping[str, list[str]],
+    named: Mapping[str, Sequence[str]],
+) -> dict[str, list[str]]:
+    """The axes of each array that has any. The user's names go to its first ones, as in ArviZ."""
+    for name, axes in named.items():
+        if name not in shapes:
+            raise ValueError(f"dims names {name!r}, but the sites are {list(shapes)}.")
+        if len(axes) > len(shapes[name]) or len(set(axes)) < len(axes):
+            raise ValueError(
+                f"dims gives the site {name!r} the dimensions {axes}, but its shape, without chain "
+                f"and draw, is {shapes[name]}. Each axis takes one name of its own."
+            )
+    dims = {}
+    for name, shape in shapes.items():
+        usual = own.get(name) or [f"{name}_dim_{k}" for k in range(len(shape))]
+        if axes := [*(first := named.get(name, ())), *usual[len(first) :]]:
+            dims[name] = axes
+    return dims
+
+
+def _checked(
+    coords: Mapping[str, Any], dims: Mapping[str, list[str]], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Any]:
+    """ArviZ would ignore a misspelt dimension, and pad one that has two lengths with NaN."""
+    sizes: dict[str, int] = {}
+    for name, axes in dims.items():
+        for axis, size in zip(axes, shapes[name], strict=False):
+            if sizes.setdefault(axis, size) != size:
+                raise ValueError(
+                    f"The dimension {axis!r} has length {size} in {name!r}, and {sizes[axis]} in "
+                    "another site. Give them different names in `dims`."
+                )
+    for axis, labels in coords.items():
+        if axis not in sizes:
+            raise ValueError(f"coords names {axis!r}, but the dimensions are {list(sizes)}.")
+        if len(labels) != sizes[axis]:
+            raise ValueError(f"coords has {len(labels)} labels for {axis!r}, not {sizes[axis]}.")
+    return {axis: np.asarray(labels) for axis, labels in coords.items()}
+
+
+def _log_likelihood(run: Run, coords: dict[str, Any], named: Mapping[str, Sequence[str]]) -> Any:
     """Apart from the other groups, since an observation has no event axes here."""
     z, sites = run.z.flatten(0, 1).double(), run.joint.sites
     pointwise = Pointwise(run.joint, z[0])
@@ -71,15 +121,21 @@ def _log_likelihood(run: Run) -> Any:
     arrays, dims, kept = _arrays(run.over_draws(pointwise(z))), {}, {}
     for name, values in list(arrays.items()):
         dims[name] = _dimensions(sites[name], values.shape[2:], 0)
+        if values.shape[2:] == sites[name]["value"].shape[: values.ndim - 2]:
+            first = named.get(name, ())[: values.ndim - 2]
+            dims[name][: len(first)] = first
         is_masked_out = is_masked(sites[name]) & (np.abs(values) < 1e-12).all((0, 1))
         if is_masked_out.all():
             del arrays[name]
-        elif is_masked_out.any():  # one axis, labelled with the flat position of each observation
+        elif is_masked_out.any():  # one axis, with each observation's label or flat position
+            labels = coords.get(dims[name][0]) if is_masked_out.ndim == 1 else None
+            kept[name] = (
+                np.flatnonzero(~is_masked_out) if labels is None else labels[~is_masked_out]
+            )
             arrays[name], dims[name] = values[:, :, ~is_masked_out], [f"{name}_observation"]
-            kept[name] = np.flatnonzero(~is_masked_out)
     if not arrays:
         return None
-    result = from_groups({"log_likelihood": arrays}, dims, sites)
+    result = from_groups({"log_likelihood": arrays}, dims, sites, coords)
     for name, positions in kept.items():
         group = result["log_likelihood"]
         group.coords[group[exported_names(sites)[name]].dims[-1]] = positions

@@ -39,10 +39,10 @@ class Pointwise:
         self._constants = {k for k in conditioned if not parents[k] & unknown}  # pinned parameters
         self.caveats = self._arrays(next(joint.pieces()), example)[1]
 
-    def __call__(self, z: Tensor) -> dict[str, Tensor]:
+    def __call__(self, z: Tensor, seed: int = 0) -> dict[str, Tensor]:
         """Each array at each row of z."""
         parts = [
-            map_rows(lambda point, piece=piece: self._arrays(piece, point)[0], z)  # type: ignore[misc]
+            map_rows(lambda point, piece=piece: self._arrays(piece, point)[0], z, seed)  # type: ignore[misc]
             for piece in self._joint.pieces()
         ]
         if len(parts) == 1:

@@ -4,7 +4,7 @@ import html
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,7 +18,10 @@ from ..options import check_count
 from ..parallel.threads import single_threaded
 from ..samplers.base import Sampler
 from . import export, storing
-from .predictive import discrete_latents, posterior_predictive, prior_predictive
+from .held_out import log_likelihood
+from .new_elements import Names, Renewal
+from .predictive import AtInputs, discrete_latents, posterior_predictive, with_inputs
+from .prior import simulated
 from .runs import Run, check_size, every
 
 if TYPE_CHECKING:
@@ -63,13 +66,23 @@ class Posterior:
         """
         return self._summary(None)
 
-    def to_arviz(self) -> Any:
+    def to_arviz(
+        self,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+    ) -> Any:
         """ArviZ's InferenceData or, from ArviZ 1 on, its DataTree.
 
+        Args:
+            coords: The labels along each dimension. A plate is a dimension of its own name.
+            dims: The names of a site's dimensions, after chain and draw.
+
         Example:
-            arviz.loo(posterior.to_arviz())
+            data = posterior.to_arviz(coords={"feature": ["age", "dose"]}, dims={"w": ["feature"]})
+            arviz.loo(data)
         """
-        return export.to_arviz(self.samples, self.statistics, self._run)
+        return export.to_arviz(self.samples, self.statistics, self._run, coords or {}, dims or {})
 
     def thinned(self, step: int) -> Self:
         """Every `step`-th draw of each chain. The diagnostics stay those of all the draws.
@@ -147,6 +160,8 @@ class Posterior:
         *args: Any,
         model: Callable[..., Any] | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
+        new: Names = (),
+        redraw: Names = (),
         seed: int = 0,
     ) -> dict[str, Tensor]:
         """New data and deterministic sites, (chain, draw, ...): `model(*args)` at each draw.
@@ -156,13 +171,42 @@ class Posterior:
         site that these arguments leave unobserved. `model` may be another one with the same
         latent sites.
 
+        Args:
+            new: Latent sites, or plates, that have grown. They keep their old elements, which
+                come first, and the further ones are drawn from the model at each draw.
+            redraw: Latent sites, or plates, of which every element is drawn afresh.
+
         Example:
             new_y = posterior.predictive(new_x)["y"]
+            with_new_groups = posterior.predictive(group, new=["effect"])
         """
         check_count("seed", seed, 0)
         run = self._require_run("predict")
-        z = run.z.flatten(0, 1)
-        return run.over_draws(posterior_predictive(run.joint, z, seed, model, args, model_kwargs))
+        twin = with_inputs(run.joint, model, args, model_kwargs)
+        inputs = AtInputs(run.joint, twin, Renewal(run.joint, new, redraw))
+        return run.over_draws(posterior_predictive(inputs, run.z.flatten(0, 1), seed))
+
+    def log_likelihood(
+        self,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        new: Names = (),
+        redraw: Names = (),
+        seed: int = 0,
+    ) -> dict[str, Tensor]:
+        """Each observation's log likelihood in `model(*args)` at each draw: (chain, draw, ...).
+
+        With no arguments, of the fitted data. `new` and `redraw` are as in `predictive`.
+
+        Example:
+            each = posterior.log_likelihood(test_x, test_y)["y"].flatten(0, 1)
+            log_predictive = each.logsumexp(0) - math.log(len(each))  # one for each row
+        """
+        check_count("seed", seed, 0)
+        run = self._require_run("score data")
+        twin = with_inputs(run.joint, None, args, model_kwargs)
+        inputs = AtInputs(run.joint, twin, Renewal(run.joint, new, redraw))
+        return run.over_draws(log_likelihood(inputs, run.z.flatten(0, 1), seed))
 
     def discrete(self, *, seed: int = 0) -> dict[str, Tensor]:
         """The summed-out latents given the data, at each draw: (chain, draw, ...).
@@ -198,12 +242,8 @@ class Posterior:
         Example:
             prior_y = posterior.prior_predictive()["y"]
         """
-        check_count("num_samples", num_samples, 1)
-        check_count("seed", seed, 0)
         joint = self._require_run("simulate").joint
-        check_size(joint, 1, num_samples)
-        values = prior_predictive(joint, num_samples, seed, args, model_kwargs)
-        return {name: x[None] for name, x in values.items()}
+        return simulated(with_inputs(joint, None, args, model_kwargs), num_samples, seed)
 
     def _document(self) -> dict[str, Any]:
         run = storing.run_record(self._run) if self._run else self._saved_run

@@ -24,7 +24,6 @@ from ..model.sites import (
     Site,
     broadcast,
     is_conditioned,
-    is_counted,
     is_data,
     is_deterministic,
     is_enumerated,
@@ -32,6 +31,7 @@ from ..model.sites import (
     plates,
     sample_sites,
 )
+from .new_elements import Renewal, Renewing
 
 Values = dict[str, Tensor]
 
@@ -47,70 +47,103 @@ def discrete_latents(joint: LogJoint, z: Tensor, seed: int) -> Values:
             sites = sample_sites(joint.run(lambda site: values[site["name"]]))
         return {name: sites[name]["value"] for name in sites if name in joint.summed_out}
 
-    return map_rows(run, z.double(), _stream(seed))
+    return map_rows(run, z.double(), stream(seed))
 
 
-def posterior_predictive(
-    joint: LogJoint,
-    z: Tensor,
-    seed: int,
-    model: Callable[..., Any] | None,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-) -> Values:
-    """New data and deterministic sites for each row of z.
+class AtInputs:
+    """A fitted model at other inputs, and what each draw carries over to them.
 
-    A summed-out latent is drawn given the data. At other inputs, that of a row is drawn afresh
-    for each new row, and is then not returned: it says nothing of the rows that were fitted.
+    A summed-out latent is drawn given the data. At other inputs, that of a row is not carried
+    over: it says nothing of the new rows.
     """
-    twin = _with_inputs(joint, model, args, kwargs)
-    rows = [plates(site) for site in joint.sites.values() if is_data(site) and plates(site)]
-    summed = {name: site for name, site in joint.sites.items() if is_enumerated(site)}
-    fresh = {
-        name for name in summed if plates(summed[name]) in rows and not _same_inputs(joint, twin)
-    }
 
-    def latents(point: Tensor) -> Values:
-        values = _latents(joint, point, discrete=len(fresh) < len(summed))
-        return {name: value for name, value in values.items() if name not in fresh}
+    def __init__(self, fitted: LogJoint, twin: LogJoint, renewal: Renewal) -> None:
+        self.fitted, self.twin, self.renewal = fitted, twin, renewal
+        sites, is_same = fitted.sites, _same_inputs(fitted, twin)
+        self.is_as_fitted = is_same and not (renewal.new or renewal.redraw)
+        self._rows = [plates(site) for site in sites.values() if is_data(site) and plates(site)]
+        self.summed = {name: site for name, site in sites.items() if is_enumerated(site)}
 
-    forward = _Forward(twin, _data_names(joint), latents(z[0].double()))
-    of_rows = [
-        name
-        for name in joint.latents
-        if plates(joint.sites[name]) in rows and not name.endswith("_unobserved")
-    ]
-    if of_rows and _has_new_values(twin, joint):
-        warn(
-            f"The site {of_rows[0]!r} has one value for each fitted row, and the new rows were "
-            "given those values in order. That is right only if they are the same units. To "
-            "predict for others, sum the site out of the model, or draw it anew from the samples."
-        )
+        def is_fresh(site: Site) -> bool:
+            if names := renewal.names(site):
+                return any(name in renewal.redraw for name in names)
+            return plates(site) in self._rows and not is_same
+
+        self._fresh = {name for name, site in self.summed.items() if is_fresh(site)}
+
+    def latents(self, z: Tensor) -> Values:
+        values = _latents(self.fitted, z, discrete=len(self._fresh) < len(self.summed))
+        return {name: value for name, value in values.items() if name not in self._fresh}
+
+    def has_new_values(self) -> bool:
+        return _has_new_values(self.twin, self.fitted)
+
+    def check(self) -> None:
+        """After a run of the model at these inputs."""
+        self.renewal.check()
+        of_rows = [
+            name
+            for name, site in self.fitted.sites.items()
+            if name in self.fitted.latents and plates(site) in self._rows
+            if not (name.endswith("_unobserved") or self.renewal.names(site))
+        ]
+        if of_rows and self.has_new_values():
+            warn(
+                f"The site {of_rows[0]!r} has one value for each fitted row, and the new rows were "
+                "given those values in order. That is right only if they are the same units. For "
+                f"others, pass redraw=[{of_rows[0]!r}]."
+            )
+
+
+def posterior_predictive(inputs: AtInputs, z: Tensor, seed: int) -> Values:
+    """New data and deterministic sites for each row of z, and the latents that were renewed."""
+    fitted, renewal, z = inputs.fitted, inputs.renewal, z.double()
+    with fitted.context(seed=0):
+        forward = Forward(inputs.twin, _data_names(fitted), inputs.latents(z[0]), renewal)
+    inputs.check()
 
     def run(point: Tensor) -> Values:
-        given = latents(point)
+        given = inputs.latents(point)
         return {
             name: site["value"]
             for name, site in forward(given).items()
-            if name not in joint.latents and (name in given or name not in summed)
+            if name not in fitted.latents or name in renewal.drawn
+            if name in given or name not in inputs.summed
         }
 
-    return map_rows(run, z.double(), _stream(seed))
+    return map_rows(run, z, stream(seed))
 
 
-def prior_predictive(
-    joint: LogJoint, number: int, seed: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None
-) -> Values:
-    """Every site, `number` times over, with no data observed."""
-    if flat := [name for name in joint.latents if not is_counted(joint.sites[name]).any()]:
-        raise ValueError(f"The site {flat[0]!r} cannot be drawn: its mask makes it improper.")
-    twin = _with_inputs(joint, None, args, kwargs)
-    forward = _Forward(twin, [*_data_names(joint), *joint.latents], {})
-    return map_rows(
-        lambda _: {name: site["value"] for name, site in forward({}).items()},
-        torch.zeros(number, dtype=torch.float64),
-        _stream(seed),
-    )
+def traced_with(
+    joint: LogJoint, given: Values, renewal: Renewal, missing: Callable[[Site], Tensor]
+) -> dict[str, Site]:
+    """One run, inside `context`, with the given latents. These become the ones that it used."""
+
+    def choose(site: Site) -> Tensor:
+        name, shape = site["name"], site["fn"].shape()
+        if name not in given:
+            return missing(site)
+        if _fits(site, given[name]):
+            return given[name].reshape(shape)
+        raise ValueError(
+            f"The site {name!r} has shape {tuple(shape)} at these inputs, but its draws have "
+            f"{tuple(given[name].shape)}: they belong to the old rows. Pass new=[{name!r}] to keep "
+            f"them and draw the further ones, or redraw=[{name!r}] to draw them all afresh."
+        )
+
+    joint = copy.copy(joint)
+    joint.model = Renewing(renewal, given)(joint.model)
+    with _Given(given):
+        return sample_sites(joint.run(choose))
+
+
+def drawn_from_prior(site: Site) -> Tensor:
+    try:
+        return draw(site["fn"])
+    except NotImplementedError:
+        raise ValueError(
+            f"The site {site['name']!r} cannot be drawn: it is improper, or has no sampler."
+        ) from None
 
 
 def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
@@ -146,7 +179,7 @@ def _is_spoilt_in(dtype: torch.dtype, draws: Tensor) -> bool:
     return bool(is_lost or (is_blurred | (largest > limits.max)).any())
 
 
-def _stream(seed: int) -> int:
+def stream(seed: int) -> int:
     """Not the seed itself, with which the user may well have simulated the data."""
     return int(np.random.default_rng(seed).integers(2**62))
 
@@ -157,7 +190,7 @@ def _data_names(joint: LogJoint) -> list[str]:
     return names + [name.removesuffix("_observed") for name in names]
 
 
-def _with_inputs(
+def with_inputs(
     joint: LogJoint,
     model: Callable[..., Any] | None,
     args: Sequence[Any],
@@ -242,43 +275,41 @@ class _Unobserve(Messenger):
         msg["value"] = [*(msg["value"] or []), self]
 
 
-class _Forward:
+class Forward:
     """One run of a model, with its data drawn afresh.
 
-    Only the `drawn` sites may lack a value: a misspelt latent must not come from its prior.
+    If `drawn` is given, only those sites may lack a value: a misspelt latent must not come from
+    its prior.
     """
 
-    def __init__(self, joint: LogJoint, drawn: Collection[str], example: Values) -> None:
-        self.joint, self.drawn = joint, drawn
+    def __init__(
+        self,
+        joint: LogJoint,
+        drawn: Collection[str] | None,
+        example: Values,
+        renewal: Renewal | None = None,
+    ) -> None:
+        self.joint, self.drawn, self.renewal = joint, drawn, renewal or Renewal(joint)
         self.pinned = {*example, *self._held(example)}
 
     def __call__(self, given: Values) -> dict[str, Site]:
         joint = copy.copy(self.joint)
         joint.model = _Unobserve(self.pinned)(joint.model)
-        with joint.context(), _Given(given):
-            sites = sample_sites(joint.run(lambda site: self._choose(site, given)))
+        with joint.context():
+            sites = traced_with(joint, given, self.renewal, self._missing)
         for name in filter(given.__contains__, joint.latents):
             if not {name, name.removesuffix("_unobserved")} & sites.keys():  # obs_mask may be gone
                 raise ValueError(f"The model has no site {name!r}, only {list(sites)}.")
         return {name: site for name, site in sites.items() if not is_factor(site)}
 
-    def _choose(self, site: Site, given: Values) -> Tensor:
-        name, shape = site["name"], site["fn"].shape()
-        if name in given and _fits(site, given[name]):
-            return given[name].reshape(shape)
-        if name in given:
-            raise ValueError(
-                f"The site {name!r} has shape {tuple(shape)} at these inputs, but its draws have "
-                f"{tuple(given[name].shape)}: they belong to the old rows."
-            )
-        if name not in self.drawn and not site["infer"].get("was_observed"):
-            raise ValueError(f"There are no draws of the site {name!r}, only of {list(given)}.")
-        try:
-            return draw(site["fn"])
-        except NotImplementedError:
-            raise ValueError(
-                f"The site {name!r} cannot be drawn: it is improper, or has no sampler."
-            ) from None
+    def _missing(self, site: Site) -> Tensor:
+        name = site["name"]
+        if self.drawn is None or name in self.drawn or site["infer"].get("was_observed"):
+            return drawn_from_prior(site)
+        raise ValueError(
+            f"There are no draws of the site {name!r}, only of {list(self.joint.latents)}. To "
+            f"draw it from its prior, pass new=[{name!r}]."
+        )
 
     def _held(self, example: Values) -> set[str]:
         """Pinned parameters, and the observed parents of data that these inputs leave out.
@@ -286,8 +317,8 @@ class _Forward:
         `condition` gives both data and parameters. Data depend on a latent, and nothing random
         depends on them.
         """
-        with self.joint.context(seed=0), finding_parents() as parents, _Given(example):
-            sites = sample_sites(self.joint.run(lambda site: self._choose(site, example)))
+        with self.joint.context(seed=0), finding_parents() as parents:
+            sites = traced_with(self.joint, dict(example), self.renewal, self._missing)
         random = [k for k, site in sites.items() if not (is_deterministic(site) or is_factor(site))]
         asked = {k for k in random if not sites[k]["is_observed"]} & set(_data_names(self.joint))
         inputs, causes = (set().union(*(parents[k] for k in names)) for names in (asked, random))

@@ -43,8 +43,14 @@ class EstimatorPosterior(Posterior):
     def prior_predictive(self, *args: Any, **options: Any) -> dict[str, Tensor]:
         return self._drawn(super().prior_predictive, self._rows(args), options)
 
-    def to_arviz(self) -> Any:
-        result = super().to_arviz()
+    def log_likelihood(self, *args: Any, **options: Any) -> dict[str, Tensor]:
+        raise ValueError(
+            "An estimator scores rows with its own log_predictive(X, y). Each member's log "
+            "likelihood of the fitted rows is in posterior_.to_arviz()."
+        )
+
+    def to_arviz(self, **labels: Any) -> Any:
+        result = super().to_arviz(**labels)
         if self._run is None:
             return result
         if (target := self._units.target) is not None:
