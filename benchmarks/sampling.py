@@ -7,7 +7,8 @@ on several. A peer's chains are independent, so it runs only as many as fit in -
 
 The same draws are checked. "Error" is the worst distance of a mean or standard deviation from
 posteriordb's reference, or else from NumPyro's, in combined Monte Carlo standard errors. The script
-fails if ours is too far, or if a peer's density is not that of the Pyro model.
+fails if ours is too far, or if a peer's density is not that of the Pyro model. A star marks a
+result that comes from --keep.
 """
 
 import json
@@ -29,6 +30,7 @@ from torch.distributions import biject_to
 NUTPIE = ["nutpie", "nutpie_low_rank"]
 SAMPLERS = ["ours", *NUTPIE, "numpyro"]
 ORDINARY_SIZE = 20
+CLOCK = int(len(harness.CORES) > 1)  # into (CPU seconds, wall seconds)
 
 
 def latent_sites(case, arguments, values):
@@ -73,28 +75,44 @@ def judged(data, case, samples, sites, reference):
     return latents, posteriordb.flattened(free)
 
 
-def measure(options, case, sampler):
-    with tempfile.TemporaryDirectory() as folder:
-        file = f"{folder}/draws.npz"
-        result = harness.in_fresh_process(
-            "sampling_runs",
-            "run",
-            options.nutpie_python if sampler in NUTPIE else sys.executable,
-            sampler=sampler,
-            data=str(options.data.resolve()),
-            case=case,
-            seed=options.seed,
-            seconds=options.seconds,
-            file=file,
-        )
-        samples = dict(np.load(file))
-    arguments, reference = posteriordb.load(options.data, case, torch.as_tensor)
+def measure(options, case):
+    """Each sampler's result. nutpie's two metrics share a process, and so one compilation."""
+    for group in (["numpyro"], NUTPIE, ["ours"]):
+        files = {name: options.keep / f"{case}-{name}-{len(harness.CORES)}.json" for name in group}
+        kept = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+        chosen = [sampler for sampler in group if sampler in options.sampler]
+        if options.better_metric and len(chosen) == len(kept) == 2:
+            chosen = [max(kept, key=lambda name: rate(kept[name], name))]
+        with tempfile.TemporaryDirectory() as folder:
+            figures = chosen and harness.in_fresh_process(
+                "sampling_runs",
+                "run",
+                options.nutpie_python if group is NUTPIE else sys.executable,
+                samplers=chosen,
+                data=str(options.data.resolve()),
+                case=case,
+                seed=options.seed,
+                seconds=options.seconds,
+                folder=folder,
+            )
+            draws = {sampler: dict(np.load(f"{folder}/{sampler}.npz")) for sampler in chosen}
+        for sampler in group:
+            if sampler in chosen:
+                result = figures[sampler] | summary(options.data, case, draws[sampler])
+                files[sampler].write_text(json.dumps(result))
+                yield sampler, result
+            elif sampler in kept:
+                yield sampler, kept[sampler] | {"mark": "*"}
+
+
+def summary(data, case, samples):
+    arguments, reference = posteriordb.load(data, case, torch.as_tensor)
     if (theirs := samples.pop("log density", None)) is not None:
         check_density(case, arguments, samples, theirs)
     _, sites = latent_sites(case, arguments, {name: x[0, 0] for name, x in samples.items()})
     size = sum(biject_to(site["fn"].support).inv(site["value"]).numel() for site in sites.values())
-    mixing, compared = judged(options.data, case, samples, sites, reference)
-    return result | {
+    mixing, compared = judged(data, case, samples, sites, reference)
+    return {
         "size": size,
         "chains": len(next(iter(samples.values()))),
         "ess": posteriordb.least_ess(mixing),
@@ -102,10 +120,9 @@ def measure(options, case, sampler):
     }
 
 
-def seconds(result, sampler):
-    clock = int(len(harness.CORES) > 1)
+def rate(result, sampler):
     counts_compiling = sampler == "ours" or result["size"] < ORDINARY_SIZE
-    return result["sample"][clock] + counts_compiling * result["compile"][clock]
+    return result["ess"] / (result["sample"][CLOCK] + counts_compiling * result["compile"][CLOCK])
 
 
 def worst_error(result, reference, numpyro):
@@ -126,7 +143,10 @@ def main():
     add("--seconds", type=float, default=15, help="for a peer's chains after its first")
     add("--nutpie-python", default=Path(__file__).parents[1] / ".venv-nutpie/bin/python")
     add("--keep", type=Path, help="a folder for the results, which supplies the samplers not run")
-    options = parser.parse_args()
+    add("--better-metric", action="store_true", help="rerun only nutpie's better kept metric")
+    options, scratch = parser.parse_args(), tempfile.TemporaryDirectory()
+    options.keep = options.keep or Path(scratch.name)
+    options.keep.mkdir(parents=True, exist_ok=True)
     options.nutpie_python = Path(options.nutpie_python).absolute()
     torch.set_default_dtype(torch.float64)
     harness.describe_machine()
@@ -134,28 +154,19 @@ def main():
         f"{'case':18}{'size':>5} {'sampler':17}chains    ESS  divergent   gradients  compile s"
         "  sample s     ESS/s  ESS/1000 gradients  error"
     )
-    ratios, failed, clock = {}, [], int(len(harness.CORES) > 1)
+    ratios, failed = {}, []
     for case in options.case:
         results, reference = {}, posteriordb.load(options.data, case, np.asarray)[1]
-        for sampler in reversed(SAMPLERS):
-            kept = options.keep and options.keep / f"{case}-{sampler}-{len(harness.CORES)}.json"
-            if sampler in options.sampler:
-                r = results[sampler] = measure(options, case, sampler)
-                if kept:
-                    kept.parent.mkdir(parents=True, exist_ok=True)
-                    kept.write_text(json.dumps(r))
-            elif kept and kept.exists():
-                r = results[sampler] = json.loads(kept.read_text())
-            else:
-                continue
-            r["rate"] = r["ess"] / seconds(r, sampler)
+        for sampler, r in measure(options, case):
+            results[sampler] = r
+            r["rate"] = rate(r, sampler)
             error = worst_error(r, reference, results.get("numpyro"))
             if sampler == "ours" and error and not error[0] <= error[1]:
                 failed.append(f"{case} ({error[2]})")
             print(
-                f"{case:18}{r['size']:5} {sampler + '*' * (sampler not in options.sampler):17}"
+                f"{case:18}{r['size']:5} {sampler + r.get('mark', ''):17}"
                 f"{r['chains']:6}{r['ess']:7.0f}{r['divergences']:11}{r['gradients']:12,.0f}"
-                f"{r['compile'][clock]:11.2f}{r['sample'][clock]:10.2f}{r['rate']:10,.1f}"
+                f"{r['compile'][CLOCK]:11.2f}{r['sample'][CLOCK]:10.2f}{r['rate']:10,.1f}"
                 f"{1000 * r['ess'] / r['gradients']:20.2f}{f'{error[0]:7.1f}' if error else ''}",
                 flush=True,
             )
@@ -166,8 +177,6 @@ def main():
                 group = peer, results["ours"]["size"] >= ORDINARY_SIZE
                 ratios.setdefault(group, []).append(ratio)
                 print(f"{case:24}ours / {peer}: {ratio:.2f}", flush=True)
-    if options.keep:
-        print("* kept from an earlier run")
     for (peer, is_large), each in ratios.items():
         sizes = f"{'from' if is_large else 'below'} {ORDINARY_SIZE} dimensions"
         print(

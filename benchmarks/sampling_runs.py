@@ -5,6 +5,7 @@ and wall seconds to compile and to sample. A peer also gives its log density at 
 """
 
 import time
+from functools import cache
 from pathlib import Path
 
 import harness
@@ -42,18 +43,24 @@ def ours(data, case, seed, seconds):
     return posterior.samples, None, figures
 
 
-def nutpie(data, case, seed, seconds, low_rank=False):
+@cache
+def compiled_for_nutpie(data, case):
     import nutpie
     import posteriors_pymc
     import pymc as pm
-    from nutpie.sample import _arrow_to_arviz
 
     arguments, _ = posteriordb.load(data, case, np.asarray)
     start = clocks()
     with pm.Model() as model:
         getattr(posteriors_pymc, case)(*arguments)
-    compiled = nutpie.compile_pymc_model(model, freeze_model=True)
-    compiling = clocks() - start
+    return nutpie.compile_pymc_model(model, freeze_model=True), clocks() - start
+
+
+def nutpie(data, case, seed, seconds, low_rank=False):
+    import nutpie
+    from nutpie.sample import _arrow_to_arviz
+
+    compiled, compiling = compiled_for_nutpie(data, case)
 
     def chains(count, seed):
         start = clocks()
@@ -137,8 +144,12 @@ def in_rounds(chains, compiling, seed, seconds):
     return joined, np.concatenate(log_density), figures
 
 
-def run(sampler, data, case, seed, seconds, file):
-    """Leave the draws in `file`, and return the figures."""
-    samples, log_density, figures = globals()[sampler](Path(data), case, seed, seconds)
-    np.savez(file, **samples, **({} if log_density is None else {"log density": log_density}))
-    return {name: np.asarray(x).tolist() for name, x in figures.items()}
+def run(samplers, data, case, seed, seconds, folder):
+    """Leave each sampler's draws in the folder, and return its figures."""
+    results = {}
+    for sampler in samplers:
+        samples, log_density, figures = globals()[sampler](Path(data), case, seed, seconds)
+        further = {} if log_density is None else {"log density": log_density}
+        np.savez(f"{folder}/{sampler}.npz", **samples, **further)
+        results[sampler] = {name: np.asarray(x).tolist() for name, x in figures.items()}
+    return results
