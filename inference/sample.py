@@ -13,7 +13,7 @@ from .methods.engine import Engine
 from .methods.exact import Exact
 from .methods.laplace import Laplace
 from .methods.map import Map
-from .methods.mcmc import MclmcMethod, Mcmc, NutsMethod
+from .methods.mcmc import MclmcMethod, NutsMethod, method_of
 from .methods.pathfinder import Pathfinder
 from .methods.smc import Smc
 from .methods.variational import Variational
@@ -44,7 +44,7 @@ def sample(
     *args: Any,
     method: str | Sampler = "nuts",
     num_chains: int = 8,
-    num_warmup: int = 1000,
+    num_warmup: int | None = None,
     num_samples: int = 1000,
     thin: int = 1,
     seed: int = 0,
@@ -53,7 +53,7 @@ def sample(
     warm_start: Posterior | None = None,
     target_accept_prob: float | None = None,
     max_tree_depth: int | None = None,
-    full_mass: bool | None = None,
+    full_mass: bool | str | None = None,
     backend: str = "auto",
     dtype: torch.dtype = torch.float64,
     device: str | torch.device = "cpu",
@@ -71,14 +71,16 @@ def sample(
         num_chains, num_samples: The shape of the draws. For SMC, the number of independent
             populations and the particles in each; it has no warm-up. For the approximations and
             "map", `num_chains` is also the number of restarts, and `num_warmup` limits the search.
+        num_warmup: The draws that are thrown away. By default NUTS ends its warm-up when it has
+            settled, and other methods take 1000.
         thin: Keep every `thin`-th of `num_samples × thin` draws.
         seed: The same seed gives the same draws, whatever the number of threads.
         init_values: Constrained starting values for some or all of the latent sites: a dict, a
             list with a dict for each chain, or one of Pyro's init strategies.
         warm_start: An earlier run of this model, perhaps on other data. The chains start where
             it stopped, with what its warm-up learnt, and need only a short one of their own.
-        target_accept_prob, max_tree_depth, full_mass: NUTS only. By default 0.8, 10, and a dense
-            metric for up to 25 dimensions.
+        target_accept_prob, max_tree_depth, full_mass: NUTS only. By default 0.8, 10, and a metric
+            that the warm-up chooses. `full_mass` may be True, False or "low_rank".
         backend: "auto", "native" or "torch".
         dtype: What the model computes in, whatever the tensors that it holds.
         n_jobs: How many of joblib's workers share the chains, or SMC's particles. The draws do
@@ -96,12 +98,13 @@ def sample(
     """
     if not isinstance(method, Sampler) and method not in list(METHODS):
         raise ValueError(f"method must be one of {list(METHODS)} or a Sampler, not {method!r}.")
-    chosen = Mcmc(method) if isinstance(method, Sampler) else METHODS[method]
+    chosen = method_of(method) if isinstance(method, Sampler) else METHODS[method]
     started = time.perf_counter()
     file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds)
-    counts = num_chains, num_warmup, num_samples, thin
+    counts = num_chains, Options.num_warmup if num_warmup is None else num_warmup, num_samples, thin
     tuning = target_accept_prob, max_tree_depth, full_mass
-    options = chosen.checked(Options(*counts, init_values, *tuning, progress, warm_start, file))
+    options = Options(*counts, init_values, *tuning, progress, warm_start, file, num_warmup is None)
+    options = chosen.checked(options)
     worker_count(n_jobs)
     check_count("seed", seed, 0)
     if seed >= 2**63:
@@ -111,7 +114,7 @@ def sample(
     like = torch.empty(0, dtype=dtype, device=check_backend(backend, device))
 
     joint = LogJoint(model, args, model_kwargs)
-    check_size(joint, num_chains, options.num_samples, thin, num_warmup)
+    check_size(joint, num_chains, options.num_samples, thin, options.num_warmup)
     values = values_by_chain(joint, init_values, num_chains, int(seed))
     engine = Engine(joint, like, backend, int(seed), values, n_jobs)
     with single_threaded():  # a factorisation rounds differently with each count of threads

@@ -147,6 +147,7 @@ class Density(ABC):
     # About how many additions and products one value takes; None if the function has no graph.
     # Unlike a time, it is the same on every machine and back end.
     work: int | None = None
+    gradients = 0  # that chains and searches have asked of it so far
     # The function, and the points at which it was verified: enough to build it again elsewhere.
     source: tuple[Callable[[Tensor], Tensor], Tensor]
 

@@ -23,10 +23,11 @@ class Options:
     init_values: InitValues | None = None
     target_accept_prob: float | None = None
     max_tree_depth: int | None = None
-    full_mass: bool | None = None
+    full_mass: bool | str | None = None
     progress: bool = True
     warm_start: Posterior | None = None
     checkpoint: Checkpoint | None = None
+    settles: bool = False  # the user named no `num_warmup`, so the warm-up may end sooner
 
     def __post_init__(self) -> None:
         for name, least in {"num_chains": 1, "num_warmup": 0, "num_samples": 1, "thin": 1}.items():
@@ -44,7 +45,7 @@ class Method(ABC):
             value = getattr(options, option.name)
             is_set = value is not None if option.default is None else value != option.default
             is_set = is_set and not (isinstance(value, Mapping) and not value)
-            if is_set and option.name not in (*self.takes, "progress"):
+            if is_set and option.name not in (*self.takes, "progress", "settles"):
                 raise ValueError(
                     f"{option.name} is not a setting of this method, which takes "
                     f"{', '.join(self.takes)}."

@@ -25,7 +25,7 @@ from .engine import Engine
 from .pathfinder import Paths
 from .warm_start import WarmStart
 
-_DENSE_UP_TO = 25
+_ABSURD = 1e5  # nats
 _CLIMBING_STEPS = 500
 _NUTS_OPTIONS = ("target_accept_prob", "max_tree_depth", "full_mass")
 
@@ -40,7 +40,18 @@ class Mcmc(Method):
         return self.sampler
 
     def start(self, engine: Engine, chains: Chains) -> None:
-        """Prepare the chains for their warm-up."""
+        """Prepare the chains for their warm-up: bring random starts in from absurd depths.
+
+        At a log density of −10⁴⁰, as after the exponential of a sum, rounding hides every gain.
+        """
+        z, value = chains.state.position, evaluate(chains.density, chains.state.position)[0]
+        for _ in range(0 if engine.init_values or value.min() > -_ABSURD else 20):
+            nearer = evaluate(chains.density, z / 2)[0]
+            if not (gains := nearer > value + _ABSURD).any():
+                break
+            z, value = z.where(~gains[:, None].to(z.device), z / 2), nearer.where(gains, value)
+        if z is not chains.state.position:
+            chains.restart(z)
 
     def run(self, engine: Engine, options: Options) -> Run:
         earlier = options.warm_start and WarmStart(options.warm_start, engine.joint)
@@ -48,7 +59,7 @@ class Mcmc(Method):
         if earlier and not engine.init_values:
             places = earlier.starts(options.num_chains)
         density, starts = engine.prepare(places)
-        sampler, found = self.sampler_for(density, options), {}
+        sampler, found = self.sampler_for(density, options), dict[str, Any]()
         if is_replaced := not sampler.is_exact and density.may_jump:
             reason = (
                 "The model's density may jump, as it does at a threshold on a latent value. A "
@@ -72,10 +83,13 @@ class Mcmc(Method):
         with progress_bar("warm-up", options.num_warmup, options.progress) as chains.bar:
             if earlier:
                 earlier.hand_over(chains)
-                chains.sampler.retune(chains, options.num_warmup)
+                chains.sampler.retune(chains, None if options.settles else options.num_warmup)
+            elif options.settles:
+                chains.sampler.settle(chains, options.num_warmup)
             else:
                 chains.sampler.warm_up(chains, options.num_warmup)
-        backend = chains.density.backend
+        backend, gradients = chains.density.backend, chains.density.gradients
+        found |= {"warmup": chains.draws, "warmup_gradients": gradients, "gradients": gradients}
         warm = ChainRun(engine.joint, starts[:, :0], backend, diagnostics=found, chains=chains)
         return _completed(warm, options)
 
@@ -95,7 +109,9 @@ def _call(engine: Engine, options: Options, sampler: Sampler, starts: Tensor) ->
     """All that decides the draws, but for the model and its data."""
     return {
         "method or its settings": describe(sampler),
-        **{name: getattr(options, name) for name in ("num_chains", "num_warmup", "thin")},
+        **{
+            name: getattr(options, name) for name in ("num_chains", "num_warmup", "settles", "thin")
+        },
         "seed": engine.seed,
         "dtype": str(starts.dtype),
         "warm_start": options.warm_start is not None,
@@ -111,14 +127,14 @@ class NutsMethod(Mcmc):
 
     def sampler_for(self, density: Density, options: Options) -> Sampler:
         given = {k: v for k in _NUTS_OPTIONS if (v := getattr(options, k)) is not None}
-        return Nuts(**{"full_mass": 1 < density.size <= _DENSE_UP_TO} | given)
+        return Nuts(**given)
 
 
 class MclmcMethod(Mcmc):
     """MCLMC moves at a constant speed, and would freeze on its way in from a distant start."""
 
-    def __init__(self) -> None:
-        super().__init__(Mclmc(judges_large_errors=True))
+    def __init__(self, sampler: Mclmc | None = None) -> None:
+        super().__init__(sampler or Mclmc(judges_large_errors=True))
 
     def start(self, engine: Engine, chains: Chains) -> None:
         """Each chain takes a start and scales from its own Pathfinder, unless the user gave one."""
@@ -134,3 +150,8 @@ class MclmcMethod(Mcmc):
         chains.restart(torch.where(is_good, z, old.cpu()))
         root = torch.where(is_good, torch.stack([q.scale for q in gaussians]), 1)
         chains.set(metric=DiagonalMetric(root))
+
+
+def method_of(sampler: Sampler) -> Mcmc:
+    """A sampler that is given as an object starts as it does when it is given by name."""
+    return MclmcMethod(sampler) if isinstance(sampler, Mclmc) else Mcmc(sampler)

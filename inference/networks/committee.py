@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
 
 SAMPLERS = {
     "mclmc": Schedule(Mclmc(keeps_adapting=True, ridge_reach=5), 64, 128),
-    "nuts": Schedule(Nuts(is_lenient=True), 100, 64),
+    "nuts": Schedule(Nuts(pools=False, is_lenient=True), 100, 64),
 }
 _OWN_SAMPLERS_LENGTHS = 256, 256
 

@@ -17,6 +17,7 @@ def evaluate(density: Density, z: Tensor) -> tuple[Tensor, Tensor]:
     The value is −∞ wherever it or its gradient is not finite.
     """
     rows = z.reshape(-1, density.size).to(density.device, density.dtype)
+    density.gradients += len(rows)
     # The torch back end holds a model's intermediate values for all the points at once.
     each = density.size if density.backend == "native" else density.work or density.size
     parts = zip(*map(density, rows.split(max(at_once(each), 8))), strict=True)

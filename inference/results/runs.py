@@ -145,6 +145,8 @@ class ChainRun(Run):
         joined = {name: torch.cat([part[name] for part in parts], 1) for name in parts[-1]}
         found = {k: x for k, x in self.diagnostics.items() if k != "interrupted"} | found
         z, chains = joined.pop("position"), blocks[-1].chains
+        if chains and "gradients" in found:  # the chains of a loaded run count from 0
+            found["gradients"] += chains.gradients - getattr(self.chains, "gradients", 0)
         return replace(self, z=z, statistics=joined, diagnostics=found, chains=chains, made=made)
 
     def snapshot(self) -> Snapshot:

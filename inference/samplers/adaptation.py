@@ -32,7 +32,7 @@ def adapt_metric(chains: Running, draws: int) -> Tensor:
     thin = math.ceil(draws / _MOST_KEPT)
     chains.run(draws % thin)
     window = chains.run(draws // thin, thin, ("position", "gradient"))
-    chains.set(metric=chains.state.metric.adapted(window["position"], window["gradient"]))
+    chains.set(metric=chains.state.metric.fitted(window["position"], window["gradient"]))
     return window["position"]
 
 
@@ -68,6 +68,20 @@ class DualAveraging(NamedTuple):
         log_step = self.centre - root * mean / 0.05
         average = self.average + (log_step - self.average) / (root * root.sqrt())
         return self._replace(step_size=log_step.exp(), draws=count, shortfall=mean, average=average)
+
+
+class AcceptanceControl(NamedTuple):
+    """A step size that seeks an acceptance rate, with a gain that dies away. A gain of 0 is off."""
+
+    step_size: Tensor
+    gain: Tensor
+    draws: Tensor
+
+    def updated(self, surplus: Tensor) -> "AcceptanceControl":
+        """`surplus` is one draw's acceptance rate, less the target."""
+        draws = self.draws + 1
+        change = (self.gain * surplus / draws.sqrt()).clamp(min=-2)
+        return AcceptanceControl(self.step_size * change.exp(), self.gain, draws)
 
 
 class EnergyControl(NamedTuple):

@@ -80,16 +80,17 @@ class Chains:
                 reached = min(before + self._worth * finished, self.bar.total)
                 self.bar.update(reached - self.bar.n)
 
-        def count(gradients: int) -> None:
-            self.gradients += gradients
-
         paths = [self._paths[k] for k in fields]
-        request = DrawRequest(draws, thin, paths, self.streams, report, count)
+        request = DrawRequest(draws, thin, paths, self.streams, report, self._count)
         with torch.no_grad():
             self.state, records = self._runner(self.state, request)
         self.draws += draws * thin
         report(draws * thin)
         return {name: records[self._paths[name]] for name in fields}
+
+    def _count(self, gradients: int) -> None:
+        self.gradients += gradients
+        self.density.gradients += gradients
 
     def fork(self) -> "Chains":
         """A copy that goes on without moving this one."""

@@ -17,6 +17,10 @@ class DiagonalMetric(NamedTuple):
     def identity(cls, position: Tensor) -> "DiagonalMetric":
         return cls(torch.ones_like(position))
 
+    @property
+    def scale(self) -> Tensor:
+        return self.root
+
     def velocity(self, momentum: Tensor) -> Tensor:
         return self.root * momentum
 
@@ -29,17 +33,35 @@ class DiagonalMetric(NamedTuple):
         For a Gaussian this is exact after a few draws, even while the chain has explored very
         little. A coordinate that has not moved keeps its old root.
         """
-        spread, slope = (_centred(x).square().mean(-2).sqrt() for x in (z, gradient))
+        spread, slope = (centred(x).square().mean(-2).sqrt() for x in (z, gradient))
         # Where the gradient hardly changes, as between walls, only the draws tell of the width.
         root = torch.where(slope * spread > 1e-3, (spread / slope).sqrt(), spread)
         return DiagonalMetric(torch.where((root > 0) & root.isfinite(), root, self.root.double()))
 
-    def adapted(self, z: Tensor, gradient: Tensor) -> "DiagonalMetric":
-        return self.fitted(z, gradient)
-
     def stretches_to(self, root: Tensor) -> Tensor:
         """The factors, along the principal axes, that make this root into another."""
         return root / self.root
+
+
+class LowRankMetric(NamedTuple):
+    """The root diag(scale) (I + Σ stretch · direction directionᵀ), at O(size · rank) a step."""
+
+    scale: Tensor  # (..., size)
+    directions: Tensor  # (..., rank, size), orthonormal or zero
+    stretches: Tensor  # (..., rank), each above −1
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        return self.scale * self._stretched(momentum)
+
+    def force(self, gradient: Tensor) -> Tensor:
+        return self._stretched(self.scale * gradient)
+
+    def dense(self) -> "DenseMetric":
+        shape = (self.directions.mT * self.stretches[..., None, :]) @ self.directions
+        return DenseMetric(self.scale.diag_embed() + self.scale[..., None] * shape)
+
+    def _stretched(self, x: Tensor) -> Tensor:
+        return x + (self.stretches * (x @ self.directions.mT)) @ self.directions
 
 
 class DenseMetric(NamedTuple):
@@ -49,6 +71,10 @@ class DenseMetric(NamedTuple):
     def identity(cls, position: Tensor) -> "DenseMetric":
         return cls(torch.ones_like(position).diag_embed())
 
+    @property
+    def scale(self) -> Tensor:
+        return self.root.norm(dim=-1)
+
     def velocity(self, momentum: Tensor) -> Tensor:
         return self.root @ momentum
 
@@ -57,39 +83,19 @@ class DenseMetric(NamedTuple):
 
     def fitted(self, z: Tensor, gradient: Tensor) -> "DenseMetric":
         """The geometric mean of cov(z) and cov(∇log p)⁻¹."""
-        widths = self._diagonal(z, gradient)[..., None, :]
-        white, force = _centred(z) / widths, _centred(gradient) * widths
+        widths = DiagonalMetric(self.scale.double()).fitted(z, gradient).root[..., None, :]
+        white, force = centred(z) / widths, centred(gradient) * widths
         shape = _geometric_mean(_covariance(white), _covariance(force))
         return DenseMetric(widths.mT * _power(shape, 0.5))
-
-    def adapted(self, z: Tensor, gradient: Tensor) -> "DenseMetric":
-        """The fitted metric, unless it fits hardly better than a diagonal one, and badly.
-
-        On a curved ridge, as in a network, one window's correlations are wrong in the next, and
-        cause divergences.
-        """
-        dense = self.fitted(z, gradient)
-        diagonal = DenseMetric(dense._diagonal(z, gradient).diag_embed())
-        is_useful = dense._fit(z, gradient) > (3 * diagonal._fit(z, gradient)).clamp(max=0.5)
-        return DenseMetric(torch.where(is_useful[..., None, None], dense.root, diagonal.root))
 
     def stretches_to(self, root: Tensor) -> Tensor:
         return torch.linalg.svdvals(torch.linalg.solve(self.root, root))
 
-    def _diagonal(self, z: Tensor, gradient: Tensor) -> Tensor:
-        return DiagonalMetric(self.root.double().norm(dim=-1)).fitted(z, gradient).root
 
-    def _fit(self, z: Tensor, gradient: Tensor) -> Tensor:
-        """Minus the correlation of whitened draws and gradients: 1 for a Gaussian's own metric."""
-        white = torch.linalg.solve_ex(self.root, _centred(z).mT)[0].mT.flatten(-2)
-        force = self.force(_centred(gradient)).flatten(-2)
-        return -(white * force).sum(-1) / (white.norm(dim=-1) * force.norm(dim=-1))
+Metric = DiagonalMetric | LowRankMetric | DenseMetric
 
 
-Metric = DiagonalMetric | DenseMetric
-
-
-def _centred(x: Tensor) -> Tensor:
+def centred(x: Tensor) -> Tensor:
     return x.double() - x.double().mean(-2, keepdim=True)
 
 

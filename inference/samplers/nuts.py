@@ -1,88 +1,64 @@
 """The No-U-Turn sampler (Hoffman and Gelman 2014), with multinomial sampling (Betancourt 2017).
 
-It is a state machine that takes one leapfrog step a call, so no chain waits for another's tree.
-The trajectory doubles at its `tip`; to grow the other way, the two ends swap. Each end's momentum
-points outwards.
+This file holds its settings and its tuning, and `trees.py` its step.
 """
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, where
 
-from ..compiler.contract import ChainDensity, Noise
+from ..compiler.contract import ChainDensity, Stage, Stages
 from ..options import check_count
-from .adaptation import DualAveraging, adapt_metric, judge_step_size, windows
-from .base import Running, Sampler, select
-from .integrators import Phase, leapfrog
-from .metric import DenseMetric, DiagonalMetric, Metric
+from . import trees
+from .adaptation import judge_step_size
+from .base import Running, Sampler
+from .learning import ALWAYS_DENSE_UP_TO, Kind
+from .metric import DenseMetric, DiagonalMetric
+from .trees import NutsState
+from .warmup import Lesson, learn_metric, step_cost
 
-_DIVERGES_ABOVE = 1000.0
+_KINDS: dict[bool | str | None, Kind] = {
+    None: "auto",
+    False: "diagonal",
+    True: "dense",
+    "low_rank": "low_rank",
+}
 _TRIALS = 3
 _POOLED = 8  # chains; a committee goes to its workers in multiples of this
-
-
-class Draw(NamedTuple):
-    position: Tensor
-    log_density: Tensor
-    gradient: Tensor
-    energy: Tensor
-
-
-class Trajectory(NamedTuple):
-    tip: Phase
-    tail: Phase
-    momentum_sum: Tensor
-    first_energy: Tensor
-    log_weight: Tensor  # without the half that is being built
-    depth: Tensor
-    steps: Tensor
-    half_length: Tensor  # 2 ** depth
-    acceptance_sum: Tensor
-
-
-class Half(NamedTuple):
-    """The subtree that will double the trajectory."""
-
-    candidate: Draw
-    log_weight: Tensor
-    steps: Tensor
-    choice: Tensor  # a uniform number, stretched back to (0, 1) after each use
-    opening_momenta: Tensor  # for each size of subtree, at the first leaf of the open one
-    opening_sums: Tensor
-
-
-class NutsStatistics(NamedTuple):
-    diverging: Tensor
-    tree_depth: Tensor
-    n_steps: Tensor
-    acceptance_rate: Tensor
-    step_size: Tensor
-    divergences: Tensor  # since the warm-up, whether or not their draws were kept
-    full_trees: Tensor  # likewise
-
-
-class NutsState(NamedTuple):
-    position: Tensor  # the first four fields are the draw so far
-    log_density: Tensor
-    gradient: Tensor
-    energy: Tensor
-    trajectory: Trajectory
-    half: Half
-    metric: Metric
-    adaptation: DualAveraging
-    finished: Tensor
-    statistics: NutsStatistics
+_FIRST_DEPTH = 4
+_LEAVES = 12
 
 
 @dataclass(frozen=True)
 class Nuts(Sampler):
-    target_accept_prob: float | None = None  # None: 0.8, and shorter steps if draws then diverge
+    """The No-U-Turn sampler, which is exact.
+
+    Args:
+        target_accept_prob: By default 0.8, and shorter steps if draws then diverge.
+        max_tree_depth: A draw takes fewer than 2^depth gradients.
+        full_mass: True for a dense metric, False for a diagonal one, or "low_rank". By default the
+            warm-up chooses.
+        step_size: The first step size; without `adapt_step_size`, the only one.
+        adapt_step_size, adapt_mass_matrix: Whether the warm-up tunes these at all.
+        pools: Whether the chains learn together. If not, each learns a diagonal metric by default.
+
+    Example:
+        posterior = pp.sample(model, x, y, method=Nuts(target_accept_prob=0.95))
+    """
+
+    target_accept_prob: float | None = None
     max_tree_depth: int = 10
-    full_mass: bool = False
+    full_mass: bool | Literal["low_rank"] | None = None
+    step_size: float | None = None
+    adapt_step_size: bool = True
+    adapt_mass_matrix: bool = True
+    pools: bool = True
     is_lenient: bool = False  # for callers who cannot tune it: speak only of many divergences
-    judges_each_step: bool = False  # see `warm_up`
+    judges_each_step: bool = False  # see `_tune`
 
     statistics = (
         "log_density",
@@ -93,6 +69,7 @@ class Nuts(Sampler):
         "acceptance_rate",
         "step_size",
     )
+    adapted = ("adaptation", "pace", "metric")
 
     def __post_init__(self) -> None:
         check_count("max_tree_depth", self.max_tree_depth, 1)
@@ -102,95 +79,126 @@ class Nuts(Sampler):
             raise ValueError(
                 f"target_accept_prob must be in (0, 1), not {self.target_accept_prob}."
             )
+        if self.full_mass not in list(_KINDS):
+            raise ValueError(f"full_mass must be one of {list(_KINDS)}, not {self.full_mass!r}.")
+        if self.step_size is not None and not 0 < self.step_size < math.inf:
+            raise ValueError(f"step_size must be positive, not {self.step_size}.")
+
+    @property
+    def _target(self) -> float:
+        return self.target_accept_prob or 0.8
+
+    @property
+    def _kind(self) -> Kind:
+        return _KINDS[False if self.full_mass is None and not self.pools else self.full_mass]
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, 3 * self.max_tree_depth
 
     def init(self, density: ChainDensity, position: Tensor) -> NutsState:
-        start = Phase(position, *density(position), position)
-        zero = torch.zeros_like(start.log_density)
-        draw = Draw(*start[:3], zero)
-        openings = position.expand(max(self.max_tree_depth - 1, 1), -1)
-        step_size = (1 + start.gradient.norm().double()) ** -0.5
-        return NutsState(
-            *draw,
-            trajectory=_trajectory_at(start),
-            half=Half(draw, zero, zero, zero, openings, openings),
-            metric=(DenseMetric if self.full_mass else DiagonalMetric).identity(position),
-            adaptation=DualAveraging.starting_at(step_size, is_on=False),
-            finished=zero == 0,
-            statistics=NutsStatistics(zero > 0, zero, zero, zero, zero, zero, zero),
+        value, gradient = density(position)
+        zero = torch.zeros_like(value)
+        step_size = zero + (self.step_size or (1 + gradient.norm().double()) ** -0.5)
+        is_small = self._kind == "auto" and 1 < len(position) <= ALWAYS_DENSE_UP_TO
+        metric = (DenseMetric if is_small else DiagonalMetric).identity(position)
+        draw = trees.Draw(position, value, gradient, zero)
+        return trees.first_state(draw, step_size, metric, self.max_tree_depth)
+
+    def stages(self) -> Stages:
+        add_leaf = partial(trees.add_leaf, judges_each_step=self.judges_each_step)
+        return Stages(
+            (
+                Stage(trees.begin, when="finished"),
+                Stage(trees.leap),
+                Stage(trees.evaluate),
+                Stage(trees.land, when="due.leaf"),
+                Stage(add_leaf, when="due.leaf"),
+                Stage(trees.open_subtrees, when="due.opening", over="openings"),
+                Stage(trees.close_subtrees, when="due.closing", over="openings"),
+                Stage(partial(trees.join, target=self._target), when="due.joining"),
+            )
         )
 
-    def step(self, density: ChainDensity, state: NutsState, noise: Noise) -> NutsState:
-        fresh = _trajectory_at(Phase(*state[:3], noise.normal))
-        path = select(state.finished, fresh, state.trajectory)
-        draw = Draw(*state[:3], where(state.finished, fresh.first_energy, state.energy))
-        depths = torch.arange(self.max_tree_depth, device=state.position.device)
-        direction, choice, toss = where(depths == path.depth, noise.uniform.view(3, -1), 0).sum(-1)
-
-        path, half = _begin_half(path, state.half, direction < 0.5, choice)
-        leaf = leapfrog(density, state.metric, path.tip, state.adaptation.step_size)
-        before = path
-        path, half, diverging, turns = _add_leaf(path, half, leaf)
-        if self.judges_each_step:
-            error = (leaf.hamiltonian() - before.tip.hamiltonian()).abs()
-            accepted = where(diverging, 0, (-error).exp())
-            path = path._replace(acceptance_sum=before.acceptance_sum + accepted)
-
-        is_broken = diverging | turns
-        joins = (half.steps == path.half_length) & ~is_broken
-        moves = joins & (toss < (half.log_weight - path.log_weight).exp())
-        log_weight = torch.logaddexp(path.log_weight, half.log_weight)
-        path = path._replace(
-            log_weight=where(joins, log_weight, path.log_weight),
-            depth=path.depth + (joins | is_broken),
-            half_length=where(joins, 2 * path.half_length, path.half_length),
-        )
-        is_full = joins & (path.depth >= self.max_tree_depth)
-        finished = is_broken | is_full | (joins & _has_turned(path))
-
-        acceptance, tuning = path.acceptance_sum / path.steps, state.adaptation
-        tuned = tuning.updated((self.target_accept_prob or 0.8) - acceptance)
-        return state._replace(
-            **select(moves, half.candidate, draw)._asdict(),
-            trajectory=path,
-            half=half._replace(steps=where(joins | is_broken, 0, half.steps)),
-            adaptation=select(tuning.is_on & finished, tuned, tuning),
-            finished=finished,
-            statistics=NutsStatistics(
-                diverging,
-                path.depth,
-                path.steps,
-                acceptance,
-                tuning.step_size,
-                state.statistics.divergences + diverging,
-                state.statistics.full_trees + is_full,
-            ),
-        )
+    step = property(stages)  # type: ignore[assignment]
 
     def warm_up(self, chains: Running, draws: int) -> None:
-        """A trajectory that crosses a jump is often refused, however short its steps, so the usual
+        trial = draws // 25 if self._tries_shorter_steps else 0
+        last = draws if draws < 30 else max(draws // 8, 15)
+        self._tune(chains, max(draws - last - _TRIALS * trial, 0), last, settles=False)
+        self._finish(chains, trial, is_fixed=True)
+
+    def settle(self, chains: Running, most: int) -> None:
+        self._tune(chains, most * 2 // 3, 20, settles=True)
+        self._finish(chains, self._affordable_trial(chains), is_fixed=False)
+
+    def retune(self, chains: Running, draws: int | None) -> None:
+        if draws is None:
+            self.settle(chains, 1000)
+        else:
+            self.warm_up(chains, draws)
+
+    @property
+    def _tries_shorter_steps(self) -> bool:
+        return self.target_accept_prob is None and self.adapt_step_size
+
+    def _affordable_trial(self, chains: Running) -> int:
+        cost = step_cost(chains) * float(chains.state.statistics.n_steps.mean())
+        return min(max(int(2e7 / cost), 20), 100) if self._tries_shorter_steps else 0
+
+    def _tune(self, chains: Running, learning: int, last: int, *, settles: bool) -> None:
+        """Learn the metric in so many draws, and then the step size alone in the `last`.
+
+        A trajectory that crosses a jump is often refused, however short its steps, so the usual
         acceptance rate would drive the step size to 0. There each step is judged alone.
         """
-
-        def restart(step_size: Tensor, *, is_on: bool) -> None:
-            chains.set(adaptation=DualAveraging.starting_at(step_size, is_on=is_on))
-
+        if not learning + last:
+            return
         if chains.density.may_jump:
             chains.switch(replace(self, judges_each_step=True))
-        trial = draws // 25 if self.target_accept_prob is None else 0
-        restart(chains.state.adaptation.step_size, is_on=True)
-        for length, learns_metric in windows(draws - _TRIALS * trial, last=max(draws // 8, 15)):
-            if learns_metric:
-                adapt_metric(chains, length)
-                restart(chains.state.adaptation.average.exp().clamp(min=0.1), is_on=True)
-            else:
-                chains.run(length)
-        restart(chains.state.adaptation.average.exp(), is_on=False)
+        groups = [[k] for k in range(len(chains.state.position))]
+
+        def after(lesson: Lesson) -> None:
+            groups[:] = lesson.groups
+            step_size = _agreed(lesson.statistics["step_size"], groups) * lesson.step_ratio
+            if lesson.number < 3:  # it may still be tiny, though the metric has made it needless
+                step_size = where(lesson.step_ratio == 1, step_size, step_size.clamp(min=0.1))
+            step_size = step_size.clamp(max=1)
+            depth = _FIRST_DEPTH + max(lesson.number - 1, 0)
+            self._restart(chains, step_size, 2 if lesson.number < 3 else 1)
+            self._set_pace(chains, 0.4 / _pooled(step_size, groups), depth)
+
+        self._restart(chains, chains.state.adaptation.step_size, 2)
+        if self.adapt_mass_matrix and learning:
+            self._set_pace(chains, torch.ones(1), _FIRST_DEPTH)
+            learn_metric(
+                chains, learning, after, kind=self._kind, settles=settles, pools=self.pools
+            )
+        else:
+            last += min(learning, 100) if settles else learning
+        self._set_pace(chains, chains.state.pace.stride, self.max_tree_depth)
+        seen = chains.run(last, fields=("step_size", "n_steps"))
+        step_size = _agreed(seen["step_size"].cpu(), groups)
+        self._restart(chains, step_size, 0)
+        lengths = (seen["n_steps"] * seen["step_size"]).mean(1).cpu()
+        self._set_pace(chains, _pooled(lengths / step_size, groups) / _LEAVES, self.max_tree_depth)
         if chains.density.may_jump:
             chains.switch(self)
-        _shorten_while_diverging(chains, trial)
+
+    def _restart(self, chains: Running, step_size: Tensor, gain: float) -> None:
+        if self.adapt_step_size:
+            gain *= max(0.2 / (1 - self._target), 1) ** 0.75  # the rate flattens out near 1
+            chains.set_in("adaptation", step_size=step_size, gain=gain, draws=0)
+
+    def _set_pace(self, chains: Running, stride: Tensor, depth: int) -> None:
+        """Leaves at most `stride` steps apart, in trees no deeper than this."""
+        depth = min(depth, self.max_tree_depth)
+        most = 0 if chains.density.may_jump else max(depth - 3, 0)
+        doublings = stride.nan_to_num(1).log2().floor().clamp(0, most)
+        chains.set_in("pace", stride=2**doublings, first_depth=doublings, last_depth=depth)
+
+    def _finish(self, chains: Running, trial: int, *, is_fixed: bool) -> None:
+        if trial:
+            _shorten_while_diverging(chains, trial, is_fixed)
         chains.set_in("statistics", divergences=0, full_trees=0)
 
     def diagnose(self, state: NutsState, draws: int) -> tuple[dict[str, Any], list[str]]:
@@ -208,72 +216,24 @@ class Nuts(Sampler):
                 f"{full / made:.0%} of the trees stopped at max_tree_depth, which is slow but not "
                 "wrong. Standardise the inputs, or try full_mass=True or a greater depth."
             )
-        return found | {"bad_steps": diverged}, advice
+        return found | {"bad_steps": diverged, "divergences": diverged}, advice
 
 
-def _trajectory_at(start: Phase) -> Trajectory:
-    energy, zero = start.hamiltonian(), torch.zeros_like(start.log_density)
-    return Trajectory(
-        start, start.reversed(), start.momentum, energy, zero, zero, zero, zero + 1, zero
-    )
+def _pooled(values: Tensor, groups: list[list[int]]) -> Tensor:
+    """For each chain, the geometric mean over its group."""
+    means = torch.empty_like(values)
+    for group in groups:
+        means[group] = values[group].log().mean().exp()
+    return means
 
 
-def _begin_half(
-    path: Trajectory, half: Half, goes_back: Tensor, choice: Tensor
-) -> tuple[Trajectory, Half]:
-    begins = half.steps == 0
-    swaps = begins & goes_back
-    path = path._replace(
-        tip=select(swaps, path.tail, path.tip),
-        tail=select(swaps, path.tip, path.tail),
-        momentum_sum=where(swaps, -path.momentum_sum, path.momentum_sum),
-    )
-    log_weight = where(begins, -torch.inf, half.log_weight)
-    return path, half._replace(log_weight=log_weight, choice=where(begins, choice, half.choice))
+def _agreed(step_sizes: Tensor, groups: list[list[int]]) -> Tensor:
+    """Each group's step size late in a window. A chain in a tight spot keeps nearer to its own."""
+    own = step_sizes[:, step_sizes.shape[1] // 2 :].log().mean(1).exp()
+    return torch.minimum(_pooled(own, groups), 2 * own)
 
 
-def _add_leaf(path: Trajectory, half: Half, leaf: Phase) -> tuple[Trajectory, Half, Tensor, Tensor]:
-    """Also whether the leaf diverged, and whether it closed a subtree that turns back."""
-    energy, momentum = leaf.hamiltonian(), leaf.momentum
-    diverging = ~(energy.isfinite() & (energy - path.first_energy < _DIVERGES_ABOVE))
-    log_weight = where(diverging, -torch.inf, path.first_energy - energy)
-    half_log_weight = torch.logaddexp(half.log_weight, log_weight)
-    share = (log_weight - half_log_weight).exp()
-    is_chosen = half.choice < share
-
-    # Subtrees of 2, 4, 8, … leaves open and close as the count passes their multiples.
-    levels = torch.arange(1, len(half.opening_sums) + 1, device=momentum.device)
-    passed, reached = (n * 0.5**levels for n in (half.steps, half.steps + 1))
-    opens, closes = (passed == passed.floor())[:, None], reached == reached.floor()
-    middle = path.momentum_sum + 0.5 * momentum
-    half = Half(
-        select(is_chosen, Draw(*leaf[:3], energy), half.candidate),
-        half_log_weight,
-        half.steps + 1,
-        where(is_chosen, half.choice, half.choice - share) / where(is_chosen, share, 1 - share),
-        where(opens, momentum, half.opening_momenta),
-        where(opens, middle, half.opening_sums),
-    )
-    turns = (closes & _turns(middle - half.opening_sums, half.opening_momenta, momentum)).any()
-    path = path._replace(
-        tip=leaf,
-        momentum_sum=path.momentum_sum + momentum,
-        steps=path.steps + 1,
-        acceptance_sum=path.acceptance_sum + log_weight.clamp(max=0).exp(),
-    )
-    return path, half, diverging, turns
-
-
-def _has_turned(path: Trajectory) -> Tensor:
-    first, last = -path.tail.momentum, path.tip.momentum
-    return _turns(path.momentum_sum - 0.5 * (first + last), first, last)
-
-
-def _turns(span: Tensor, first: Tensor, last: Tensor) -> Tensor:
-    return ((span * first).sum(-1) <= 0) | ((span * last).sum(-1) <= 0)
-
-
-def _shorten_while_diverging(chains: Running, draws: int) -> None:
+def _shorten_while_diverging(chains: Running, draws: int, is_fixed: bool) -> None:
     """Halve the step size while trial runs diverge. At a wall that is no help, and is undone.
 
     Chains pool their counts in fixed sets, so it does not matter how the sets are shared out.
@@ -290,6 +250,8 @@ def _shorten_while_diverging(chains: Running, draws: int) -> None:
         counts.append(pooled(chains.state.statistics.divergences))
         step_size = chains.state.adaptation.step_size
         chains.set_in("adaptation", step_size=where(counts[-1] > allowed, step_size / 2, step_size))
+        if not is_fixed and not (counts[-1] > allowed).any():
+            break
     is_at_wall = counts[-1] > (counts[0] / 2).clamp(min=10)
     step_size = where(is_at_wall, adapted, chains.state.adaptation.step_size)
     chains.set_in("adaptation", step_size=step_size)

@@ -70,6 +70,8 @@ class _SpreadChains(Chains):
         tensors, records = tree_map(lambda *parts: torch.cat(parts), *(x[0] for x in results))
         self.state = with_tensors(self.state, tensors)
         self.streams.move_to(np.concatenate([x[1] for x in results]))
+        self.draws += draws * thin
+        self._count(sum(x[2] for x in results))
         if self.bar is not None:
             self.bar.update(min(draws * thin, self.bar.total - self.bar.n))
         return records
@@ -104,10 +106,13 @@ def _chains(job: _Job, thread: int) -> Chains:
     return Chains(density, pickle.loads(job.sampler), points[0].expand(job.size, -1))
 
 
-def _advance(job: _Job, state: State, places: np.ndarray, request: Any) -> tuple[Any, np.ndarray]:
+def _advance(
+    job: _Job, state: State, places: np.ndarray, request: Any
+) -> tuple[Any, np.ndarray, int]:
     chains, own = _chains(job, threading.get_ident()), slice(job.own.start, job.own.stop)
     chains.state = state
     chains.streams.move_to(places)
+    chains.gradients = 0
     records = chains.run(*request)
     found = tree_map(lambda x: x[own].clone(), (tree_leaves(chains.state), records))
-    return found, chains.streams.places()[own]
+    return found, chains.streams.places()[own], chains.gradients

@@ -13,7 +13,6 @@ import torch
 from targets import funnel, gaussian, sample
 
 import ppmodels as pp
-from ppmodels.inference.samplers.metric import DenseMetric
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 
@@ -262,15 +261,3 @@ def test_a_step_that_breaks_the_rules_is_refused(move, message, backend):
 
     with pytest.raises(ValueError, match=message):
         short(method=Unruly(), backend=backend)
-
-
-def test_a_dense_metric_is_kept_for_a_gaussian_and_dropped_on_a_ring(seed):
-    generator, old = torch.Generator().manual_seed(seed), torch.eye(2).expand(2, 2, 2)
-    white, root = torch.randn(400, 2, generator=generator), torch.tensor([[1.0, 0], [0.9, 0.1]])
-    angle, miss = 2 * white[:, 0], white[:, 1:]
-    outwards = torch.stack([angle.cos(), angle.sin()], -1)
-    z = torch.stack([white @ root.T, outwards * (1 + 0.01 * miss)])
-    gradient = torch.stack([-white @ root.inverse(), outwards * (1 - 100 * miss)])
-    dense, diagonal = DenseMetric(old).adapted(z, gradient).root.float()
-    torch.testing.assert_close(dense @ dense.T, root @ root.T, atol=0.01, rtol=0)
-    assert diagonal[0, 1] == diagonal[1, 0] == 0

@@ -105,9 +105,8 @@ def test_a_collapsed_step_size_is_reported(seed):
         pyro.sample("y", dist.Normal(theta.sum(), 0.01), obs=FAR.repeat(50))
 
     with pytest.warns(pp.ConvergenceWarning) as caught:
-        posterior = pp.sample(
-            model, num_warmup=30, num_samples=20, init_values={"theta": 5000.0}, seed=seed
-        )
+        options = {"num_warmup": 25, "num_samples": 20}  # too short to learn a metric
+        posterior = pp.sample(model, init_values={"theta": 5000.0}, seed=seed, **options)
     assert not posterior.diagnostics["converged"]
     assert any("step size collapsed" in str(warning.message) for warning in caught)
 
@@ -138,7 +137,7 @@ def test_noise_free_data_with_a_learnt_noise_scale_are_reported(method, seed):
         pyro.sample("y", dist.Normal(slope * x, noise).to_event(1), obs=2 * x)
 
     with pytest.warns(pp.ConvergenceWarning) as caught:
-        posterior = pp.sample(model, method=method, num_samples=200, seed=seed, progress=False)
+        posterior = pp.sample(model, method=method, num_warmup=1000, seed=seed, progress=False)
     assert all(values.isfinite().all() for values in posterior.samples.values())
     assert not posterior.diagnostics["converged"]
     assert any("frozen" in str(w.message) or "collapsed" in str(w.message) for w in caught)

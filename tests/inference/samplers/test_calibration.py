@@ -70,7 +70,7 @@ def least_p_value(model, quantities, heat, seed, replications=320):
     is_free = torch.ones(joint.size, dtype=torch.float64)
     is_free[joint.latents["c"].span] = 0
     truth, other = prior_draws(joint, 2 * replications, seed).chunk(2)
-    sampler = GivenData(target_accept_prob=0.9, is_free=is_free, heat=heat)
+    sampler = GivenData(target_accept_prob=0.9, pools=False, is_free=is_free, heat=heat)
     density, starts = build_density(joint, truth[:3], "native"), truth.where(is_free == 0, other)
     chains = Chains(density, sampler, starts, np.random.SeedSequence(seed))
     sampler.warm_up(chains, 150)

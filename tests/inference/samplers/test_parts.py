@@ -135,7 +135,7 @@ def test_nuts_adapts_alike_however_a_committees_chains_are_shared_out():
 
     def step_sizes(group):
         streams = Streams(np.random.SeedSequence(0), len(starts)).only(group)
-        chains = Chains(compiled, Nuts(max_tree_depth=4), starts[group], streams)
+        chains = Chains(compiled, Nuts(max_tree_depth=4, pools=False), starts[group], streams)
         chains.sampler.warm_up(chains, 100)
         return chains.state.adaptation.step_size
 
