@@ -1,6 +1,7 @@
 """The native back end: a density, and a step that calls it, each compiled to machine code."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,9 +12,28 @@ from .codegen.kernel import write_kernel
 from .codegen.schedule import work
 from .contract import Density, Runner, State, Step
 from .ir.gradient import gradient
-from .ir.graph import Array, apply, ordered, where
+from .ir.graph import Array, Operand, apply, ordered, paths, placeholder, where
 from .runtime.program import Program
 from .runtime.runner import NativeRunner
+
+
+def _answers(
+    value: Array, variable: Array, earlier: Sequence[Array], is_guarded: bool
+) -> Iterator[list[Array]]:
+    """The value and the gradient after each path. The value is NaN until a lane's path has come."""
+
+    def of(x: Array) -> list[Array]:
+        slope = gradient(x, variable, is_guarded=is_guarded)
+        return [where(apply("eq", x, x), x, -math.inf).to("float64"), slope]
+
+    branches = paths(value)
+    if not branches:
+        yield of(value)
+        return
+    for k, (holds, own) in enumerate(branches):
+        before: Sequence[Operand] = earlier if k else (math.nan, 0)
+        yield [where(holds, *pair) for pair in zip(of(own), before, strict=True)]
+    yield [where(apply("eq", earlier[0], earlier[0]), earlier[0], -math.inf)]
 
 
 class NativeDensity(Density):
@@ -24,14 +44,16 @@ class NativeDensity(Density):
     ) -> None:
         super().__init__(example)
         program = self.program = Program(variable.dtype)
-        slope = gradient(value, variable, is_guarded=is_guarded)
-        self._work = work(ordered([value, slope]))
-        value = where(apply("eq", value, value), value, -math.inf).to("float64")
         program.storage.buffers[variable.node] = program.buffer(0, 0, variable)
-        outputs = [(x, program.buffer(port, 0, x)) for port, x in enumerate((value, slope), 1)]
-        write_kernel(program.module, program.storage, outputs)
-        ports = write_evaluate(program.module, self.size, variable.dtype)
-        program.link("evaluate", pointers=5, counts=2, port_bytes=ports)
+        earlier = [placeholder((), "float64"), placeholder(variable.shape, variable.dtype)]
+        ports = [program.buffer(port, 0, x) for port, x in enumerate(earlier, 1)]
+        program.storage.buffers.update(zip((x.node for x in earlier), ports, strict=True))
+        answers = list(_answers(value, variable, earlier, is_guarded))
+        self._work = work(ordered(answers[0]))
+        outputs = (list(zip(answer, ports, strict=False)) for answer in answers)
+        write_kernel(program.module, program.storage, *outputs)
+        port_bytes = write_evaluate(program.module, self.size, variable.dtype)
+        program.link("evaluate", pointers=5, counts=2, port_bytes=port_bytes)
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         z, (chains, size) = z.contiguous(), z.shape

@@ -92,7 +92,11 @@ def _traced(tracer: Tracer, step: Step, init: Any, xs: Any, length: int) -> tupl
     while True:  # a carry that starts as an integer may become real
         del requirements[earlier:]
         carries = [tracer.variable(start) for start in starts]
-        update, y = step(tree_unflatten([tensor for tensor, _ in carries], carry_layout), x)
+        tracer.scans += 1
+        try:
+            update, y = step(tree_unflatten([tensor for tensor, _ in carries], carry_layout), x)
+        finally:
+            tracer.scans -= 1
         _check_carry(init, update)
         updates = tree_flatten(update)[0]
         pairs = list(zip(starts, updates, strict=True))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from ..compiler.ir.graph import Array, Node, ordered
 from ..compiler.ir.switches import switches
 from ..compiler.ir.terms import PRODUCT
 from ..compiler.native import NativeDensity
-from ..compiler.trace import tracing
+from ..compiler.trace import trace_paths
 from ..errors import (
     BackendRefused,
     FallbackWarning,
@@ -24,7 +25,6 @@ from ..errors import (
     held_warnings,
     warn,
 )
-from ..model.isolation import isolated
 from ..options import check_choice
 from .jumps import finds_jump
 from .torch_backend import EagerDensity, TorchDensity
@@ -36,6 +36,7 @@ BACKENDS = ("auto", "native", "torch")
 # from 384 × 384. The rule cannot time the two, or a result would depend on more than the seed.
 _BLAS_SIDE, _BLAS_WORK = 256, 6e7
 _LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and in torch at 200
+_SIGN_TRIALS = 32
 
 
 def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.device:
@@ -53,20 +54,9 @@ def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.dev
     return device
 
 
-def _trace(function: Function, example: Tensor) -> tuple[Array, Array]:
-    def traced(skips_long: bool) -> tuple[Array, Array]:
-        with isolated(), tracing(skips_long=skips_long) as tracer:
-            z, variable = tracer.variable(example)
-            return tracer.result(function(z), -math.inf), variable
-
-    with suppress(RuntimeError, IndexError):  # a later operation may refuse the zeros
-        return traced(skips_long=True)
-    return traced(skips_long=False)
-
-
 def _may_jump(function: Function, example: Tensor) -> bool:
     example = example.cpu().double()
-    return finds_jump(function, example, *_trace(function, example))
+    return finds_jump(function, example, *trace_paths(function, example))
 
 
 def _suits_blas(value: Array) -> bool:
@@ -107,6 +97,18 @@ def rebuilt(source: tuple[Function, Tensor], backend: str) -> Density:
         return build_density(*source, "auto" if backend == "eager" else backend)
 
 
+def _depends_on_free_signs(density: Density, value: Array, points: Tensor) -> bool:
+    """Whether it matters which way an eigenvector points. LAPACK's choice cannot be foretold."""
+    free = [node.args[0].node.detail for node in ordered([value]) if node.op == "free_sign"]
+    generator = np.random.default_rng(0)
+    found = []
+    for trial in range(_SIGN_TRIALS if free else 0):
+        for signs in free:  # the machine code reads these very arrays
+            signs[...] = generator.choice([-1, 1], signs.shape) if trial < _SIGN_TRIALS - 1 else 1
+        found.append(density(points)[0])
+    return not all(torch.allclose(x, found[0], 1e-6, 1e-6) for x in found)
+
+
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
@@ -117,6 +119,8 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         density = build(*args)
         if _has_spoilt_gradient(density, points):
             density = build(*args, is_guarded=True)
+        if density.backend == "native" and _depends_on_free_signs(density, value, points):
+            raise NotLowerable("a density that depends on the signs of eigenvectors")
         if problem := reference.disagreement(density):
             raise NotLowerable(problem)
         density.work, density.source = cost, (function, points)
@@ -124,7 +128,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         return density
 
     try:
-        value, variable = _trace(function, example.cpu())
+        value, variable = trace_paths(function, example.cpu())
     except NotTraceable as error:
         reason = f"cannot be traced: {error}"
     else:

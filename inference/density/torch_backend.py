@@ -23,7 +23,7 @@ from ..compiler.contract import (
     with_tensors,
     without_nan,
 )
-from ..errors import FallbackWarning, warn
+from ..errors import FallbackWarning, is_rejection, warn
 from ..model.isolation import isolated
 from ..model.tape import DispatchMode, Replay, record
 from ..parallel.threads import all_threads
@@ -82,7 +82,12 @@ class EagerDensity(_InTorch):
         return torch.stack(values), torch.stack(gradients)
 
     def _at(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = _value_and_gradient(self._function, False, z)
+        try:
+            value, gradient = _value_and_gradient(self._function, False, z)
+        except Exception as error:
+            if not is_rejection(error):
+                raise
+            return z.new_full((), -torch.inf, dtype=torch.float64), torch.zeros_like(z)
         if value.isfinite() and not gradient.isfinite().all():
             return _value_and_gradient(self._function, True, z)
         return value, gradient

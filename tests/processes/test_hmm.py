@@ -13,8 +13,7 @@ from ppmodels.distributions.hmm import batches
 from ppmodels.distributions.hmm import paths as hidden_paths
 from ppmodels.distributions.hmm.chain import HiddenChain
 from ppmodels.inference.compiler.native import NativeDensity
-from ppmodels.inference.compiler.trace import active_tracer
-from ppmodels.inference.density.backends import _trace
+from ppmodels.inference.compiler.trace import active_tracer, trace_paths
 
 STATES, STEPS = 3, 4
 CLASSES = torch.arange(2)
@@ -323,7 +322,7 @@ def test_100_000_steps_add_up_in_float32(topology):
         return process.effect(CLASSES[0], theta | gaussians).log_prob(x[0])
 
     z = torch.tensor([[0.3]])
-    value, gradient = NativeDensity(*_trace(log_likelihood, z[0]), z[0])(z)
+    value, gradient = NativeDensity(*trace_paths(log_likelihood, z[0]), z[0])(z)
     steps = x[0, :, 0].double().numpy()
     assert float(value) == pytest.approx(stats.norm(0.3).logpdf(steps).sum(), abs=0.3)
     assert float(gradient) == pytest.approx((steps - 0.3).sum(), rel=1e-3)

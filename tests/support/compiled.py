@@ -8,14 +8,11 @@ import torch
 
 from ppmodels.inference.compiler.contract import DrawRequest, Streams
 from ppmodels.inference.compiler.native import NativeDensity
-from ppmodels.inference.compiler.trace import tracing
+from ppmodels.inference.compiler.trace import trace_paths
 
 
 def native(function, example):
-    with tracing() as tracer:
-        z, variable = tracer.variable(example)
-        value = tracer.result(function(z), -math.inf)
-    return NativeDensity(value, variable, example)
+    return NativeDensity(*trace_paths(function, example), example)
 
 
 def eager(function, points):

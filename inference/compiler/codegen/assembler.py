@@ -132,11 +132,22 @@ class Code:
         self.label(after)
 
     @contextmanager
-    def loop(self, stop: int | str, start: int | str = 0, step: int = 1) -> Iterator[str]:
+    def loop(
+        self,
+        stop: int | str,
+        start: int | str = 0,
+        step: int = 1,
+        only_while: Callable[[], str] | None = None,
+    ) -> Iterator[str]:
         """A loop of at least one pass."""
+
+        def goes_on() -> str:
+            has_more = self.value(f"icmp slt i64 {following}, {stop}")
+            return self.value(f"and i1 {has_more}, {only_while()}") if only_while else has_more
+
         counter = self.slot("i64")
         self.do(f"store i64 {start}, ptr {counter}")
-        with self.repeat(lambda: self.value(f"icmp slt i64 {following}, {stop}")):
+        with self.repeat(goes_on):
             current = self.value(f"load i64, ptr {counter}")
             yield current
             following = self.value(f"add nuw nsw i64 {current}, {step}")
@@ -284,6 +295,10 @@ class Vec:
         if self.dtype == "bool":
             return select(self, self.code.constant(1, dtype), 0)
         return self.convert("fpext" if dtype == "float64" else "fptrunc", dtype)
+
+    def in_any_lane(self) -> str:
+        bits = f"i{self.code.module.lanes}"
+        return self.code.value(f"icmp ne {bits} {self.code.value(f'bitcast {self} to {bits}')}, 0")
 
     def store(self, pointer: str) -> None:
         self.code.do(f"store {self}, ptr {pointer}, align 16")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir.graph import Array, DType, Node
 from ..ir.indexing import Indexing, Shape, row_major
-from .assembler import BYTES, Code, Index, Vec
+from .assembler import BYTES, SCALARS, Code, Index, Vec
 
 _ALIGNMENT = 64
 
@@ -59,6 +59,27 @@ class Buffer:
             return Index(int(self.literal))
         number = code.value(f"load double, ptr {self._address(code, index)}")
         return Index.of(code.value(f"fptosi double {number} to i64"))
+
+    def _in_lanes(
+        self, code: Code, indices: Sequence[Sequence[Index]]
+    ) -> Iterator[tuple[int, str]]:
+        width = 0 if isinstance(self.base, int) else BYTES[self.stored]
+        for lane, index in enumerate(indices):
+            yield lane, code.address(self._address(code, index), Index(lane * width))
+
+    def gather(self, code: Code, indices: Sequence[Sequence[Index]]) -> Vec:
+        """Each lane's number, from that lane's own index."""
+        kind, scalar, vector = code.module.vector(self.stored), SCALARS[self.stored], "poison"
+        for lane, pointer in self._in_lanes(code, indices):
+            number = code.value(f"load {scalar}, ptr {pointer}")
+            vector = code.value(f"insertelement {kind} {vector}, {scalar} {number}, i32 {lane}")
+        return Vec(code, vector, self.stored).to(self.dtype)
+
+    def scatter(self, indices: Sequence[Sequence[Index]], value: Vec) -> None:
+        code = value.code
+        for lane, pointer in self._in_lanes(code, indices):
+            number = code.value(f"extractelement {value}, i32 {lane}")
+            code.do(f"store {SCALARS[self.stored]} {number}, ptr {pointer}")
 
     def store(self, index: Sequence[Index], value: Vec) -> None:
         value.to(self.stored).store(self._address(value.code, index))

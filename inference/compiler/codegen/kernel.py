@@ -24,10 +24,22 @@ CALLEE, CALLEE_TABLE, CALLEE_WORK = range(3)  # a step's first entries in the ta
 _NODES_PER_FUNCTION = 64
 
 
-def write_kernel(module: Module, storage: Storage, outputs: Sequence[tuple[Array, Buffer]]) -> None:
-    """The buffers of the graph's placeholders must already be in `storage`."""
+Outputs = Sequence[tuple[Array, Buffer]]
+
+
+def write_kernel(module: Module, storage: Storage, outputs: Outputs, *further: Outputs) -> None:
+    """The buffers of the graph's placeholders must already be in `storage`.
+
+    Each further set of outputs is computed only if the first output is still NaN in some lane.
+    """
     with module.function("kernel", PARAMETERS) as code:
         _Writer(code, storage).graph(outputs)
+        for more in further:
+            first = outputs[0][1].load(code)
+            with code.when(first.compare("uno", first).in_any_lane()):
+                writer = _Writer(code, storage)
+                with writer.own_function(True):
+                    writer.graph(more)
 
 
 def _runs(stages: Sequence[Stage | Blocks]) -> Iterator[range]:
@@ -72,7 +84,7 @@ class _Writer:
         expiring: list[list[Node]] = [[] for _ in stages]
         runs = list(_runs(stages))
         for run in runs:
-            with self._own_function(len(runs) > 1):
+            with self.own_function(len(runs) > 1):
                 for k in run:
                     for node in stages[k].nodes:
                         is_needed = last_read.get(node, k) > k and node.op not in ("scan", "call")
@@ -84,7 +96,7 @@ class _Writer:
                         self.storage.release(node)
 
     @contextmanager
-    def _own_function(self, is_wanted: bool) -> Iterator[None]:
+    def own_function(self, is_wanted: bool) -> Iterator[None]:
         if not is_wanted:
             yield
             return
@@ -165,7 +177,11 @@ class _Writer:
         length: int | str = loop.length
         if loop.length >= MANY_ROWS:
             length = table_entry(code, storage.entry(loop.length))
-        with code.loop(length) as time:
+
+        def is_unfinished() -> str:
+            return following[-1].load(code).binary("xor", 1).in_any_lane()
+
+        with code.loop(length, only_while=is_unfinished if loop.may_stop else None) as time:
             odd = code.value(f"and i64 {time}, 1")
             turns = odd, code.value(f"xor i64 {odd}, 1")
             now, (current, following) = [Index.of(time)], map(carries, turns)
@@ -183,7 +199,7 @@ class _Writer:
             ]
             with self._inside(time, *turns):
                 self.graph([*emitted, *zip(loop.updates, following, strict=True)])
-        copy(carries(code.value(f"and i64 {length}, 1")), results)
+        copy(following, results)
         for slot in bound:
             del storage.buffers[slot]
         for spare in scratch:

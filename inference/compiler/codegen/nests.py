@@ -12,7 +12,7 @@ from ..ir.graph import Array, Exactness, Node
 from ..ir.indexing import row_major
 from ..ir.structure import REDUCTIONS
 from ..ir.terms import evaluate
-from .assembler import Code, Index, Vec
+from .assembler import Code, Index, Vec, select
 from .buffers import Buffer, Space, Storage
 from .vector_math import ELEMENTARY, FUNCTIONS, called, maximum
 
@@ -45,6 +45,17 @@ def _index(code: Code, storage: Storage, node: Node, at: Sequence[Index]) -> Ind
         return index
     args = [("i64", index.terms[0][0]), ("i64", str(length - 1))]
     return Index.of(code.call("llvm.umin.i64", "i64", args))
+
+
+def _in_each_lane(
+    code: Code, storage: Storage, node: Node, at: Sequence[Index], rest: Sequence[Index]
+) -> list[list[Index]]:
+    """`_index` where the lanes differ, each followed by the other axes."""
+    last = (node.args[1].shape if node.op == "take" else node.shape)[0] - 1
+    x = storage.of(node.args[0]).load(code, at)
+    x = select(x > 0, select(x < last, x, last), 0).convert("fptosi", "int32")
+    narrow = (code.pure(f"extractelement {x}, i32 {lane}") for lane in range(code.module.lanes))
+    return [[Index.of(code.pure(f"zext i32 {i} to i64")), *rest] for i in narrow]
 
 
 class Nest:
@@ -100,9 +111,13 @@ class Nest:
 
     def _add_into_result(self, node: Node, index: list[Index], value: Vec) -> None:
         place = [i for k, i in enumerate(index) if k not in node.detail]
+        target = self.storage.buffers[node]
+        if node.op == "scatter" and not node.args[0].is_shared:
+            places = _in_each_lane(self.code, self.storage, node, index, place)
+            target.scatter(places, target.gather(self.code, places) + value)
+            return
         if node.op == "scatter":
             place.insert(0, _index(self.code, self.storage, node, index))
-        target = self.storage.buffers[node]
         if self._adds_in_memory(node):
             value = _combine(node)(target.load(self.code, place), value)
         target.store(place, value)
@@ -155,12 +170,15 @@ class _Pass:
         return self.loaded[place]
 
     def value(self, node: Node) -> Vec:
+        if node.op == "take" and not node.args[0].is_shared:
+            places = _in_each_lane(self.code, self.storage, node, self.index, self.index)
+            return self.storage.of(node.args[1]).gather(self.code, places)
         if node.op == "take":
             chosen = _index(self.code, self.storage, node, self.index)
             return self.read(node.args[1], [chosen, *self.index])
         if node.op == "dot":
             inner = product(*map(range, node.args[0].shape[len(self.index) :]))
-            places = ([*self.index, *map(Index, k)] for k in inner)
+            places = [[*self.index, *map(Index, k)] for k in inner]
             terms = [evaluate(node.term, [self.read(x, at) for x in node.args]) for at in places]
             return reduce(Vec.__add__, terms)
         if node.exactness == Exactness.VALUE and node.op in ("add", "sub", "mul"):

@@ -16,6 +16,7 @@ from ..ir.structure import MANY_ROWS, REDUCTIONS
 
 NODES_PER_NEST = 48  # LLVM's time grows faster than a block's length
 _SHORT_DOT = 3
+_USUAL_ITERATIONS = 16
 _ELEMENTS_PER_BLOCK = 768
 _FUNCTIONS, _FUNCTION_WORK = LIBM | {"exp", "expm1", "log", "log1p", "tanh", "lgamma"}, 16
 
@@ -58,7 +59,10 @@ def work(nodes: Iterable[Node]) -> int:
 
     def of(node: Node) -> int:
         if node.op == "scan":
-            return node.detail.length * work(node.detail.body)
+            length = node.detail.length
+            return (min(length, _USUAL_ITERATIONS) if node.detail.may_stop else length) * work(
+                node.detail.body
+            )
         shape = node.args[0].shape if node.op == "dot" else loop_shape(node)
         if node.op in ("cholesky", "invert_lower"):
             return math.prod(shape) * shape[-1] // 6
@@ -86,7 +90,7 @@ def operand_axes(node: Node, axis: int) -> Sequence[int | None]:
 def is_in_register(user: Node, arg: Array) -> bool:
     """Whether a node can take this operand from the same iteration of the same nest."""
     is_elementwise = arg.node.op not in REDUCTIONS and user.op not in ("take", "dot")
-    return is_elementwise and arg.is_whole
+    return is_elementwise and arg.is_whole and not (user.op == "scatter" and arg == user.args[0])
 
 
 def _can_split(node: Node) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..ir.graph import LIBM
+from ..ir.graph import BERNOULLI, COPIES, LIBM
 from .assembler import BYTES, Vec, select
 
 _LN2_HIGH = 0.693145751953125  # few digits, so that its whole multiples are exact
@@ -15,7 +15,6 @@ _LN2_LOW = 1.42860682030941723212e-6
 # tanh(x)/x as a ratio of polynomials in x², fitted for the least relative error on |x| ≤ 9.
 _TANH_TOP = (1.0, 0.1338398038, 0.003498996202, 2.066126468e-05, 1.341982495e-08)
 _TANH_BOTTOM = (1.0, 0.4671730186, 0.02589020685, 0.000329103858, 7.804730595e-07)
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -118,9 +117,9 @@ def _each_lane(name: str, *args: Vec) -> Vec:
 
 def _or_rarely(usual: Vec, is_rare: Vec, rare: Callable[[], Vec]) -> Vec:
     code = usual.code
-    slot, mask = code.slot(usual.kind), f"i{code.module.lanes}"
+    slot = code.slot(usual.kind)
     usual.store(slot)
-    with code.when(code.value(f"icmp ne {mask} {code.value(f'bitcast {is_rare} to {mask}')}, 0")):
+    with code.when(is_rare.in_any_lane()):
         select(is_rare, rare(), usual).store(slot)
     return code.load(slot, usual.dtype)
 
@@ -136,7 +135,7 @@ def _lgamma(x: Vec) -> Vec:
     is_large = x > 10
     logarithm = log(select(is_large, x, product))
     small = t * _polynomial(t, series) + select(x < 1.5, -logarithm, logarithm)
-    terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
+    terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)]
     tail = _polynomial((1 / x) * (1 / x), terms) * (1 / x) + 0.5 * (math.log(2 * math.pi) - 1)
     usual = select(is_large, (x - 0.5) * (logarithm - 1) + tail, small)
     return _or_rarely(usual, x < 0, lambda: _each_lane("lgamma", x))
@@ -150,7 +149,7 @@ def _digamma(x: Vec) -> Vec:
         product, slope = product * (y + k), slope * (y + k) + product
     far = select(y < 10, y + 10, y)
     square = (1 / far) * (1 / far)
-    terms = [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]
+    terms = [b / (2 * k) for k, b in enumerate(BERNOULLI, 1)]
     value = log(far) - (1 / far) * 0.5 - square * _polynomial(square, terms)
     value = select(y < 10, value - slope / product - 1 / y, value)
 
@@ -206,5 +205,5 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "not": lambda x: x.binary("xor", 1),
     "where": select,
     # The caller converts each result to its node's dtype.
-    **dict.fromkeys(("cast", "with_slopes", "output"), lambda x: x),
+    **dict.fromkeys(COPIES, lambda x: x),
 }

@@ -1,7 +1,8 @@
 """Reverse-mode differentiation of the graph.
 
 It differentiates the value that was computed, which is what a sampler needs: `detach` and
-hand-written backward passes in a model change nothing.
+`no_grad` in a model change nothing. Only a node with stated slopes, or with a backward pass of its
+own, is treated otherwise.
 """
 
 import math
@@ -13,8 +14,20 @@ from operator import add
 import numpy as np
 
 from ...errors import NotLowerable
-from .graph import Array, Node, apply, data, literal, ordered, placeholder, polynomial, where, whole
-from .indexing import Indexing
+from .graph import (
+    BERNOULLI,
+    Array,
+    Node,
+    apply,
+    data,
+    literal,
+    ordered,
+    placeholder,
+    polynomial,
+    where,
+    whole,
+)
+from .indexing import Indexing, unsqueezing
 from .structure import (
     Loop,
     embed,
@@ -31,7 +44,7 @@ from .terms import Term, evaluate
 
 Flow = tuple[Array, Array]  # an operand, and the cotangent that reaches it
 
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+
 _LINEAR = ("add", "sub", "neg", "where", "cast", "sum", "embed", "take", "scatter")
 
 
@@ -53,7 +66,7 @@ def _trigamma(x: Array) -> Array:
     y = where(x < 0, 1 - x, x)
     inverse = 1 / (y + 10)
     square = inverse * inverse
-    value = inverse + square * (0.5 + inverse * polynomial(square, _BERNOULLI))
+    value = inverse + square * (0.5 + inverse * polynomial(square, BERNOULLI))
     for k in range(10):
         value = value + 1 / ((y + k) * (y + k))
     sine = apply("sin", math.pi * (x - apply("floor", x + 0.5)))
@@ -81,6 +94,7 @@ _POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
     "digamma": lambda g, y, x: (g * _trigamma(x),),
     "where": lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
     "cast": lambda g, y, x: (None if x.dtype == "bool" else g.to(x.dtype),),
+    "selection": lambda g, y, x: (g,),
     "sin": lambda g, y, x: (g * apply("cos", x),),
     "cos": lambda g, y, x: (-g * apply("sin", x),),
     "tan": lambda g, y, x: (g * (1 + y * y),),
@@ -90,6 +104,10 @@ _POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
     "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     "erf": lambda g, y, x: (g * _bell(x),),
     "erfc": lambda g, y, x: (-g * _bell(x),),
+    "j0": lambda g, y, x: (-g * apply("j1", x),),
+    "j1": lambda g, y, x: (g * (apply("j0", x) - where(abs(x) > 0, y / x, 0.5)),),
+    "y0": lambda g, y, x: (-g * apply("y1", x),),
+    "y1": lambda g, y, x: (g * (apply("y0", x) - y / x),),
     "hypot": lambda g, y, a, b: (g * a / y, g * b / y),
     "log2": lambda g, y, x: (_unless_zero(g, g / (x * math.log(2))),),
     "log10": lambda g, y, x: (_unless_zero(g, g / (x * math.log(10))),),
@@ -125,6 +143,15 @@ def _finite(x: Array) -> Array:
     return where(abs(x) < math.inf, x, 0)
 
 
+def _unless_idle(g: Array, flow: Array) -> Array:
+    """A flow with the cotangent's shape is taken to come from it element by element."""
+    if flow.squeeze().shape == g.shape:
+        guard = g.view(unsqueezing(flow.shape))
+    else:
+        guard = total(abs(g), range(g.ndim)).squeeze()
+    return where(apply("eq", guard, 0), _finite(flow), flow)
+
+
 def _guarded_flows(node: Node, g: Array) -> Iterator[Flow]:
     """`_flows`, in which a cotangent of zero passes on zero, even through a NaN."""
     if node.op == "dot":
@@ -134,6 +161,8 @@ def _guarded_flows(node: Node, g: Array) -> Iterator[Flow]:
     flows_in = _flows(node, g)
     if node.op in _LINEAR:
         return flows_in
+    if node.op == "with_backward":
+        return ((x, _unless_idle(g, flow)) for x, flow in flows_in)
     guard = _over_operand(node, g) if node.op == "max" else g
     if node.op in ("cholesky", "invert_lower"):
         guard = total(abs(g), [g.ndim - 2, g.ndim - 1])
@@ -148,6 +177,9 @@ def _flows(node: Node, g: Array) -> Iterator[Flow]:
             yield from ((arg, part) for arg, part in parts if part is not None)
         case "with_slopes":
             yield from ((x, g * slope) for x, slope in node.detail)
+        case "with_backward":
+            inputs, pull, shape, _ = node.detail
+            yield from zip(inputs, pull(g.view(unsqueezing(shape))), strict=True)
         case "sum":
             yield args[0], _over_operand(node, g)
         case "dot":
@@ -275,7 +307,8 @@ def _active(nodes: Iterable[Node], seeds: set[Node]) -> set[Node]:
     """The seeds, and the real-valued nodes that depend on them."""
     active = set(seeds)
     for node in nodes:
-        if node.dtype != "bool" and any(arg.node in active for arg in node.args):
+        args = node.detail.inputs if node.op == "with_backward" else node.args
+        if node.dtype != "bool" and any(arg.node in active for arg in args):
             active.add(node)
     return active
 
@@ -294,6 +327,7 @@ def gradient(value: Array, variable: Array, *, is_guarded: bool = False) -> Arra
     If it `is_guarded`, a NaN that the value does not use, as in a masked row, does not spoil it.
     """
     nodes = ordered([value])
+    is_guarded |= any(node.op == "selection" for node in nodes)
     backward = _Backward(_active(nodes, {variable.node}), is_guarded)
     backward.send([(value, literal(1, value.dtype))])
     backward.sweep(nodes)

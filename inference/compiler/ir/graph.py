@@ -11,28 +11,34 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .indexing import Indexing, Shape, arrange, identity, window
+from .indexing import Indexing, Shape, identity, unsqueezing, window
 
 DType = Literal["bool", "float32", "float64"]
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 LOGIC = frozenset({"and", "or", "not"})
+CYLINDER = frozenset({"j0", "j1", "y0", "y1"})  # Bessel's functions
 LIBM = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc"})
-LIBM |= {"pow", "fmod", "hypot", "log2", "log10"}
+LIBM |= {"pow", "fmod", "hypot", "log2", "log10"} | CYLINDER
+# A `free_sign` is data that may be +1 or −1, as the sign of an eigenvector may.
+# A `selection` holds elements that a mask will drop, which must not spoil the gradient.
+COPIES = frozenset({"cast", "with_slopes", "with_backward", "free_sign", "selection", "output"})
 POINTWISE = (
     frozenset({"add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum"})
     | {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}
-    | {"where", "cast", "with_slopes", "output"}
+    | {"where"}
+    | COPIES
     | COMPARISONS
     | LOGIC
     | LIBM
 )
 SOURCES = frozenset({"input", "data", "literal"})
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B₂, B₄, …
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -68,7 +74,7 @@ class Node:
     dtype: DType
     detail: Any = None
     term: Any = None  # what a `dot` adds up
-    extremes: tuple[float, float] | None = None  # of a placeholder that runs over data
+    extremes: tuple[float, float] | None = None  # bounds on its values, where they are known
     exactness: Exactness = Exactness.NONE
     as_written: Callable[[], Array] | None = None  # if it is a faster form that rounds differently
 
@@ -236,10 +242,7 @@ def squeezed(shape: Iterable[int]) -> Shape:
 
 def whole(node: Node, shape: Shape | None = None) -> Array:
     """All of a node, with the axes of length one that `shape` adds."""
-    shape = node.shape if shape is None else shape
-    count = iter(range(len(node.shape)))
-    axes = tuple(None if n == 1 else next(count) for n in shape)
-    return Array(node, arrange(len(node.shape), axes, shape))
+    return Array(node, unsqueezing(node.shape if shape is None else shape))
 
 
 def make(
@@ -354,6 +357,48 @@ def with_slopes(value: Array, *slopes: tuple[Array, Array]) -> Array:
     if value.is_constant:
         return value
     return _pointwise("with_slopes", [value], value.dtype, slopes)
+
+
+def distinct(op: str, x: Array, detail: Any = ()) -> Array:
+    """A copy that no simplification looks through, and that equals no other node."""
+    return whole(Node(op, (x.squeeze(),), squeezed(x.shape), x.dtype, detail), x.shape)
+
+
+class Backward(NamedTuple):
+    inputs: Sequence[Array]
+    pull: Callable[[Array], Sequence[Array]]  # from the cotangent to those of the inputs
+    shape: Shape
+    is_continuous: bool  # in the inputs, whatever branches compute it
+
+
+def with_backward(
+    value: Array,
+    inputs: Sequence[Array],
+    pull: Callable[[Array], Sequence[Array]],
+    *,
+    is_continuous: bool = True,
+) -> Array:
+    """`value`, with a backward pass of its own. The inputs must be `distinct` ancestors."""
+    return distinct("with_backward", value, Backward(inputs, pull, value.shape, is_continuous))
+
+
+def by_path(branches: Sequence[tuple[Array, Array]]) -> Array:
+    """The scalar whose condition holds, or −∞. No two conditions may hold at once."""
+    if len(branches) == 1:
+        return where(*branches[0], -math.inf)
+    value = literal(-math.inf, "float64")
+    for holds, own in reversed(branches):
+        value = make("where", [holds, own.to("float64"), value], (), "float64", "path")
+    return value
+
+
+def paths(value: Array) -> list[tuple[Array, Array]]:
+    """The branches that `by_path` joined, if there were several. Each can be computed alone."""
+    found = []
+    while value.node.op == "where" and value.node.detail == "path":
+        holds, own, value = value.node.args
+        found.append((holds, own))
+    return found
 
 
 def _pointwise(

@@ -60,6 +60,14 @@ def identity(shape: Shape) -> Indexing:
     return arrange(len(shape), tuple(range(len(shape))), shape)
 
 
+@lru_cache(maxsize=4096)
+def unsqueezing(shape: Shape) -> Indexing:
+    """The view with this shape of a source that lacks its axes of length one."""
+    long = [k for k, n in enumerate(shape) if n != 1]
+    axes = tuple(long.index(k) if k in long else None for k in range(len(shape)))
+    return arrange(len(long), axes, shape)
+
+
 def window(shape: Shape, axis: int, start: int, length: int, step: int = 1) -> Indexing:
     whole = identity((*shape[:axis], length, *shape[axis + 1 :]))
     steps = list(whole.steps)

@@ -36,6 +36,8 @@ class Magnitudes:
         match node.op:
             case _ if node.dtype == "bool":
                 return 1
+            case _ if node.extremes is not None:
+                return max(map(abs, node.extremes))
             case "data" | "literal":
                 return float(abs(node.detail).max(initial=0, where=np.isfinite(node.detail)))
             case op if op in _NO_LARGER or op in ("where", "result"):

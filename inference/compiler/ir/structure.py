@@ -31,6 +31,7 @@ from .terms import PRODUCT, Term, as_term, factors
 
 REDUCTIONS = frozenset({"sum", "max", "scatter"})
 MANY_ROWS = 64  # an axis this long may be rows of data: its length stays out of the code
+_FEW_CHOICES = 8  # among more, each lane reads or writes at its own address
 _LARGEST_ONE_HOT = 2**20  # elements; a larger one is compared in the kernel, not stored
 
 
@@ -177,7 +178,7 @@ def take(source: Array, index: Array) -> Array:
     if not source.varies_along(0):
         return source.select(0, 0)
     is_table = any(index.varies_along(k) > source.varies_along(k + 1) for k in range(index.ndim))
-    if not (index.is_shared and is_table):
+    if not (is_table if index.is_shared else length > _FEW_CHOICES):
         chosen = where(_one_hot(index, length).move(0, -1), source.move(0, -1), 0)
         return total(chosen, [index.ndim]).select(-1, 0)
     axes = [k for k, n in enumerate(index.shape) if n > 1]
@@ -188,7 +189,7 @@ def take(source: Array, index: Array) -> Array:
 def scatter(values: Array, index: Array, length: int, axes: Sequence[int]) -> Array:
     """result[index[i], i] += values[i], summed over `axes` of i, which are kept with length one."""
     values, index = broadcast(values, index)
-    if not index.is_shared or length == 1:
+    if length <= (1 if index.is_shared else _FEW_CHOICES):
         return total(where(_one_hot(index, length), values, 0), [k + 1 for k in axes])
     long = [k for k, n in enumerate(values.shape) if n > 1]
     shape = (length, *(1 if k in axes else n for k, n in enumerate(values.shape)))
@@ -234,6 +235,7 @@ class Loop:
     updates: list[Array]
     emitted: list[Array]
     body: set[Node]
+    may_stop: bool = False  # as soon as its last carry is true in every lane
 
 
 def results(node: Node, like: Iterable[tuple[Shape, DType]]) -> list[Array]:
@@ -271,6 +273,21 @@ def scan(
     enclose(node)
     outputs = loop_results(node)
     return outputs[: len(slots)], outputs[len(slots) : len(slots) + len(emitted)]
+
+
+def iterate(
+    step: Callable[..., tuple[Sequence[Array], Array]], starts: Sequence[Array], most: int
+) -> list[Array]:
+    """Repeat `values, is_done = step(*values)` until it is done. The caller states the gradient."""
+    slots, was_done = [placeholder(x.shape, x.dtype) for x in starts], placeholder((), "bool")
+    updates, is_done = step(*slots)
+    carries = [  # a lane that is done stands still, so that it does not depend on the others
+        (slot, start, where(was_done, slot, update))
+        for slot, start, update in zip(slots, starts, updates, strict=True)
+    ]
+    finals, _ = scan(most, [*carries, (was_done, literal(0, "bool"), was_done | is_done)], [], [])
+    finals[0].node.args[0].node.detail.may_stop = True
+    return finals[:-1]
 
 
 def enclose(scan: Node) -> None:

@@ -66,6 +66,8 @@ def _branch_cuts(node: Node) -> list[Array]:
 
 def _operands(node: Node) -> Sequence[Array]:
     """A function with stated slopes is continuous, whatever branches compute it."""
+    if node.op == "with_backward" and node.detail.is_continuous:
+        return node.detail.inputs
     return [x for x, _ in node.detail] if node.op == "with_slopes" else node.args
 
 

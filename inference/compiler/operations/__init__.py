@@ -4,12 +4,29 @@ A key is ATen's name, such as "div", or that of one overload, such as "div.Tenso
 operation that is not here, torch's own decomposition is tried.
 """
 
+from .bessel import BESSEL
 from .declaration import Operation
+from .factorisations import FACTORISATIONS
+from .gamma import GAMMA
 from .indexing import INDEXING
 from .matrices import MATRICES
+from .ordering import ORDERING
 from .pointwise import POINTWISE
 from .reductions import REDUCTIONS
 from .rewrites import REWRITES
 from .special import SPECIAL
+from .windows import WINDOWS
 
-OPERATIONS: dict[str, Operation] = POINTWISE | SPECIAL | REDUCTIONS | INDEXING | MATRICES | REWRITES
+OPERATIONS: dict[str, Operation] = {
+    **POINTWISE,
+    **SPECIAL,
+    **BESSEL,
+    **GAMMA,
+    **REDUCTIONS,
+    **ORDERING,
+    **INDEXING,
+    **MATRICES,
+    **FACTORISATIONS,
+    **REWRITES,
+    **WINDOWS,
+}

@@ -7,16 +7,23 @@ from typing import Any
 import numpy as np
 
 from ...errors import NotLowerable, NotTraceable
-from ..ir.graph import Array, Operand, broadcast, data, literal, where
+from ..ir.graph import Array, Operand, broadcast, data, literal, spread, where
 from ..ir.indexing import Shape, identity, row_major
 from ..ir.structure import (
+    concatenate,
     embed,
+    largest,
     merge_leading,
+    positions,
     scatter,
     split_leading,
     take,
 )
 from .declaration import Operation
+from .pointwise import maximum
+from .reductions import product, smallest
+
+_COMBINED = {"amax": (largest, -math.inf), "amin": (smallest, math.inf), "prod": (product, 1)}
 
 
 def _aligned(x: Array, dim: int, index: Array) -> Array:
@@ -48,6 +55,47 @@ def _scatter(x: Array, dim: int, index: Array, src: Operand) -> Array:
         return where(hits > 0, src, x)
     _refuse_repeats(index, dim)
     return where(hits > 0, _scatter_sums(x.shape, dim % x.ndim, index, src, x), x)
+
+
+def _scatter_reduce(
+    x: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    dim %= x.ndim
+    hits = _scatter_sums(x.shape, dim, index, 1, index)
+    if reduce in ("sum", "mean"):
+        sums = _scatter_sums(x.shape, dim, index, src, x) + (x if include_self else 0)
+        result = sums if reduce == "sum" else sums / maximum(hits + include_self, 1)
+        return where(hits > 0, result, x)
+    # Each value gets a slot of its own in its group's row, and the rows are reduced.
+    ranks = _ranks(index, dim)
+    width = int(ranks.numpy().max()) + 1
+    shape = (*x.shape[:dim], x.shape[dim] * width, *x.shape[dim + 1 :])
+    slots = index * width + ranks
+    combine, neutral = _COMBINED[reduce]
+    is_filled = _scatter_sums(shape, dim, slots, 1, index) > 0
+    rows = where(is_filled, _scatter_sums(shape, dim, slots, src, x), neutral).move(dim, 0)
+    rows = rows.view(split_leading(rows.shape, (x.shape[dim], width)))
+    if include_self:
+        rows = concatenate([rows, x.move(dim, 0).unsqueeze(1)], 1)
+    return where(hits > 0, combine(rows, [1]).select(1, 0).move(0, dim), x)
+
+
+def _ranks(index: Array, dim: int) -> Array:
+    """Small numbers that differ wherever two indices along an axis may be equal."""
+    order = positions(index.shape[dim], index.ndim - dim - 1)
+    if not index.is_constant:
+        return order
+    by_value = np.argsort(index.numpy(), dim)
+    is_first = np.diff(np.take_along_axis(index.numpy(), by_value, dim), 1, dim, -1) != 0
+    ranks = order.numpy() - np.maximum.accumulate(is_first * order.numpy(), dim)
+    return data(np.take_along_axis(ranks, np.argsort(by_value, dim), dim), "float64")
+
+
+def _index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    index = spread(index, [dim % x.ndim], source.shape)
+    return _scatter_reduce(x, dim, index, source, reduce, include_self=include_self)
 
 
 def _refuse_repeats(index: Array, axis: int) -> None:
@@ -173,6 +221,8 @@ INDEXING = {
     "gather": Operation(_gather, in_range=_on_axis),
     "scatter": Operation(_scatter, in_range=_on_axis),
     "scatter_add": Operation(_scatter_add, in_range=_on_axis),
+    "scatter_reduce": Operation(_scatter_reduce, in_range=_on_axis),
+    "index_reduce": Operation(_index_reduce, in_range=_on_axis),
     "index": Operation(_index, in_range=_from_either_end),
     "index_put": Operation(_index_put, in_range=_from_either_end),
     "index_select": Operation(_index_select, in_range=_on_axis),

@@ -7,7 +7,18 @@ from operator import mul
 from typing import Any
 
 from ...errors import NotLowerable
-from ..ir.graph import LIBM, Array, Operand, apply, broadcast, faster, literal, where, with_slopes
+from ..ir.graph import (
+    CYLINDER,
+    LIBM,
+    Array,
+    Operand,
+    apply,
+    broadcast,
+    faster,
+    literal,
+    where,
+    with_slopes,
+)
 from .declaration import Operation, on_graph
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -143,7 +154,7 @@ def _on_booleans(op: str) -> Callable[..., Array]:
 
 
 _SAME_NAME = {"neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "lgamma"}
-_SAME_NAME |= {"digamma", "maximum", "minimum", "mul", "lt", "le", "eq", "ne"} | LIBM
+_SAME_NAME |= {"digamma", "maximum", "minimum", "mul", "lt", "le", "eq", "ne"} | (LIBM - CYLINDER)
 
 _WITHOUT_STEPS = {
     **{name: partial(apply, name) for name in _SAME_NAME},

@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import NotLowerable
 from ..ir.graph import Array, apply, data, literal, where, with_slopes
 from ..ir.structure import (
     accumulate,
     concatenate,
     largest,
     lower_triangle,
-    positions,
-    scatter,
     split_leading,
     total,
 )
@@ -24,8 +21,6 @@ from .declaration import on_graph
 from .pointwise import eq, exp, log, logaddexp, sqrt
 
 Dims = int | Sequence[int] | None
-
-_LONGEST_SORT = 256
 
 
 def _axes(x: Array, dim: Dims) -> list[int]:
@@ -147,24 +142,6 @@ def _pad(x: Array, pad: Sequence[int], value: float = 0) -> Array:
     return x
 
 
-def _sort(
-    x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
-) -> tuple[Array, Array]:
-    """Each element's rank is how many come before it: no lane has to branch."""
-    if not x.ndim:
-        return x, literal(0, "float64")
-    size = x.shape[dim]
-    if size > _LONGEST_SORT:
-        raise NotLowerable(f"more than {_LONGEST_SORT} elements")
-    x, order = x.move(dim, 0), positions(size, x.ndim - 1)
-    a, b = x.unsqueeze(1), x.unsqueeze(0)
-    is_less, is_greater = ((p < q) | (eq(p, p) & ~eq(q, q)) for p, q in ((a, b), (b, a)))
-    is_before, is_after = (is_greater, is_less) if descending else (is_less, is_greater)
-    rank = total(where(order.unsqueeze(1) < order, ~is_after, is_before), [0]).select(0, 0)
-    values, places = (scatter(y, rank, size, [0]).select(1, 0).move(0, dim) for y in (x, order))
-    return values, places
-
-
 REDUCTIONS = on_graph(
     {
         "sum": reduction(total),
@@ -193,6 +170,5 @@ REDUCTIONS = on_graph(
         "tril": lambda x, diagonal=0: where(lower_triangle(x.shape, diagonal), x, 0),
         "triu": lambda x, diagonal=0: where(lower_triangle(x.shape, diagonal - 1), 0, x),
         "logcumsumexp": partial(_running, logaddexp, -math.inf),
-        "sort": _sort,
     }
 )

@@ -90,27 +90,69 @@ def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = No
     return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
 
 
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
+def _weighted_counts(groups: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
+    return weights.new_zeros(len(groups.bincount(None, minlength))).index_add(0, groups, weights)
+
+
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    found = (y.narrow(dim, k - 1, 1) for y in x.sort(dim))
+    return tuple((y if keepdim else y.squeeze(dim)).clone() for y in found)
+
+
+def _svd(
+    a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driver: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The eigenvalues of [[0, R], [Rᵀ, 0]] are plus and minus the singular values of R."""
+    rows, size = a.shape[-2:]
+    if compute_uv and full_matrices and rows != size:
+        raise NotLowerable("full matrices")
+    if rows < size:
+        left, values, right = _svd(a.mT)
+        return right.mT, values, left.mT
+    q, r = torch.linalg.qr(a) if rows > size else (None, a)
+    values, vectors = torch.linalg.eigh(pad(r.mT, (0, size, size, 0)))
+    left, right = (math.sqrt(2) * vectors[..., size:].flip(-1)).split(size, -2)
+    return left if q is None else q @ left, values[..., size:].flip(-1).abs(), right.mT
+
+
+def _pseudoinverse(
+    a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False
 ) -> Tensor:
-    if transposed or groups != 1:
-        raise NotLowerable("groups, or a transposed kernel")
-    rank = weight.ndim - 2
-    stride, padding, dilation = (list(s) * (rank // len(s)) for s in (stride, padding, dilation))
-    x = pad(x, [n for n in reversed(padding) for _ in range(2)])
-    for k, width in enumerate(weight.shape[2:]):
-        x = x.unfold(k + 2, (width - 1) * dilation[k] + 1, stride[k])[..., :: dilation[k]]
-    terms = x.movedim(1, rank + 1).unsqueeze(rank + 1) * weight
-    y = terms.sum(list(range(-rank - 1, 0)))
-    return (y if bias is None else y + bias).movedim(-1, 1).contiguous()
+    left, values, right = _svd(a.tril() + a.tril(-1).mT if hermitian else a)
+    if rtol is None:
+        rtol = 0.0 if atol else torch.finfo(a.dtype).eps * max(a.shape[-2:])
+    is_kept = values > (rtol * values[..., :1]).clamp(min=0.0 if atol is None else atol)
+    return right.mT @ ((is_kept / torch.where(is_kept, values, 1))[..., None] * left.mT)
+
+
+def _least_squares(
+    a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None
+) -> tuple[Tensor, ...]:
+    if driver not in (None, "gelsy"):
+        raise NotLowerable("residuals")
+    values, is_vector = _svd(a)[1], b.shape == a.shape[:-1]
+    least = rcond or torch.finfo(a.dtype).eps * max(a.shape[-2:])
+    solution = _pseudoinverse(a, rtol=least) @ (b[..., None] if is_vector else b)
+    rank = (values > least * values[..., :1]).sum(-1)
+    return solution[..., 0] if is_vector else solution, a.new_empty(0), rank, a.new_empty(0)
+
+
+def _triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    matrix, upper = (a.mT, not upper) if transpose else (a, upper)
+    solution = torch.linalg.solve_triangular(matrix, b, upper=upper, unitriangular=unitriangular)
+    return solution, a.expand(*solution.shape[:-2], -1, -1).clone()
+
+
+def _pairwise(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    places = (mask.expand(x.shape).reshape(-1).cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.reshape(-1)[places].view(x.shape), x)
 
 
 _IN_TORCH: dict[str, Callable[..., Any]] = {
@@ -128,8 +170,23 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "embedding": lambda x, index: x.index_select(0, index.reshape(-1)).view(*index.shape, -1),
     "median": _median,
     "topk": _top,
+    "kthvalue": _kth,
+    "bincount": _weighted_counts,
+    "masked_scatter": _masked_scatter,
+    "_linalg_svd": _svd,
+    "linalg_pinv": _pseudoinverse,
+    "_pdist_forward": _pairwise,
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,
-    "convolution": _convolution,
+    "linalg_lstsq": _least_squares,
+    "triangular_solve": _triangular_solve,
+    "cholesky": lambda a, upper=False: torch.linalg.cholesky(a, upper=upper),
+    "ldexp": lambda x, exponent: x * 2.0 ** exponent.to(x.dtype),
+    "signbit": lambda x: (x < 0) | (1 / x < 0),
+    "round.decimals": lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals,
+    # Torch can decompose these too, but takes long to load its rules.
+    "lerp": lambda start, end, weight: start + weight * (end - start),
+    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
 }
 REWRITES = {name: Operation(in_torch=function) for name, function in _IN_TORCH.items()}

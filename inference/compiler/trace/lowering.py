@@ -15,6 +15,8 @@ from ..operations import Operation
 from ..operations.pointwise import COMPARISONS, trunc
 from .memory import graph_dtype
 
+_KEEP_THEIR_TYPES = ("searchsorted", "bucketize")  # their results are places, not values
+
 
 def _is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
@@ -44,6 +46,8 @@ class Lowering:
         def convert(x: Any) -> Any:
             if isinstance(x, list | tuple):
                 return [convert(item) for item in x]
+            if name in _KEEP_THEIR_TYPES:
+                return arrays[id(x)] if isinstance(x, Tensor) else x
             if not isinstance(x, Tensor):
                 is_cut = isinstance(x, float) and _is_integer(working) and math.isfinite(x)
                 return math.trunc(x) if is_cut else x

@@ -48,11 +48,11 @@ class Memory:
         self._contents: dict[StorageWeakRef, tuple[Array, torch.dtype]] = {}
 
     def __contains__(self, tensor: object) -> bool:
-        return (
-            isinstance(tensor, Tensor)
-            and tensor.layout == torch.strided
-            and StorageWeakRef(tensor.untyped_storage()) in self._contents
-        )
+        if not isinstance(tensor, Tensor):
+            return False
+        if tensor.layout == torch.strided:
+            return StorageWeakRef(tensor.untyped_storage()) in self._contents
+        return tensor.is_sparse and tensor._values() in self
 
     def read(self, tensor: Tensor) -> Array:
         if tensor.numel() == 0:
@@ -60,7 +60,7 @@ class Memory:
         if tensor not in self:
             return _constant(tensor)
         contents, place = self._locate(tensor)
-        return contents.view(place)
+        return -contents.view(place) if tensor.is_neg() else contents.view(place)
 
     def write(self, tensor: Tensor, value: Array) -> None:
         if tensor.numel() == 0:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -20,11 +20,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...errors import NotLowerable, NotTraceable
 from ...model.indexing import has_lone_index, index_by_tensors
 from ...model.tape import DispatchMode
+from ..ir.exactness import decide_on
 from ..ir.graph import Array, placeholder, where, with_slopes
 from ..ir.structure import Unknown, everywhere, opaque
 from ..operations import OPERATIONS, Operation
+from ..operations.complex_numbers import in_parts, involves_complex
+from ..operations.sparse import PASSES_ENTRIES, SPARSE, is_sparse
+from .decisions import Decisions, Item
 from .lowering import Lowering
 from .memory import Memory, graph_dtype
+from .selections import REASON, Selections
 
 MAX_OPERATIONS = 20_000
 _LONG_AXIS, _FEW_ROWS = 2**14, 7
@@ -33,6 +38,14 @@ _READS_SHAPE_ONLY = {"empty", "zeros", "ones", "full", "empty_strided"}
 _LEAVES_TORCH = {"tolist", "numpy", "item", "__array__", "__dlpack__", "data_ptr", "__deepcopy__"}
 _LEAVES_TORCH |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
 _BUILDS_FROM_NUMBERS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_READS_LENGTH = {"size", "numel", "nelement", "__len__", "__bool__", "item"}
+_SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
+_PRINTS = {"__repr__", "__format__"}
+_QUESTIONS: dict[str, Callable[..., Tensor]] = {
+    "_local_scalar_dense": lambda x: x,
+    "equal": lambda a, b: (a == b).all() if a.shape == b.shape else torch.tensor(False),
+    "allclose": lambda *args, **options: torch.isclose(*args, **options).all(),
+}
 
 active_tracer: ContextVar["Tracer | None"] = ContextVar("active_tracer", default=None)
 
@@ -73,10 +86,30 @@ def _facts(func: Any) -> _Facts:
 class Tracer(DispatchMode):
     """Sees every ATen operation, and mirrors in the graph those that depend on the chain."""
 
-    def __init__(self, skips_long: bool) -> None:
+    def __init__(self, skips_long: bool, decisions: Decisions | None) -> None:
         super().__init__()
         self.memory, self.lowering, self.skips_long = Memory(), Lowering(), skips_long
-        self._operations = 0
+        self.selections = Selections(self.memory)
+        self.decisions = decisions  # None if Python may not ask about traced values
+        self.refusal: NotTraceable | None = None
+        self.operations = 0
+        self.scans = 0  # how many enclose the code that is running
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = NotTraceable(reason)
+        raise self.refusal
+
+    def decide(self, x: Tensor) -> bool:
+        """`bool(x)`. The graph is then right only where x has that truth value."""
+        if self.decisions is None:
+            self.refuse("Python branches on a value that depends on a latent")
+        with self.paused():
+            value, at_example = self.memory.read(x).squeeze(), bool(x)
+        decide_on(value, 0)
+        decision = self.decisions.decide(value.to("bool"), at_example, self.scans > 0)
+        if decision.is_in_scan:
+            self.lowering.requirements.append(decision.holds)
+        return decision.answer
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -95,6 +128,8 @@ class Tracer(DispatchMode):
         return tensor
 
     def read(self, tensor: Tensor) -> Array:
+        if tensor in self.selections:
+            self.refuse(REASON)
         with self.paused():
             return self.memory.read(tensor)
 
@@ -106,7 +141,11 @@ class Tracer(DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunction():
-            return self._record(func, args, kwargs or {})
+            try:
+                return self._record(func, args, kwargs or {})
+            except NotTraceable as error:
+                self.refusal = error
+                raise
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         facts = _facts(func)
@@ -114,30 +153,47 @@ class Tracer(DispatchMode):
         if is_composite:  # seen only inside a rewrite; `reshape` may or may not be a view
             with self:
                 return func.decompose(*args, **kwargs)
-        if is_view:
+        flat = [x for arg in (*args, *kwargs.values()) for x in _items(arg)]
+        if self.selections.involve(name, args, flat):
+            with self:
+                return self.selections.run(name, func, args, kwargs)
+        if name in PASSES_ENTRIES or (is_view and not is_sparse(args[0])):
             return func(*args, **kwargs)
         if name == "_linalg_check_errors" and args[0] in self.memory:
             return None  # a failed factorisation gives NaN instead
-        flat = [x for arg in (*args, *kwargs.values()) for x in _items(arg)]
         if not is_random and (reads_shape_only or not any(x in self.memory for x in flat)):
             return func(*args, **kwargs)
+        if any(map(is_sparse, flat)) or "sparse" in name:
+            if name not in SPARSE or is_in_place:
+                raise NotTraceable(f"the sparse operation {func} meets a latent value")
+            with self:
+                return SPARSE[name](*args, **kwargs)
+        if name in _QUESTIONS and (name != "_local_scalar_dense" or args[0].dtype == torch.bool):
+            with self:
+                answer = _QUESTIONS[name](*args, **kwargs)
+            return self.decide(answer)
         if torch.Tag.data_dependent_output in func.tags:
             raise NotTraceable("Python reads a value that depends on a latent, or branches on it")
-        if torch.Tag.dynamic_output_shape in func.tags and operation.in_range is None:
+        is_counted = name == "bincount" and args[0] not in self.memory
+        has_fixed_shape = operation.in_range or is_counted or name == "linalg_lstsq"
+        if torch.Tag.dynamic_output_shape in func.tags and not has_fixed_shape:
             raise NotTraceable(f"the shape of {name}'s result depends on a latent value")
 
         reason = f"the random operation {func}" if is_random else f"the operation {func}"
-        if operation.on_graph is None and not is_random:
+        is_complex = involves_complex(name, flat)
+        if (is_complex or operation.on_graph is None) and not is_random:
             try:
-                if (result := self._rewritten(func, args, kwargs)) is not NotImplemented:
+                rewrite = self._in_parts if is_complex else self._rewritten
+                if (result := rewrite(func, args, kwargs)) is not NotImplemented:
                     return result
             except (NotLowerable, TypeError) as error:
                 reason += f" with these arguments ({error})"
+            operation = operation._replace(on_graph=None)
         # Read first: the operation may overwrite its own operands.
         arrays = {id(x): self.memory.read(x) for x in flat if isinstance(x, Tensor)}
-        self._operations += 1
+        self.operations += 1
         is_long = any(n >= _LONG_AXIS for x in arrays.values() for n in x.shape)
-        may_skip = self.skips_long and self._operations <= MAX_OPERATIONS and not is_in_place
+        may_skip = self.skips_long and self.operations <= MAX_OPERATIONS and not is_in_place
         lower = partial(self.lowering, name, operation, args, kwargs, arrays)
         may_skip = may_skip and is_long and operation.on_graph is not None
         if may_skip and (skipped := _without_running(func, args, kwargs, lower)):
@@ -147,9 +203,9 @@ class Tracer(DispatchMode):
         written = args[0] if result is None and is_in_place else result
         outputs = [x for x in _items(written) if isinstance(x, Tensor)]
         values: Sequence[Array | None] = [None] * len(outputs)
-        if self._operations > MAX_OPERATIONS:
+        if self.operations > MAX_OPERATIONS:
             reason = f"a graph of over {MAX_OPERATIONS:,} operations (see `scan` for long loops)"
-        elif outputs and outputs[0].numel() and operation.on_graph:
+        elif any(x.numel() for x in outputs) and operation.on_graph:
             try:
                 values = _items(lower(outputs))
             except (NotLowerable, TypeError) as error:
@@ -159,6 +215,18 @@ class Tracer(DispatchMode):
             is_real = output.is_floating_point() or output.is_complex()
             unknown = Unknown(reason, is_real and not operation.has_steps)
             self.memory.write(output, value or opaque(unknown, shape, dtype, arrays.values()))
+        return result
+
+    def _in_parts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """The graph holds a complex tensor as the pairs of real numbers that are in its memory."""
+        with self:
+            pairs = in_parts(_facts(func).name, func, args, kwargs)
+        result = func(*args, **kwargs)
+        with self:
+            if result.is_complex():
+                torch.view_as_real(result).copy_(pairs)
+            else:
+                result.copy_(pairs[..., 0])
         return result
 
     def _rewritten(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -204,22 +272,30 @@ def _items(x: Any) -> Sequence[Any]:
 class _Escapes(TorchFunctionMode):
     """Catches the ways out of torch that the dispatcher never sees."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self.memory = memory
+        self.tracer, self.memory = tracer, tracer.memory
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
+        if (name in _READS_LENGTH or func == _SHAPE) and args[0] in self.tracer.selections:
+            self.tracer.refuse(REASON)
         if name in _LEAVES_TORCH and args[0] in self.memory:
-            what = "branches on" if name == "__bool__" else f"calls {name} on"
-            raise NotTraceable(f"Python {what} a value that depends on a latent")
+            if name == "__bool__" or (name == "item" and args[0].dtype == torch.bool):
+                return self.tracer.decide(args[0])
+            if name == "item" and self.tracer.decisions is not None:
+                return Item(args[0].clone(), self.tracer.refuse)
+            self.tracer.refuse(f"Python calls {name} on a value that depends on a latent")
+        if name in _PRINTS:
+            with self.tracer.paused():
+                return func(*args, **(kwargs or {}))
         if name in _BUILDS_FROM_NUMBERS:
             given = [*args, *(kwargs or {}).values()]
             lists = [arg for arg in given if isinstance(arg, list | tuple)]
-            if any(x in self.memory for x in tree_leaves(lists)):
-                raise NotTraceable("it builds a tensor from a list of latents; use torch.stack")
+            if any(x in self.memory or isinstance(x, Item) for x in tree_leaves(lists)):
+                self.tracer.refuse("it builds a tensor from a list of latents; use torch.stack")
         if has_lone_index(func, args, self.memory.__contains__):
             return index_by_tensors(*args)
         if name == "one_hot" and args[0] in self.memory:  # torch would read it to check its range
@@ -246,12 +322,12 @@ def held_fixed(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def tracing(*, skips_long: bool = False) -> Iterator[Tracer]:
+def tracing(*, skips_long: bool = False, decisions: Decisions | None = None) -> Iterator[Tracer]:
     """With `skips_long`, what depends on the chain may hold zeros in place of its true values."""
-    tracer = Tracer(skips_long)
+    tracer = Tracer(skips_long, decisions)
     token = active_tracer.set(tracer)
     try:
-        with torch.no_grad(), _Escapes(tracer.memory), tracer:
+        with torch.no_grad(), _Escapes(tracer), tracer:
             yield tracer
     finally:
         active_tracer.reset(token)

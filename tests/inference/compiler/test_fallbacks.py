@@ -34,39 +34,36 @@ def assert_is(density, function):
 
 def test_an_operation_without_a_rule_runs_in_torch_and_is_named():
     def function(z):
-        return torch.special.i0(z).sum()
+        return torch.linalg.householder_product(z[:, None], z[:1]).sum()
 
-    with pytest.warns(pp.FallbackWarning, match="i0"):
+    with pytest.warns(pp.FallbackWarning, match="householder"):
         density = pp.log_density(with_factor(function))
     assert density.backend == "torch"
     assert_is(density, function)
-    with pytest.raises(ValueError, match="i0"):
+    with pytest.raises(ValueError, match="householder"):
         pp.log_density(with_factor(function), backend="native")
 
 
-def branches(z):
-    return z[0].sin() if z[0] > 0 else z[1].cos()
-
-
-def branches_rarely(z):
-    return -z.square().sum() if z[0].item() < 1.99 else z.sum()
+def counts(z):
+    return z[: int((z > 0).sum())].sum() + z[0]
 
 
 def selects(z):
-    return z[z > 0].square().sum() + z[0]
+    return z[z > 0].cumsum(0).sum() + z[0]
 
 
-def uses_python_max(z):
-    return max(z[0], z[1]) ** 2
+def measures_a_selection(z):
+    return z.sum() * len(z[z > 0])
 
 
-def compares(z):
-    return z.sum() if torch.equal(z.sign(), torch.ones_like(z)) else z.prod()
+def hides_its_refusal(z):
+    try:
+        return z[0] * round(z[1].item())
+    except ValueError:
+        return z[0] * 0
 
 
-@pytest.mark.parametrize(
-    "function", [branches, branches_rarely, selects, uses_python_max, compares]
-)
+@pytest.mark.parametrize("function", [counts, selects, measures_a_selection, hides_its_refusal])
 def test_control_flow_on_a_latent_runs_eagerly(function):
     with pytest.warns(pp.FallbackWarning, match="eagerly"):
         density = pp.log_density(with_factor(function))
@@ -171,7 +168,7 @@ def _correlated(x):
 @pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
 def test_the_density_is_zero_outside_a_support(family, value, backend):
     if backend == "eager":
-        density = pp.log_density(observes(lambda x: family(x if x > 0 else 1 * x), value))
+        density = pp.log_density(observes(lambda x: family(x + 0 * int(x)), value))
     else:
         density = pp.log_density(observes(family, value), backend=backend)
     values, gradients = density(tensor([[0.2], [1.5], [0.1]], dtype=torch.float64))

@@ -1,10 +1,13 @@
 """Each lowered operation against torch: every element of its result, and its gradient."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import assert_like_torch, native, normal
-from torch import linalg
+from compiled import assert_like_torch, native, normal, weighted
+from pyro.ops.tensor_utils import convolve, dct, idct
+from scipy import special as scipy
+from torch import fft, linalg, special
 
 from ppmodels.inference.compiler.operations import OPERATIONS
 from ppmodels.inference.compiler.trace import tracing
@@ -54,6 +57,30 @@ def in_place(x, y):
     return z, row, buffer, buffer.view(-1)[3:11]
 
 
+def spectrum(a, **options):
+    values, vectors = linalg.eigh(a + a.mT, **options)
+    return values, (vectors * values.exp()[..., None, :]) @ vectors.mT
+
+
+def singular(a):
+    left, values, right = linalg.svd(a, full_matrices=False)
+    return values, (left * values.exp()) @ right
+
+
+def interpolated(x, knots):
+    k = torch.searchsorted(knots, x).clamp(1, len(knots) - 1)
+    return knots.sin()[k - 1].lerp(knots.sin()[k], (x - knots[k - 1]) / knots.diff()[k - 1])
+
+
+def selected(x):
+    y, mask = torch.zeros_like(x), x > 0
+    y[mask] = x[mask].log() * x[0, 0]
+    y[~mask] = x[~mask]
+    y[mask] += 1
+    return y, x[mask].sqrt().sum(), x[x < 1].mean(), x[x[:, 0] > 0].exp().sum()
+
+
+KNOTS, MANY_KNOTS = (torch.linspace(-2, 2, n, dtype=torch.float64) for n in (7, 70))
 MATRIX, PAIR, SQUARES = [(3, 4)], [(3, 4), (3, 4)], [(2, 3, 3), (2, 3, 3)]
 CASES = {
     "arithmetic": (
@@ -220,6 +247,80 @@ CASES = {
         ],
         MATRIX,
     ),
+    "long sorts": (
+        lambda x: [*x.sort(), *x.round().sort(stable=True, descending=True), x.quantile(0.3, 1)],
+        [(2, 70)],
+    ),
+    "searches": (
+        lambda x: [
+            *(interpolated(x, KNOTS), interpolated(x, MANY_KNOTS), torch.bucketize(x, KNOTS)),
+            *(torch.searchsorted(x[0].sort()[0], KNOTS, right=True), torch.searchsorted(x[0], 0.3)),
+            *(
+                torch.searchsorted(x, normal(3, 5)),
+                torch.searchsorted(KNOTS, x.round(), side="right"),
+            ),
+            *(*x.cummax(1), *x.cummin(0), *x.round().cummax(1), *x.kthvalue(2)),
+        ],
+        MATRIX,
+    ),
+    "groups": (
+        lambda x: [
+            *(
+                x[0].scatter_reduce(0, INDEX[:4], x[1], how, include_self=own)
+                for how in ("sum", "mean", "amax", "prod")
+                for own in (True, False)
+            ),
+            x.scatter_reduce(1, (x > 0).long(), x.sin(), "amax"),
+            x.index_reduce(1, INDEX[:4], x.sin(), "amin"),
+        ],
+        MATRIX,
+    ),
+    "selections": (lambda x: [*selected(x), x.masked_scatter(MASK[:, None], x.sin())], MATRIX),
+    "Bessel": (
+        lambda x: [special.i0e(12 * x), special.i1e(12 * x), special.i0(x), special.i1(x)],
+        MATRIX,
+    ),
+    "gamma": (
+        lambda x: [
+            special.gammainc(KNOTS[:4].exp(), 3 * positive(x)),
+            special.gammaincc(50 * KNOTS[:4].exp(), 50 * positive(x)),
+            *(special.polygamma(1, 3 * x), special.zeta(2.5, positive(x))),
+        ],
+        MATRIX,
+    ),
+    "eigenvalues": (
+        lambda a, b: [*spectrum(a), *spectrum(b, UPLO="U"), linalg.eigvalsh(a[0, :1, :1])],
+        [(2, 3, 3), (4, 4)],
+    ),
+    "QR and SVD": (lambda a: [*linalg.qr(a), *linalg.qr(a.T), *singular(a)], MATRIX),
+    "least squares": (lambda a: linalg.lstsq(a.T, a[0].sin()).solution, MATRIX),
+    "matrix exponential": (
+        lambda a: (
+            a * torch.tensor([[[0.01]], [[1.0]]]) - 9 * definite(a) * MASK[:2, None, None]
+        ).matrix_exp(),
+        SQUARES[:1],
+    ),
+    "Fourier": (
+        lambda x: [
+            convolve(x[0], normal(35)),
+            dct(x[0]),
+            idct(x[1]),
+            fft.ifft(fft.fft(x, dim=0).conj()).imag,
+        ],
+        MATRIX,
+    ),
+    "complex": (
+        lambda x: [((1j * x).exp() / (1 + torch.complex(x, x * x) ** 2)).sum(0).abs()],
+        MATRIX,
+    ),
+    "pooling": (
+        lambda x: [
+            *(F.avg_pool1d(x, 2, 1), F.avg_pool2d(x[None], 2, 2, 1, count_include_pad=False)),
+            *(*F.max_pool2d(x[None], 2, 1, 1, return_indices=True), F.adaptive_avg_pool1d(x, 3)),
+            F.interpolate(x[None, None], size=(5, 6), mode="bilinear"),
+        ],
+        MATRIX,
+    ),
     "products": (
         lambda a, b: [
             *(a @ b, a[0] @ b[0], a[0] @ b[0, 0], a[0, 0] @ b[0, 0], a[0, 0].outer(b[0, 1])),
@@ -234,6 +335,8 @@ CASES = {
         lambda x, w: [
             F.conv2d(x, w, w[:, 0, 0, 0], padding=1),
             F.conv1d(x[:, :, 0], w[:, :, 0], stride=2, dilation=2),
+            F.conv1d(x[:, :, 0], w[:2, :1, 0], groups=2),
+            F.conv_transpose1d(x[:, :, 0], w[:2, :, 0], stride=2, padding=1, output_padding=1),
         ],
         [(2, 2, 3, 5), (3, 2, 2, 2)],
     ),
@@ -267,31 +370,85 @@ CASES = {
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("name", CASES)
 def test_operations_match_torch(name):
     function, shapes = CASES[name]
     assert_like_torch(function, *shapes, tolerance=1e-8)
 
 
+# Torch has no gradient for these, or not in every argument.
+BY_SCIPY = {
+    **{
+        getattr(special, f"bessel_{name}"): getattr(scipy, name)
+        for name in ("j0", "j1", "y0", "y1")
+    },
+    **{
+        getattr(special, f"modified_bessel_{k}"): getattr(scipy, k)
+        for k in ("i0", "i1", "k0", "k1")
+    },
+    special.scaled_modified_bessel_k0: scipy.k0e,
+    special.scaled_modified_bessel_k1: scipy.k1e,
+    lambda a: special.gammaincc(a, KNOTS[:4].exp()): lambda a: scipy.gammaincc(
+        a, KNOTS[:4].exp().numpy()
+    ),
+}
+
+
+def test_special_functions_match_scipy():
+    total, size = weighted(
+        lambda x: [f(y.abs()) for f, y in zip(BY_SCIPY, x, strict=True)], [(len(BY_SCIPY), 4)]
+    )
+    x = torch.tensor([1e-3, 0.7, 3.0, 12.0], dtype=torch.float64)
+    z = torch.cat([x.repeat(len(BY_SCIPY)), torch.ones(size // 2)])
+    slopes, values = native(total, z)(z[None])[1].view(2, -1, 4)
+    for function, value, slope in zip(BY_SCIPY.values(), values, slopes, strict=True):
+        above, below = (function(x.numpy() * (1 + step)) for step in (1e-5, -1e-5))
+        np.testing.assert_allclose(value, function(x.numpy()), rtol=1e-12)
+        np.testing.assert_allclose(slope, (above - below) / (2e-5 * x.numpy()), 1e-6, 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_matrices_match_dense_ones():
+    def products(matrix, eye, x):
+        mixed = x[1] * eye - x[0] * matrix
+        return matrix @ x, x[None] @ matrix, mixed.t() @ x[:, None], mixed.to_dense()
+
+    dense, eye = normal(6, 6).relu(), torch.eye(6, dtype=torch.float64)
+    assert_like_torch(
+        lambda x: [
+            *products(dense.to_sparse(), eye.to_sparse(), x),
+            torch.sparse.mm(dense.to_sparse_csr(), x[:, None]),
+            torch.bincount(INDEX, x[:5]),
+        ],
+        (6,),
+        reference=lambda x: [*products(dense, eye, x), dense @ x[:, None], x[:5] @ eye[INDEX, :3]],
+    )
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
 def test_every_rule_has_a_case(monkeypatch):
     used, lower = set(), Lowering.__call__
     monkeypatch.setattr(Lowering, "__call__", lambda *a: used.add(a[2]) or lower(*a))
     for function, shapes in CASES.values():
         with tracing() as tracer:
             function(*(tracer.variable(normal(*shape))[0] for shape in shapes))
+    with tracing() as tracer:
+        for function in BY_SCIPY:
+            function(tracer.variable(normal(4))[0])
     assert [name for name, op in OPERATIONS.items() if op.on_graph and op not in used] == []
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.round(decimals=1),
+        lambda x: x.mode()[0],
         lambda x: x.scatter(0, INDEX, x, reduce="multiply"),
         lambda x: x.scatter(0, INDEX, x),
         lambda x: x.long() & 3,
         lambda x: x.half(),
         lambda x: x.view(torch.int64),
-        lambda x: torch.fft.fft(x).real,
+        lambda x: torch.fft.fft(x).sqrt().real,
         lambda x: x + torch.randn(5),
     ],
 )
