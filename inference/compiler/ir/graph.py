@@ -7,6 +7,7 @@ only along the axes on which its operands vary. Integers are held as float64.
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,9 @@ POINTWISE = (
 )
 SOURCES = frozenset({"input", "data", "literal"})
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B₂, B₄, …
+_LARGEST_COMPARED = (
+    2**20
+)  # elements of data; equal data are one node, so that work on them is shared
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -264,12 +268,15 @@ def literal(value: float, dtype: DType) -> Array:
     return whole(_NODES.setdefault((dtype, number.tobytes()), node))
 
 
-def data(values: np.ndarray, dtype: DType) -> Array:
+def data(values: np.ndarray, dtype: DType, *, may_change: bool = False) -> Array:
     """A copy of numbers that all chains share, which the code reads at run time."""
     axes = [k for k, n in enumerate(values.shape) if n != 1 and values.strides[k]]
     compact = values[tuple(slice(None) if k in axes else 0 for k in range(values.ndim))]
     with np.errstate(over="ignore"):
         node = Node("data", (), compact.shape, dtype, np.array(compact, dtype, order="C"))
+    if not may_change and compact.size <= _LARGEST_COMPARED:
+        digest = hashlib.sha256(node.detail.reshape(-1).view(np.uint8).data).digest()
+        node = _NODES.setdefault((dtype, node.shape, digest), node)
     return spread(whole(node), axes, values.shape)
 
 

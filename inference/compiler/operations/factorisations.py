@@ -103,7 +103,9 @@ def _eigh(matrix: Array, UPLO: str = "L", compute_v: bool = True) -> tuple[Array
     values, vectors = _jacobi(a)
     values, order = sort(values.narrow(-1, 0, size) * scale.select(-1, 0))
     vectors = _columns(vectors.narrow(-1, 0, size).narrow(-2, 0, size), order)
-    vectors = vectors * distinct("free_sign", data(np.ones(values.shape), a.dtype)).unsqueeze(-2)
+    vectors = vectors * distinct(
+        "free_sign", data(np.ones(values.shape), a.dtype, may_change=True)
+    ).unsqueeze(-2)
 
     def through_values(g: Array) -> list[Array]:
         return [matmul(vectors * g.unsqueeze(-2), vectors.T)]

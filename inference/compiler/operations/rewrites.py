@@ -170,6 +170,8 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "embedding": lambda x, index: x.index_select(0, index.reshape(-1)).view(*index.shape, -1),
     "median": _median,
     "topk": _top,
+    "_is_all_true": torch.all,
+    "_is_any_true": torch.any,
     "kthvalue": _kth,
     "bincount": _weighted_counts,
     "masked_scatter": _masked_scatter,

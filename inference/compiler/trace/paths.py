@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...errors import NotTraceable, is_rejection, origin
+from ...model.cholesky import error_on_failure
 from ...model.isolation import isolated
 from ..ir.graph import Array, by_path, literal, placeholder
 from .backward import users_backward
@@ -82,7 +83,7 @@ def _run(function: Function, example: Tensor, variable: Array, forced: Sequence[
                 z = tracer.stand_in(example, variable)
                 outcome: Array | Exception = tracer.result(function(z), -math.inf)
             except Exception as error:
-                if not (decisions.made and is_rejection(error)) and not tracer.refusal:
+                if not (tracer.refusal or _is_ruled_out(decisions.made, error)):
                     raise
                 outcome = error
         if tracer.refusal:  # even if the model has caught it
@@ -99,6 +100,14 @@ def _run(function: Function, example: Tensor, variable: Array, forced: Sequence[
         raise NotTraceable(
             f"Python branches on a latent value, and one branch fails: {error}"
         ) from None
+
+
+def _is_ruled_out(made: Sequence[Decision], error: Exception) -> bool:
+    """A model whose every retry of a factorisation has failed may stop with any error."""
+    if not made:
+        return False
+    is_factor = any(code is error_on_failure.__code__ for code, _ in made[-1].place)
+    return is_rejection(error) or (is_factor and made[-1].answer)
 
 
 def _raises_at_once(decision: Decision, error: Exception) -> bool:

@@ -72,14 +72,17 @@ class Selections:
         mask, rank = own[0], chosen[0].ndim
         if given is not None and len(args) == 3 and _storage(args[0]) not in masks:
             target, _, values = args
-            if rank == target.ndim - mask.ndim + 1:
-                where = mask.view(*mask.shape, *[1] * (rank - 1))
-                result = torch.where(where, values.unflatten(0, mask.shape), target)
+            if values.numel() == target.numel():
+                where = mask.view(*mask.shape, *[1] * (target.ndim - mask.ndim))
+                result = torch.where(where, values.reshape(target.shape), target)
                 return (target.copy_(result) if func._schema.is_mutable else result), None
         if name in _ENDINGS and len(args) == 1 and not any(kwargs.values()):
             return _ENDINGS[name](args[0], mask.view(-1, *[1] * (rank - 1))), None
         is_aligned = all(x.ndim == rank if _storage(x) in masks else x.ndim < rank for x in tensors)
-        if is_aligned and (torch.Tag.pointwise in func.tags or name in _KEEP_ELEMENTS):
+        is_squeeze = name == "view" and mask.numel() == 1  # torch's own, before an assignment
+        if is_aligned and (
+            torch.Tag.pointwise in func.tags or name in _KEEP_ELEMENTS or is_squeeze
+        ):
             return func(*args, **kwargs), mask
         raise NotTraceable(REASON)
 

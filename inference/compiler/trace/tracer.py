@@ -269,6 +269,10 @@ def _items(x: Any) -> Sequence[Any]:
     return x if isinstance(x, list | tuple) else (x,)
 
 
+def _is_flag(x: Tensor) -> bool:
+    return x.dtype == torch.bool and not x.ndim
+
+
 class _Escapes(TorchFunctionMode):
     """Catches the ways out of torch that the dispatcher never sees."""
 
@@ -296,6 +300,8 @@ class _Escapes(TorchFunctionMode):
             lists = [arg for arg in given if isinstance(arg, list | tuple)]
             if any(x in self.memory or isinstance(x, Item) for x in tree_leaves(lists)):
                 self.tracer.refuse("it builds a tensor from a list of latents; use torch.stack")
+        if name == "__setitem__" and args[1] in self.memory and _is_flag(args[1]):
+            return args[0].copy_(torch.where(args[1], args[2], args[0]))  # torch would branch
         if has_lone_index(func, args, self.memory.__contains__):
             return index_by_tensors(*args)
         if name == "one_hot" and args[0] in self.memory:  # torch would read it to check its range

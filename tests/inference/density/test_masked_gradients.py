@@ -30,7 +30,7 @@ def layers(z, x):
 @pytest.mark.parametrize("backend", ["native", "torch", "eager"])
 def test_masked_rows_with_nan_do_not_count(backend):
     def masked(z):
-        z = z.clone() if backend != "eager" or z[0] < 99 else z
+        z = z + (0 * int(z[0]) if backend == "eager" else 0)
         return torch.where(IS_SEEN, layers(z, SPOILT), 0).sum()
 
     density = build_density(masked, normal(3, 11), "auto" if backend == "eager" else backend)

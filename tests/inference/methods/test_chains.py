@@ -236,11 +236,11 @@ def test_global_state_is_left_alone(method):
 def test_a_step_that_cannot_be_lowered_runs_in_torch():
     class Exotic(Still):
         def step(self, density, state, noise):
-            return Point(torch.special.bessel_j0(noise.normal))
+            return Point(torch.special.airy_ai(noise.normal))
 
-    with pytest.warns(pp.FallbackWarning, match="step.*bessel_j0"):
+    with pytest.warns(pp.FallbackWarning, match="step.*airy_ai"):
         assert short(method=Exotic()).backend == "torch"
-    with pytest.raises(ValueError, match=r"step.*bessel_j0"):
+    with pytest.raises(ValueError, match=r"step.*airy_ai"):
         short(method=Exotic(), backend="native")
 
 
