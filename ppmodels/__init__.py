@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from .inference.results.prior import prior_predictive as prior_predictive
     from .inference.sample import sample as sample
     from .inference.samplers.base import Sampler as Sampler
+    from .inversion.guide import Guide as Guide
+    from .inversion.invert import invert as invert
+    from .inversion.invert import train_guide as train_guide
     from .inversion.least_squares import fit_hidden_layer as fit_hidden_layer
     from .inversion.least_squares import fit_output_layer as fit_output_layer
     from .inversion.least_squares import webb_lowe as webb_lowe
     from .inversion.objective import cross_entropy as cross_entropy
     from .inversion.objective import relative_entropy as relative_entropy
-    from .inversion.objective import train_guide as train_guide
     from .process.contract import Process as Process
     from .process.likelihood import Likelihood as Likelihood
     from .process.sequences import SequenceProcess as SequenceProcess
@@ -54,6 +56,7 @@ _MODULE_OF = {
     "ConvergenceWarning": ".inference.errors",
     "ExactGibbs": ".processes.exact_gibbs",
     "FallbackWarning": ".inference.errors",
+    "Guide": ".inversion.guide",
     "HMM": ".processes.hmm",
     "Likelihood": ".process.likelihood",
     "Linear": ".processes.linear",
@@ -74,6 +77,7 @@ _MODULE_OF = {
     "decide": ".version_spaces.decisions",
     "fit_hidden_layer": ".inversion.least_squares",
     "fit_output_layer": ".inversion.least_squares",
+    "invert": ".inversion.invert",
     "learning_curves": ".version_spaces.curves",
     "load": ".estimators.loading",
     "log_density": ".inference.density.log_density",
@@ -82,7 +86,7 @@ _MODULE_OF = {
     "relative_entropy": ".inversion.objective",
     "sample": ".inference.sample",
     "scan": ".inference.compiler.scan",
-    "train_guide": ".inversion.objective",
+    "train_guide": ".inversion.invert",
     "version_space": ".version_spaces.entry",
     "webb_lowe": ".inversion.least_squares",
     "write_report": ".comparison.report",

@@ -13,7 +13,7 @@ from .writing import write_atomically
 
 Arrays = dict[str, NDArray[Any]]
 
-_OPENERS = {"model": "pp.load", "posterior": "pp.Posterior.load"}
+_OPENERS = {"model": "pp.load", "posterior": "pp.Posterior.load", "guide": "pp.Guide.load"}
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 
 

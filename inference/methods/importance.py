@@ -103,14 +103,14 @@ def weighted_draws(
         parts.append([x[is_kept] for x in (z, log_p, log_q - math.log(len(mixture)))])
         kept, made = kept + len(parts[-1][0]), made + len(z)
     z, log_p, log_q = map(torch.cat, zip(*parts, strict=True))
-    return Weighted(z, log_p, log_q, *_smoothed(log_p - log_q), 1 - kept / made)
+    return Weighted(z, log_p, log_q, *smoothed(log_p - log_q), 1 - kept / made)
 
 
 def first_draws(options: Options) -> Tensor:
     return torch.arange(options.num_chains * options.num_samples).view(options.num_chains, -1)
 
 
-def _smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
+def smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
     """Pareto-smoothed weights, and k."""
     from arviz_stats.base import array_stats  # slow, and sampling does not need it
 

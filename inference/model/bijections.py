@@ -205,7 +205,7 @@ def bijection(fn: Distribution, shape: Sequence[int] | None = None) -> Transform
     elif isinstance(family, getattr(torch.distributions, "GeneralizedPareto", ())):
         base = _Above(_spanned(support_of(fn), shape))
     else:
-        base = _onto(_spanned(support_of(fn), shape))
+        base = onto(_spanned(support_of(fn), shape))
     missing = len(fn.event_shape) - base.codomain.event_dim  # some supports do not state them
     return IndependentTransform(base, missing) if missing > 0 else base
 
@@ -262,7 +262,7 @@ def elementwise(constraint: constraints.Constraint) -> constraints.Constraint:
     return constraint
 
 
-def _onto(support: constraints.Constraint) -> Transform:
+def onto(support: constraints.Constraint) -> Transform:
     if support is constraints.simplex:
         return Simplex()
     if support is constraints.sphere:

@@ -1,1 +1,1 @@
-"""The objectives E and G, and the training of a guide by them."""
+"""The objectives E and G, and guides that invert a simulator by them."""

@@ -6,7 +6,6 @@ E needs only pairs (x, c). G needs the true posterior P(c|x), as a simulation ha
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +18,7 @@ from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.regressor import Regressor
 from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
-from ppmodels.process.contract import Process, in_float64
-from ppmodels.process.plain import ProcessOrModel
-from ppmodels.process.sizes import Sizes
+from ppmodels.process.contract import in_float64
 
 
 class Estimate(NamedTuple):
@@ -46,7 +43,7 @@ def cross_entropy(q: Any, X: Any, y: Any) -> Estimate:
     Example:
         pp.cross_entropy(classifier, X_test, y_test).value
     """
-    return _mean(-_log_q(q, X, y))
+    return mean_of(-_log_q(q, X, y))
 
 
 def relative_entropy(q: Any, X: Any, truth: Any, *, draws: int = 16, seed: int = 0) -> Estimate:
@@ -69,7 +66,7 @@ def relative_entropy(q: Any, X: Any, truth: Any, *, draws: int = 16, seed: int =
     """
     check_count("draws", draws, 1)
     if isinstance(truth, Categorical) or not isinstance(truth, Distribution):
-        return _mean(-_class_divergences(_probabilities(truth, q, _rows(X)), q, X))
+        return mean_of(-_class_divergences(_probabilities(truth, q, _rows(X)), q, X))
     _check_batch(truth, _rows(X), "truth")
     if isinstance(q, Categorical | Classifier):
         raise ValueError(f"q predicts classes, but the truth is a {type(truth).__name__}.")
@@ -79,47 +76,14 @@ def relative_entropy(q: Any, X: Any, truth: Any, *, draws: int = 16, seed: int =
             shapes = f"{tuple(q.event_shape)}, but the truth's is {tuple(truth.event_shape)}"
             raise ValueError(f"q's event shape is {shapes}.")
         try:
-            return _mean(-kl_divergence(truth, q))
+            return mean_of(-kl_divergence(truth, q))
         except NotImplementedError:
             pass
     with in_float64(seed):
         causes = [truth.sample() for _ in range(draws)]
         log_truths = torch.stack([truth.log_prob(c) for c in causes])
     log_qs = torch.stack([_log_q(q, X, c.numpy()) for c in causes])
-    return _mean((log_qs - log_truths).mean(0))
-
-
-def train_guide(
-    process: Process,
-    theta: Mapping[str, Any],
-    sizes: Sizes,
-    guide: ProcessOrModel | None = None,
-    *,
-    rows: int = 5000,
-    method: str = "map",
-    seed: int = 0,
-    progress: bool = True,
-) -> Classifier | Regressor:
-    """Invert `process` at θ by maximising G: fit the head of `guide` to simulated pairs.
-
-    The guide is the process's own family by default, and may be simpler or of another family.
-
-    Returns:
-        A fitted estimator, which takes x in the process's units. Its labels are the class numbers.
-
-    Example:
-        >>> truth = pp.Linear().simulate(10, pp.Sizes(2, classes=3))
-        >>> pp.train_guide(pp.Linear(), truth.theta, truth.sizes).predict_proba(truth.X)
-    """
-    check_count("seed", seed, 0)
-    # Not the rows of simulate(seed=seed), on which the guide is likely to be scored.
-    own_seed = int(np.random.default_rng([seed, 1]).integers(2**31))
-    pairs = process.simulate(rows, sizes, theta, seed=own_seed)
-    if sizes.classes is not None and (absent := set(range(sizes.classes)) - set(pairs.y.tolist())):
-        raise ValueError(f"Class {min(absent)} is in none of the {rows} rows. Simulate more rows.")
-    estimator = Regressor if sizes.task == "regress" else Classifier
-    family = process if guide is None else guide
-    return estimator(family, method, progress=progress, random_state=seed).fit(pairs.X, pairs.y)
+    return mean_of((log_qs - log_truths).mean(0))
 
 
 def _log_q(q: Any, X: Any, y: Any) -> Tensor:
@@ -186,7 +150,7 @@ def _check_batch(distribution: Distribution, rows: int, name: str) -> None:
         )
 
 
-def _mean(values: Tensor) -> Estimate:
+def mean_of(values: Tensor) -> Estimate:
     values = values.detach().double()
     if values.isnan().any():
         raise ValueError(f"The score of row {int(values.isnan().nonzero()[0])} is NaN.")

@@ -1,0 +1,86 @@
+"""Seeds for the random numbers that a simulator takes from NumPy, SciPy or Python."""
+
+import gc
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import joblib
+import numpy as np
+import torch
+
+_GENERATORS = np.random.BitGenerator, torch.Generator
+_DEEPEST, _MOST_PARTS = 8, 1000  # references to follow; past the latter an object holds data
+
+
+@contextmanager
+def seeded(model: Any, seed: int) -> Iterator[Callable[[], bool]]:
+    """Seed the global generators and the model's own, and put their states back afterwards.
+
+    Each worker gets a copy of the model's own, so unseeded they would all draw the same noise.
+    The function says whether any has been drawn from.
+    """
+    found = _generators([np.random.mtrand._rand._bit_generator, random._inst, model])
+    states, legacy = [_state(each) for each in found], np.random.get_state(legacy=False)
+    try:
+        np.random.set_state({**legacy, "has_gauss": 0})  # it keeps one of each pair of normals
+        for each, own in zip(found, np.random.SeedSequence(seed).spawn(len(found)), strict=True):
+            _restore(each, _fresh_state(each, int(own.generate_state(1, np.uint64)[0] // 2)))
+        first = [_state(each) for each in found]
+        yield lambda: joblib.hash(first) != joblib.hash([_state(each) for each in found])
+    finally:
+        for each, state in zip(found, states, strict=True):
+            _restore(each, state)
+        np.random.set_state(legacy)
+
+
+def _fresh_state(generator: Any, seed: int) -> Any:
+    if isinstance(generator, torch.Generator):
+        return _state(torch.Generator(generator.device).manual_seed(seed))
+    return _state(type(generator)(seed))
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    return generator.getstate() if isinstance(generator, random.Random) else generator.state
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.state = state
+
+
+def _generators(roots: list[Any]) -> list[Any]:
+    """Those that the roots hold, close over or name, in an order that does not vary."""
+    found, seen = [], {id(torch.default_generator): torch.default_generator}
+    for _ in range(_DEEPEST):
+        fresh = {id(each): each for each in roots if id(each) not in seen}
+        seen |= fresh
+        roots = []
+        for each in fresh.values():
+            if type(each) is random.Random or issubclass(type(each), _GENERATORS):
+                found.append(each)
+            elif len(parts := _parts(each)) <= _MOST_PARTS:
+                roots += parts
+    return found
+
+
+def _parts(thing: Any) -> list[Any]:
+    if isinstance(thing, FunctionType):
+        named = [thing.__globals__.get(name) for name in _names(thing.__code__)]
+        return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, *named]
+    return [] if isinstance(thing, type | ModuleType) else gc.get_referents(thing)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
