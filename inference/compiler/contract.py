@@ -75,7 +75,10 @@ class Stage:
 
 @dataclass(frozen=True)
 class Stages:
-    """A step that is made of stages, which are compiled one by one."""
+    """A step that is made of stages, whose updates depend on their arguments alone.
+
+    Equal `Stages` share their machine code, whatever the model.
+    """
 
     stages: tuple[Stage, ...]
 

@@ -74,14 +74,14 @@ class AcceptanceControl(NamedTuple):
     """A step size that seeks an acceptance rate, with a gain that dies away. A gain of 0 is off."""
 
     step_size: Tensor
+    target: Tensor
     gain: Tensor
     draws: Tensor
 
-    def updated(self, surplus: Tensor) -> "AcceptanceControl":
-        """`surplus` is one draw's acceptance rate, less the target."""
+    def updated(self, acceptance: Tensor) -> "AcceptanceControl":
         draws = self.draws + 1
-        change = (self.gain * surplus / draws.sqrt()).clamp(min=-2)
-        return AcceptanceControl(self.step_size * change.exp(), self.gain, draws)
+        change = (self.gain * (acceptance - self.target) / draws.sqrt()).clamp(min=-2)
+        return self._replace(step_size=self.step_size * change.exp(), draws=draws)
 
 
 class EnergyControl(NamedTuple):

@@ -5,13 +5,12 @@ This file holds its settings and its tuning, and `trees.py` its step.
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, where
 
-from ..compiler.contract import ChainDensity, Stage, Stages
+from ..compiler.contract import ChainDensity, Stages
 from ..options import check_count
 from . import trees
 from .adaptation import judge_step_size
@@ -104,22 +103,9 @@ class Nuts(Sampler):
         draw = trees.Draw(position, value, gradient, zero)
         return trees.first_state(draw, step_size, metric, self.max_tree_depth)
 
-    def stages(self) -> Stages:
-        add_leaf = partial(trees.add_leaf, judges_each_step=self.judges_each_step)
-        return Stages(
-            (
-                Stage(trees.begin, when="finished"),
-                Stage(trees.leap),
-                Stage(trees.evaluate),
-                Stage(trees.land, when="due.leaf"),
-                Stage(add_leaf, when="due.leaf"),
-                Stage(trees.open_subtrees, when="due.opening", over="openings"),
-                Stage(trees.close_subtrees, when="due.closing", over="openings"),
-                Stage(partial(trees.join, target=self._target), when="due.joining"),
-            )
-        )
-
-    step = property(stages)  # type: ignore[assignment]
+    @property
+    def step(self) -> Stages:  # type: ignore[override]
+        return trees.stages(self.judges_each_step)
 
     def warm_up(self, chains: Running, draws: int) -> None:
         trial = draws // 25 if self._tries_shorter_steps else 0
@@ -187,7 +173,9 @@ class Nuts(Sampler):
     def _restart(self, chains: Running, step_size: Tensor, gain: float) -> None:
         if self.adapt_step_size:
             gain *= max(0.2 / (1 - self._target), 1) ** 0.75  # the rate flattens out near 1
-            chains.set_in("adaptation", step_size=step_size, gain=gain, draws=0)
+            chains.set_in(
+                "adaptation", step_size=step_size, target=self._target, gain=gain, draws=0
+            )
 
     def _set_pace(self, chains: Running, stride: Tensor, depth: int) -> None:
         """Leaves at most `stride` steps apart, in trees no deeper than this."""

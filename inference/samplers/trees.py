@@ -5,12 +5,13 @@ two ends swap. Each end's momentum points outwards. Leaves are `stride` steps ap
 them only `leap` and `evaluate` run.
 """
 
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, where
 
-from ..compiler.contract import ChainDensity, Noise, select
+from ..compiler.contract import ChainDensity, Noise, Stage, Stages, select
 from .adaptation import AcceptanceControl
 from .metric import Metric
 
@@ -121,9 +122,25 @@ def first_state(draw: Draw, step_size: Tensor, metric: Metric, depth: int) -> Nu
         due=Due(zero, ~no, no.expand(levels), no.expand(levels), no),
         finished=~no,
         statistics=NutsStatistics(no, zero, zero, zero, zero, zero, zero),
-        adaptation=AcceptanceControl(step_size, zero, zero),
+        adaptation=AcceptanceControl(step_size, zero, zero, zero),
         pace=Pace(zero + 1, zero, zero + depth),
         metric=metric,
+    )
+
+
+@cache
+def stages(judges_each_step: bool) -> Stages:
+    return Stages(
+        (
+            Stage(begin, when="finished"),
+            Stage(leap),
+            Stage(evaluate),
+            Stage(land, when="due.leaf"),
+            Stage(partial(add_leaf, judges_each_step=judges_each_step), when="due.leaf"),
+            Stage(open_subtrees, when="due.opening", over="openings"),
+            Stage(close_subtrees, when="due.closing", over="openings"),
+            Stage(join, when="due.joining"),
+        )
     )
 
 
@@ -222,7 +239,7 @@ def close_subtrees(density: ChainDensity, state: NutsState, noise: Noise) -> Nut
     )
 
 
-def join(density: ChainDensity, state: NutsState, noise: Noise, *, target: float) -> NutsState:
+def join(density: ChainDensity, state: NutsState, noise: Noise) -> NutsState:
     """Add the half, unless it broke. Then finish the draw, or choose the next half's side."""
     path, half, tip, tail, pace = state.trajectory, state.half, state.tip, state.tail, state.pace
     uniform = noise.uniform.view(3, -1)
@@ -259,7 +276,7 @@ def join(density: ChainDensity, state: NutsState, noise: Noise, *, target: float
             counted.divergences + half.has_diverged,
             counted.full_trees + is_full,
         ),
-        adaptation=select(finished, tuning.updated(acceptance - target), tuning),
+        adaptation=select(finished, tuning.updated(acceptance), tuning),
     )
 
 

@@ -27,12 +27,14 @@ _NODES_PER_FUNCTION = 64
 Outputs = Sequence[tuple[Array, Buffer]]
 
 
-def write_kernel(module: Module, storage: Storage, outputs: Outputs, *further: Outputs) -> None:
+def write_kernel(
+    module: Module, storage: Storage, outputs: Outputs, *further: Outputs, name: str = "kernel"
+) -> None:
     """The buffers of the graph's placeholders must already be in `storage`.
 
     Each further set of outputs is computed only if the first output is still NaN in some lane.
     """
-    with module.function("kernel", PARAMETERS) as code:
+    with module.function(name, PARAMETERS) as code:
         _Writer(code, storage).graph(outputs)
         for more in further:
             first = outputs[0][1].load(code)

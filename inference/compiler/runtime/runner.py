@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ...model.isolation import isolated
 from ...parallel.threads import pool, shares
 from ..codegen import advance
 from ..codegen.advance import Transfer
@@ -29,9 +30,10 @@ from ..contract import (
 from ..ir.graph import DType
 from ..trace.memory import graph_dtype
 from .program import Program, Target, scratch_memory
-from .stages import NOISE, BuiltStage, Place, TracedStage, part_of, trace_stages
+from .stages import NOISE, BuiltStage, Place, TracedStage, build_stages, part_of, trace_stages
 
 _REPORT_EVERY = 0.1  # seconds
+_WORTH_SHARING = 1024  # elements
 _NOISE_PATHS = [NOISE + name for name in Noise._fields]
 
 
@@ -62,28 +64,29 @@ def _transfers(places: Mapping[str, Place], matrices: Iterable[tuple[str, int]])
 
 
 def _is_common_matrix(x: Tensor) -> bool:
-    return x.ndim > 2 and x.numel() > 0 and (not x.stride(0) or x.equal(x[:1].expand_as(x)))
+    """Whether the chains can share one copy, which saves memory traffic and changes no result."""
+    is_large = x.ndim > 2 and x.numel() > _WORTH_SHARING * len(x)
+    return is_large and (not x.stride(0) or x.equal(x[:1].expand_as(x)))
 
 
-class NativeRunner:
-    """A part of the state may change its shapes. Only the stages that touch it are built again."""
+class _Planner:
+    """Lays out each form of a state, and builds a step for it. It knows nothing of the density.
 
-    def __init__(
-        self, density: Program, step: Step, state: State, noise_sizes: tuple[int, int]
-    ) -> None:
-        self._density, self._noise_sizes = density, noise_sizes
-        self._dtype = graph_dtype(state.position.dtype)
+    A part of the state may change its shapes. Only the stages that touch it are built again.
+    """
+
+    def __init__(self, step: Step, noise_sizes: tuple[int, int], dtype: DType, lanes: int) -> None:
+        self._noise_sizes, self._dtype, self._lanes = noise_sizes, dtype, lanes
         self._stages = step.stages if isinstance(step, Stages) else (Stage(step),)
         self._traced: list[dict[tuple, TracedStage]] = [{} for _ in self._stages]
         self._built: dict[tuple, BuiltStage] = {}
         self._plans: dict[tuple, _Plan] = {}
-        self._loop = _loop(self._dtype, density.target)
-        self._plan(state, named_tensors(state))
 
-    def _plan(self, state: State, named: Mapping[str, Tensor]) -> _Plan:
+    def plan(self, state: State, named: Mapping[str, Tensor]) -> _Plan:
         key = tuple((k, x.shape[1:], x.dtype, _is_common_matrix(x)) for k, x in named.items())
         if key not in self._plans:
-            self._plans[key] = self._new_plan(state, {k for k, *_, is_common in key if is_common})
+            with isolated():
+                self._plans[key] = self._new_plan(state, {path for path, *_, alike in key if alike})
         return self._plans[key]
 
     def _new_plan(self, state: State, common: set[str]) -> _Plan:
@@ -91,41 +94,59 @@ class NativeRunner:
         pairs = zip(self._noise_sizes, kinds, strict=True)
         noise = Noise(*(torch.full((n,), 0.5, dtype=kind) for n, kind in pairs))
         fields = named_tensors(noise, NOISE) | named_tensors(one)
+        traced = [stage for stage in self._trace(one, noise, fields) if stage.writes]
 
+        written = {path for stage in traced for path in stage.writes}
+        by_row = {stage.over for stage in self._stages}
+        places, end = {}, 0
+        for path, x in fields.items():
+            stored = self._dtype if x.dtype == torch.bool else graph_dtype(x.dtype)
+            is_shared = path in common - written and part_of(path) not in by_row
+            places[path] = Place(tuple(x.shape), stored, None if is_shared else end)
+            end += 0 if is_shared else x.numel() * self._lanes * BYTES[stored]
+
+        keys = {stage: (stage, *stage.touched(places).values()) for stage in traced}
+        missing = [stage for stage in traced if keys[stage] not in self._built]
+        for stage, built in zip(missing, build_stages(missing, places, self._dtype), strict=True):
+            self._built[keys[stage]] = built
+        return _Plan(places, end, written, [self._built[key] for key in keys.values()])
+
+    def _trace(self, one: State, noise: Noise, fields: Mapping[str, Tensor]) -> list[TracedStage]:
         def shapes(stage: TracedStage) -> tuple:
-            parts = stage.parts
-            return tuple((k, x.shape, x.dtype) for k, x in fields.items() if part_of(k) in parts)
+            return tuple((path, x.shape, x.dtype) for path, x in stage.touched(fields).items())
 
         def fitting(known: Mapping[tuple, TracedStage]) -> TracedStage | None:
             return next((stage for key, stage in known.items() if key == shapes(stage)), None)
 
-        missing = [k for k, known in enumerate(self._traced) if not fitting(known)]
-        fresh = trace_stages([self._stages[k] for k in missing], one, noise) if missing else []
-        for k, stage in zip(missing, fresh, strict=True):
-            self._traced[k][shapes(stage)] = stage
-        traced = list(filter(None, map(fitting, self._traced)))
+        if missing := [k for k, known in enumerate(self._traced) if not fitting(known)]:
+            fresh = trace_stages([self._stages[k] for k in missing], one, noise)
+            for k, stage in zip(missing, fresh, strict=True):
+                self._traced[k][shapes(stage)] = stage
+        return list(filter(None, map(fitting, self._traced)))
 
-        written = {path for stage in traced for path in stage.writes}
-        own = {stage.over for stage in self._stages}  # parts that are taken row by row
-        places, end = {}, 0
-        for path, x in fields.items():
-            stored = self._dtype if x.dtype == torch.bool else graph_dtype(x.dtype)
-            is_shared = path in common - written and part_of(path) not in own
-            places[path] = Place(tuple(x.shape), stored, None if is_shared else end)
-            end += 0 if is_shared else x.numel() * self._loop.lanes * BYTES[stored]
 
-        def built(stage: TracedStage) -> BuiltStage:
-            parts = stage.parts
-            key = id(stage), *(place for path, place in places.items() if part_of(path) in parts)
-            if key not in self._built:
-                self._built[key] = BuiltStage(stage, places, self._density, self._dtype)
-            return self._built[key]
+@lru_cache(maxsize=32)
+def _shared_planner(step: Stages, size: int, target: Target, *args: Any) -> _Planner:
+    return _Planner(step, *args)
 
-        return _Plan(places, end, written, [built(stage) for stage in traced if stage.writes])
+
+class NativeRunner:
+    def __init__(
+        self, density: Program, step: Step, state: State, noise_sizes: tuple[int, int]
+    ) -> None:
+        self._density, self._noise_sizes = density, noise_sizes
+        self._dtype = graph_dtype(state.position.dtype)
+        self._loop = _loop(self._dtype, density.target)
+        layout = noise_sizes, self._dtype, self._loop.lanes
+        if isinstance(step, Stages):
+            self._planner = _shared_planner(step, state.position.shape[1], density.target, *layout)
+        else:
+            self._planner = _Planner(step, *layout)
+        self._planner.plan(state, named_tensors(state))
 
     def __call__(self, state: State, request: DrawRequest) -> tuple[State, dict[str, Tensor]]:
         chains, named = len(state.position), named_tensors(state)
-        plan = self._plan(state, named)
+        plan = self._planner.plan(state, named)
         places, shared, rows = plan.places, {}, {}
         for path, x in named.items():
             stored, is_shared = getattr(torch, places[path].stored), places[path].offset is None
@@ -136,7 +157,7 @@ class NativeRunner:
         records = {
             k: rows[k].new_empty((chains, request.kept, *places[k].shape)) for k in request.paths
         }
-        calls = [stage.call(shared) for stage in plan.stages]
+        calls = [stage.linked(self._density, shared) for stage in plan.stages]
         tables = {
             "calls": _table([call for call, _ in calls]),
             "inputs": _transfers(places, ((k, x.data_ptr()) for k, x in rows.items())),

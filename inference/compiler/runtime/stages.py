@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -17,10 +18,12 @@ from ..codegen.buffers import Buffer, Space
 from ..codegen.kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PARAMETERS, PORTS, write_kernel
 from ..contract import Noise, Stage, State, named_tensors, with_tensors
 from ..ir import structure
-from ..ir.graph import POINTWISE, Array, DType, Node, ordered, squeezed
+from ..ir.graph import POINTWISE, Array, DType, Node, ordered, squeezed, where
 from ..ir.indexing import Shape, row_major
 from ..trace import tracing
 from .program import Program
+
+Value = TypeVar("Value")
 
 NOISE = "(noise)."  # before the paths of the noise, which lies in the port like a part of the state
 
@@ -37,17 +40,17 @@ class Place(NamedTuple):
         return math.prod(self.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TracedStage:
     stage: Stage
     reads: dict[str, Array]  # the placeholders, by path
     writes: dict[str, Array]
     nodes: list[Node]
 
-    @property
-    def parts(self) -> set[str]:
-        """The state's top-level fields that it touches."""
-        return {part_of(path) for path in (*self.reads, *self.writes, self.stage.when or NOISE)}
+    def touched(self, fields: Mapping[str, Value]) -> dict[str, Value]:
+        """Those that belong to a part of the state that it reads or writes."""
+        parts = set(map(part_of, (*self.reads, *self.writes, self.stage.when or "")))
+        return {path: x for path, x in fields.items() if part_of(path) in parts}
 
 
 def part_of(path: str) -> str:
@@ -81,7 +84,7 @@ def trace_stages(stages: Sequence[Stage], state: State, noise: Noise) -> list[Tr
             fields, writes = whole | rows, {}
             traced = with_tensors(state, (x for x, _ in fields.values()))
             try:
-                moved = stage(density, traced, Noise(*(x for x, _ in randoms.values())))
+                moved = stage.update(density, traced, Noise(*(x for x, _ in randoms.values())))
             except NotTraceable as error:
                 raise ValueError(
                     f"A sampler's step must use torch.where, not Python: {error}."
@@ -93,10 +96,13 @@ def trace_stages(stages: Sequence[Stage], state: State, noise: Noise) -> list[Tr
                     raise ValueError(
                         f"The step must return {path!r} as a tensor of shape {tuple(old.shape)}."
                     )
-                new = new.to(old.dtype)
-                x = tracer.result(new, torch.nan) if old.is_floating_point() else tracer.read(new)
+                new = new if new.dtype == old.dtype else new.to(old.dtype)
+                may_fail = tracer.lowering.requirements and old.is_floating_point()
+                x = tracer.result(new, torch.nan) if may_fail else tracer.read(new)
                 if x != slot and 0 not in x.shape:
-                    writes[path] = x
+                    is_masked = stage.when and not stage.over
+                    x = where(fields[stage.when or ""][1], x, slot) if is_masked else x
+                    writes[path] = x.to(slot.dtype)
             nodes = ordered(writes.values())
             used = set(nodes)
             slots = {path: slot for path, (_, slot) in (fields | randoms).items()}
@@ -105,74 +111,92 @@ def trace_stages(stages: Sequence[Stage], state: State, noise: Noise) -> list[Tr
     return found
 
 
+@dataclass(frozen=True)
 class BuiltStage:
-    """It needs `workspace` bytes, and the density's own after them."""
+    """A stage's call, but for its table. With no `program` it is a call of the density alone."""
 
-    def __init__(
-        self, traced: TracedStage, places: Mapping[str, Place], density: Program, dtype: DType
-    ) -> None:
-        self.workspace, self._entries = 0, dict[str, int]()
-        self._program: Program | None = None
-        kernel = density.engine.get_function_address("kernel")
-        if ports := _density_alone(traced):
-            z, value, slope = (places[path].offset or 0 for path in ports)
-            self._call = Call(kernel, density.table.data_ptr(), z, value, slope, gradients=1)
-            return
-        program = self._program = Program(dtype)
-        program.storage.table += [0, 0, 0]
-        self._write(program, traced, places)
-        program.storage.table[CALLEE] = kernel
-        program.storage.table[CALLEE_TABLE] = density.table.data_ptr()
-        program.storage.table[CALLEE_WORK] = self.workspace = program.storage.workspace
-        program.link("stage", len(PARAMETERS), 0, 0)
-        gradients = sum(node.op == "call" for node in traced.nodes)
-        call = Call(program.engine.get_function_address("stage"), 0, gradients=gradients)
+    call: Call
+    program: Program | None = None
+    entries: Mapping[str, int] = field(default_factory=dict)  # of the shared fields, in the table
+
+    @property
+    def workspace(self) -> int:
+        """In bytes. The density's own comes after it."""
+        return self.program.workspace if self.program else 0
+
+    def linked(self, density: Program, shared: Mapping[str, Tensor]) -> tuple[Call, np.ndarray]:
+        """The call for this density and these shared fields, and a table that must outlive it."""
+        kernel, table = density.engine.get_function_address("kernel"), density.table.numpy()
+        if self.program is None:
+            return self.call._replace(function=kernel, table=table.ctypes.data), table
+        own = self.program.table.numpy().copy()
+        own[[CALLEE, CALLEE_TABLE, CALLEE_WORK]] = kernel, table.ctypes.data, self.workspace
+        for path, entry in self.entries.items():
+            own[entry] = shared[path].data_ptr()
+        return self.call._replace(table=own.ctypes.data), own
+
+
+def build_stages(
+    stages: Sequence[TracedStage], places: Mapping[str, Place], dtype: DType
+) -> list[BuiltStage]:
+    """They share one program, since LLVM takes as long to start as to compile a small stage."""
+    program, entries = Program(dtype), dict[int, dict[str, int]]()
+    program.storage.table += [0, 0, 0]
+    for k, traced in enumerate(stages):
+        if not _density_alone(traced):
+            entries[k] = _write(program, f"stage{k}", traced, places)
+    if entries:
+        program.link(f"stage{min(entries)}", len(PARAMETERS), 0, 0)
+
+    def built(k: int, traced: TracedStage) -> BuiltStage:
+        call = Call(0, 0, gradients=sum(node.op == "call" for node in traced.nodes))
+        if k not in entries:
+            z, value, slope = (places[path].offset or 0 for path in _density_alone(traced))
+            return BuiltStage(call._replace(first=z, second=value, third=slope))
+        call = call._replace(function=program.engine.get_function_address(f"stage{k}"))
         if when := traced.stage.when:
             call = call._replace(second=places[when].offset or 0, flags=places[when].length)
         for path, place in places.items():
             if path != when and _is_by_row(traced.stage, path):
                 row = math.prod(place.shape[1:]) * program.lanes * BYTES[place.stored]
                 call = call._replace(row_bytes=row)
-        self._call = call
+        return BuiltStage(call, program, entries[k])
 
-    def call(self, shared: Mapping[str, Tensor]) -> tuple[Call, Tensor | None]:
-        """The call for these values of the shared fields, and a table that must outlive it."""
-        if self._program is None:
-            return self._call, None
-        table = self._program.table.clone() if self._entries else self._program.table
-        for path, entry in self._entries.items():
-            table[entry] = shared[path].data_ptr()
-        return self._call._replace(table=table.data_ptr()), table
+    return [built(k, traced) for k, traced in enumerate(stages)]
 
-    def _write(self, program: Program, traced: TracedStage, places: Mapping[str, Place]) -> None:
-        storage, stage = program.storage, traced.stage
 
-        def buffer(path: str, x: Array) -> Buffer:
-            shape, stored, offset = places[path]
-            if offset is None:
-                self._entries[path] = storage.entry(0)
-                strides = tuple(BYTES[stored] * s for s in row_major(squeezed(shape)))
-                return Buffer(self._entries[path], Index(), strides, stored, x.dtype)
-            if path == stage.when:
-                return program.buffer(1, 0, x)
-            return program.buffer(2 if _is_by_row(stage, path) else 0, offset, x)
+def _write(
+    program: Program, name: str, traced: TracedStage, places: Mapping[str, Place]
+) -> dict[str, int]:
+    """Write a stage's function, and return the table's entries for the shared fields."""
+    storage, stage, entries = program.storage, traced.stage, {}
 
-        for path, slot in traced.reads.items():
-            storage.buffers[slot.node] = buffer(path, slot)
-        outputs, copies = [], []
-        for path, new in traced.writes.items():
-            target = buffer(path, new)
-            if path in traced.reads and not _may_overwrite(traced, traced.reads[path].node, new):
-                spare = Node("scratch", (), squeezed(new.shape), new.dtype)
-                copies.append((spare.shape, storage.allocate(spare, spare.shape), target))
-                target = copies[-1][1]
-            outputs.append((new, target))
-        write_kernel(program.module, storage, outputs)
-        with program.module.function("stage", PARAMETERS) as code:
-            ports = ", ".join(f"ptr {port}" for port in (*PORTS, "%work", "%table"))
-            code.do(f"call void @kernel({ports})")
-            for shape, source, target in copies:
-                Space(code, shape).copy(source, target)
+    def buffer(path: str, x: Array) -> Buffer:
+        shape, stored, offset = places[path]
+        if offset is None:
+            entries[path] = storage.entry(0)
+            strides = tuple(BYTES[stored] * s for s in row_major(squeezed(shape)))
+            return Buffer(entries[path], Index(), strides, stored, x.dtype)
+        if path == stage.when:
+            return program.buffer(1, 0, x)
+        return program.buffer(2 if _is_by_row(stage, path) else 0, offset, x)
+
+    storage.buffers = {slot.node: buffer(path, slot) for path, slot in traced.reads.items()}
+    outputs, copies = [], {}
+    for path, new in traced.writes.items():
+        target = buffer(path, new)
+        if path in traced.reads and not _may_overwrite(traced, traced.reads[path].node, new):
+            spare = Node("scratch", (), squeezed(new.shape), new.dtype)
+            copies[spare], target = target, storage.allocate(spare, spare.shape)
+        outputs.append((new, target))
+    write_kernel(program.module, storage, outputs, name=f"{name}_kernel")
+    with program.module.function(name, PARAMETERS) as code:
+        ports = ", ".join(f"ptr {port}" for port in (*PORTS, "%work", "%table"))
+        code.do(f"call void @{name}_kernel({ports})")
+        for spare, target in copies.items():
+            Space(code, spare.shape).copy(storage.buffers[spare], target)
+            storage.release(spare)
+    return entries
 
 
 def _density_alone(traced: TracedStage) -> list[str]:
