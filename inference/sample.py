@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ def sample(
     target_accept_prob: float | None = None,
     max_tree_depth: int | None = None,
     full_mass: bool | str | None = None,
+    noncentre: bool = True,
     backend: str = "auto",
     dtype: torch.dtype = torch.float64,
     device: str | torch.device = "cpu",
@@ -81,6 +83,8 @@ def sample(
             it stopped, with what its warm-up learnt, and need only a short one of their own.
         target_accept_prob, max_tree_depth, full_mass: NUTS only. By default 0.8, 10, and a metric
             that the warm-up chooses. `full_mass` may be True, False or "low_rank".
+        noncentre: Whether NUTS and MAMS may remove the funnels of a hierarchical model, by
+            sampling it in other coordinates. The draws are of the model's own sites either way.
         backend: "auto", "native" or "torch".
         dtype: What the model computes in, whatever the tensors that it holds.
         n_jobs: How many of joblib's workers share the chains, or SMC's particles. The draws do
@@ -104,7 +108,7 @@ def sample(
     counts = num_chains, Options.num_warmup if num_warmup is None else num_warmup, num_samples, thin
     tuning = target_accept_prob, max_tree_depth, full_mass
     options = Options(*counts, init_values, *tuning, progress, warm_start, file, num_warmup is None)
-    options = chosen.checked(options)
+    options = chosen.checked(replace(options, noncentre=noncentre))
     worker_count(n_jobs)
     check_count("seed", seed, 0)
     if seed >= 2**63:

@@ -28,6 +28,7 @@ class Options:
     warm_start: Posterior | None = None
     checkpoint: Checkpoint | None = None
     settles: bool = False  # the user named no `num_warmup`, so the warm-up may end sooner
+    noncentre: bool = True
 
     def __post_init__(self) -> None:
         for name, least in {"num_chains": 1, "num_warmup": 0, "num_samples": 1, "thin": 1}.items():

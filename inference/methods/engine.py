@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compiler.contract import Density
 from ..density.backends import build_density
+from ..density.noncentring import NoncentredJoint, hierarchical_sites
 from ..errors import FallbackWarning, NotLowerable, warn
 from ..model.joint import LogJoint
 from ..model.sites import batch_shape, sample_sites
@@ -43,6 +44,22 @@ class Engine:
         with self._compiling():
             # Each build is verified at these.
             self.points = finite_points(joint, seed, init_values[0] if init_values else None)
+
+    def noncentre(self, earlier: Mapping[str, Any] | None = None) -> NoncentredJoint | None:
+        """From now on work in coordinates without the model's funnels, if it has any.
+
+        `earlier` has the "sites" of another run, and what was "learnt" of them.
+        """
+        with self._compiling():
+            if not (names := hierarchical_sites(self.joint, self.points)):
+                return None
+            joint = NoncentredJoint(self.joint, names, self.like)
+            if joint.is_too_large(self.points[0]):
+                return None
+            if earlier and list(earlier["sites"]) == names:
+                joint.learnt.copy_(earlier["learnt"])
+            self.joint, self.points = joint, torch.stack([joint.from_model(z) for z in self.points])
+        return joint
 
     def prepare(
         self, starts: int | Tensor, objective: Objective | None = None

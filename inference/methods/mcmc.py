@@ -27,17 +27,23 @@ from .warm_start import WarmStart
 
 _ABSURD = 1e5  # nats
 _CLIMBING_STEPS = 500
+_NONCENTRES_FROM = 50  # draws of warm-up
 _NUTS_OPTIONS = ("target_accept_prob", "max_tree_depth", "full_mass")
 
 
 class Mcmc(Method):
-    takes = (*Method.takes, "thin", "warm_start", "checkpoint")
+    takes = (*Method.takes, "thin", "warm_start", "checkpoint", "noncentre")
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
 
     def sampler_for(self, density: Density, options: Options) -> Sampler:
         return self.sampler
+
+    def noncentres(self, options: Options) -> bool:
+        """Whether the warm-up is of a kind, and a length, to learn other coordinates."""
+        has_time = options.num_warmup >= _NONCENTRES_FROM or options.warm_start is not None
+        return options.noncentre and has_time and self.sampler.learns_coordinates
 
     def start(self, engine: Engine, chains: Chains) -> None:
         """Prepare the chains for their warm-up: bring random starts in from absurd depths.
@@ -54,10 +60,15 @@ class Mcmc(Method):
             chains.restart(z)
 
     def run(self, engine: Engine, options: Options) -> Run:
-        earlier = options.warm_start and WarmStart(options.warm_start, engine.joint)
+        joint, noncentred = engine.joint, None
+        earlier = options.warm_start and WarmStart(options.warm_start, joint)
+        if self.noncentres(options):
+            noncentred = engine.noncentre(earlier.snapshot.noncentred if earlier else None)
         places: Any = options.num_chains
         if earlier and not engine.init_values:
             places = earlier.starts(options.num_chains)
+            if noncentred:
+                places = torch.stack([noncentred.from_model(z) for z in places])
         density, starts = engine.prepare(places)
         sampler, found = self.sampler_for(density, options), dict[str, Any]()
         if is_replaced := not sampler.is_exact and density.may_jump:
@@ -69,9 +80,7 @@ class Mcmc(Method):
             sampler = NutsMethod().sampler_for(density, options)
             found = {"sampler": "nuts", "sampler_reason": reason}
         file = options.checkpoint
-        run = file and file.earlier_run(
-            engine.joint, sampler, _call(engine, options, sampler, starts)
-        )
+        run = file and file.earlier_run(joint, sampler, _call(engine, options, sampler, starts))
         if run:
             return _completed(
                 replace(run, chains=spread(run.chains.fork(), engine.n_jobs)), options
@@ -90,7 +99,9 @@ class Mcmc(Method):
                 chains.sampler.warm_up(chains, options.num_warmup)
         backend, gradients = chains.density.backend, chains.density.gradients
         found |= {"warmup": chains.draws, "warmup_gradients": gradients, "gradients": gradients}
-        warm = ChainRun(engine.joint, starts[:, :0], backend, diagnostics=found, chains=chains)
+        if chains.centring:
+            found["noncentred"] = chains.centring.shares(chains.state.position)
+        warm = ChainRun(joint, starts[:, :0], backend, diagnostics=found, chains=chains)
         return _completed(warm, options)
 
 

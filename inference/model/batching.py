@@ -15,12 +15,13 @@ from .isolation import isolated
 from .tape import record
 
 Flat = Callable[..., Any]  # of tensors alone
-RowFunction = Callable[[Tensor], dict[str, Tensor]]
 
 _warn_of_slow_rules = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
-def map_rows(function: RowFunction, rows: Tensor, seed: int = 0) -> dict[str, Tensor]:
+def map_rows(
+    function: Callable[[Tensor], dict[str, Tensor]], rows: Tensor, seed: int = 0
+) -> dict[str, Tensor]:
     """Stack `function(row)` over the rows. Each row gets random numbers of its own."""
     with isolated(seed=seed), torch.no_grad():
         with TensorCount() as counted:
@@ -28,12 +29,12 @@ def map_rows(function: RowFunction, rows: Tensor, seed: int = 0) -> dict[str, Te
         return vectorised(function, rows, together=at_once(counted.largest))
 
 
-def pruned(function: RowFunction, example: Tensor) -> RowFunction:
+def pruned(function: Flat, *examples: Tensor) -> Flat:
     """The function without the work that its results do not need, such as a likelihood's."""
     try:
         with isolated(seed=0), torch.no_grad():
-            replay = _taped(function, [example])
-            _by_vmap(replay, [example[None]], 1)
+            replay = _taped(function, examples)
+            _by_vmap(replay, [x[None] for x in examples], 1)
     except (NotTraceable, RuntimeError):  # it branches on values, or only the original vectorises
         return function
     return replay

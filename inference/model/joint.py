@@ -212,6 +212,11 @@ class LogJoint:
             return _bijection(site, self.sites[site["name"]]["value"].shape)
         return _bijection(site)
 
+    def part(self, site: Site, z: Tensor) -> Tensor:
+        """A latent site's unconstrained value at z."""
+        latent = self.latents[site["name"]]
+        return z[latent.span].view(latent.shape)
+
     def parents(self) -> Parents:
         """The sites on which each site depends."""
         with self.context(seed=0), finding_parents() as parents:
@@ -273,7 +278,7 @@ class LogJoint:
                 not enumerated and latent.shape != free_shape(transform, site["fn"].shape())
             ):
                 raise _changing_sites(site["name"])
-            free = z[latent.span].view(latent.shape)
+            free = self.part(site, z)
             value = transform(free)
             found[site["name"]] = free, transform.log_abs_det_jacobian(free, value)
             return value
@@ -343,8 +348,7 @@ class LogJoint:
         values = {}
 
         def constrain(site: Site) -> Tensor:
-            latent = self.latents[site["name"]]
-            values[site["name"]] = self.bijection(site)(z[latent.span].view(latent.shape))
+            values[site["name"]] = self.bijection(site)(self.part(site, z))
             if len(values) == len(self.latents):
                 raise _AllSet
             return values[site["name"]]

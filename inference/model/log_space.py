@@ -111,12 +111,12 @@ def unconstrained(fn: Distribution) -> Unconstrained | None:
     for family, describe in _FAMILIES.items():
         if isinstance(fn, family) and type(fn).log_prob is family.log_prob:
             return describe(fn)
-    if isinstance(fn, TransformedDistribution) and _is_mapped_like_z(fn):  # such as LogNormal
+    if isinstance(fn, TransformedDistribution) and is_mapped_like_z(fn):  # such as LogNormal
         return Unconstrained(fn.base_dist.log_prob, fn.base_dist.sample)
     return None
 
 
-def _is_mapped_like_z(fn: TransformedDistribution) -> bool:
+def is_mapped_like_z(fn: TransformedDistribution) -> bool:
     return (
         type(fn).log_prob is TransformedDistribution.log_prob
         and len(fn.transforms) == 1

@@ -276,6 +276,10 @@ class Posterior:
         if self.log_evidence is not None:
             error = "" if self.log_evidence_error is None else f" ± {self.log_evidence_error:.2f}"
             lines.append(f"Log evidence {self.log_evidence:.2f}{error}.")
+        if shares := self.diagnostics.get("noncentred"):
+            shown = ", ".join(f"{name} {share:.0%}" for name, share in list(shares.items())[:5])
+            rest = f", and {len(shares) - 5} more" * (len(shares) > 5)
+            lines.append(f"Non-centred while sampling: {shown}{rest}.")
         if self.diagnostics.get("judged_on") == "predictions":
             lines.append(
                 "Convergence was judged on predictions. Units or components can swap, so the "

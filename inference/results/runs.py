@@ -23,7 +23,7 @@ Judgement = tuple[dict[str, Any], list[str]]  # diagnostics, and advice for each
 
 _LONGER = (
     "Raise num_warmup and num_samples. If that does not help, the posterior may have several "
-    "modes (try method='smc') or need non-centring."
+    "modes (try method='smc') or need to be written another way."
 )
 _MOST_DRAWS = 10**12  # of one chain: weeks, even at a microsecond each
 # Chains wait for each other at the end of a block of draws, and Ctrl-C loses the last block.
@@ -95,6 +95,10 @@ def every(step: int, draws: Any) -> Any:
     return draws[:, step - 1 :: step].clone()
 
 
+def _concatenated(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([part[name] for part in parts], 1) for name in parts[-1]}
+
+
 class _Block(NamedTuple):
     records: dict[str, Tensor]
     chains: Chains | None = None  # as they stood after it, if it is the last
@@ -141,8 +145,10 @@ class ChainRun(Run):
     def _joined(self, blocks: list[_Block], **found: Any) -> Self:
         parts = [block.records for block in blocks]
         made = self.made + self.thin * sum(part["position"].shape[1] for part in parts)
+        if centring := blocks[-1].chains.centring:  # type: ignore[union-attr]
+            parts = [centring.to_model(_concatenated(parts))]
         parts = [{"position": self.z, **self.statistics}, *parts] if self.made else parts
-        joined = {name: torch.cat([part[name] for part in parts], 1) for name in parts[-1]}
+        joined = _concatenated(parts)
         found = {k: x for k, x in self.diagnostics.items() if k != "interrupted"} | found
         z, chains = joined.pop("position"), blocks[-1].chains
         if chains and "gradients" in found:  # the chains of a loaded run count from 0

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from ..compiler.contract import State
 from ..density.backends import rebuilt
+from ..density.noncentring import NoncentredJoint
 from ..files.values import is_savable
 from ..model.joint import LogJoint
 from ..samplers import metric
@@ -33,14 +34,21 @@ class Snapshot:
     streams: np.ndarray
     backend: str
     points: Tensor  # at which the density was verified, and so built
+    noncentred: Record | None = None  # the "sites", and what was "learnt" of them
 
     @classmethod
     def of(cls, chains: Chains) -> Self:
         density, sampler = chains.density, describe(chains.sampler)
         state, places = _plain(chains.state), chains.streams.places()
-        return cls(sampler, state, places, density.backend, density.source[1].cpu())
+        noncentred = None
+        if isinstance(joint := density.source[0], NoncentredJoint):
+            noncentred = {"sites": list(joint.spans), "learnt": joint.learnt.cpu()}
+        return cls(sampler, state, places, density.backend, density.source[1].cpu(), noncentred)
 
     def resumed(self, joint: LogJoint, given: Sampler | None = None) -> Chains:
+        if self.noncentred:
+            joint = NoncentredJoint(joint, self.noncentred["sites"], self.points)
+            joint.learnt.copy_(self.noncentred["learnt"])
         sampler, density = self._sampler(given), rebuilt((joint, self.points), self.backend)
         chains = Chains(density, sampler, self.state["fields"]["position"])
         chains.state = _restored(self.state, chains.state, sampler)

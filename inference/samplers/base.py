@@ -24,6 +24,7 @@ class Running(Protocol):
     state: State
     density: Density
     sampler: "Sampler"
+    draws: int
     gradients: int
     after_window: Callable[[Any, Window], Window] | None
 
@@ -69,6 +70,9 @@ class Sampler(ABC):
 
     adapted: tuple[str, ...] = ()
     """The fields of the state that warm-up learns, which a run on new data may take over."""
+
+    learns_coordinates: bool = False
+    """True if its warm-up calls `after_window`. A hierarchical model is then non-centred."""
 
     def noise(self, size: int) -> tuple[int, int]:
         """How many standard normal, and how many uniform, numbers one draw takes."""

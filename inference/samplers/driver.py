@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
 from ..compiler.contract import Density, DrawRequest, State, Streams, named_tensors
+from ..density.noncentring import NoncentredJoint
 from .base import Sampler, Window
+from .centring import Centring
 
 
 class Chains:
@@ -31,6 +33,10 @@ class Chains:
         self.draws = self.gradients = 0  # so far: of each chain, and of all
         # It may change the density's coordinates, and then returns the window in the new ones.
         self.after_window: Callable[[Chains, Window], Window] | None = None
+        self.centring: Centring | None = None
+        if isinstance(joint := density.source[0], NoncentredJoint):
+            self.centring = Centring(joint, density.source[1][0])
+            self.after_window = self.centring.after_window
         self.restart(positions)
         if not isinstance(seed, Streams):
             seed = Streams(seed or np.random.SeedSequence(0), len(positions))

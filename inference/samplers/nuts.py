@@ -84,6 +84,10 @@ class Nuts(Sampler):
             raise ValueError(f"step_size must be positive, not {self.step_size}.")
 
     @property
+    def learns_coordinates(self) -> bool:  # type: ignore[override]
+        return self.adapt_mass_matrix
+
+    @property
     def _target(self) -> float:
         return self.target_accept_prob or 0.8
 

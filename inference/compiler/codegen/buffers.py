@@ -150,8 +150,9 @@ class Storage:
                     None, Index(), (), stored, node.dtype, float(node.detail)
                 )
             else:
-                assert node.op == "data", node.op
-                values = node.detail.astype(stored, copy=False)
+                assert node.op == "data" or node.source is not None, node.op
+                values = node.detail if node.source is None else node.source
+                values = values.astype(stored, copy=False)
                 self.buffers[node] = Buffer(
                     self.entry(values), Index(), values.strides, stored, node.dtype
                 )

@@ -79,6 +79,7 @@ class Node:
     detail: Any = None
     term: Any = None  # what a `dot` adds up
     extremes: tuple[float, float] | None = None  # bounds on its values, where they are known
+    source: np.ndarray | None = None  # the memory from which a shared placeholder is read
     exactness: Exactness = Exactness.NONE
     as_written: Callable[[], Array] | None = None  # if it is a faster form that rounds differently
 

@@ -327,6 +327,17 @@ def held_fixed(x: Tensor) -> Tensor:
     return x if tracer is None else tracer.stand_in(x, with_slopes(tracer.read(x)))
 
 
+def adjustable(x: Tensor, z: Tensor) -> Tensor:
+    """x, of the same kind as z, read at each call: a write into it changes what was built."""
+    tracer = active_tracer.get()
+    if tracer is None:
+        return x + z.new_zeros(())  # a tape computes once what does not depend on z
+    stand_in, slot = tracer.variable(x, is_shared=True)
+    with tracer.paused():
+        slot.node.source = x.numpy(force=True).squeeze()
+    return stand_in
+
+
 @contextmanager
 def tracing(*, skips_long: bool = False, decisions: Decisions | None = None) -> Iterator[Tracer]:
     """With `skips_long`, what depends on the chain may hold zeros in place of its true values."""

@@ -36,9 +36,9 @@ class Still(pp.Sampler):
 
 
 @pytest.mark.long
-def test_a_centred_funnel_diverges_and_says_so(seed):
-    with pytest.warns(pp.ConvergenceWarning, match="diverged.*non-centre") as caught:
-        posterior = pp.sample(funnel, num_chains=32, seed=seed, progress=False)
+def test_a_funnel_that_is_left_centred_diverges_and_says_so(seed):
+    with pytest.warns(pp.ConvergenceWarning, match="diverged") as caught:
+        posterior = pp.sample(funnel, noncentre=False, num_chains=32, seed=seed, progress=False)
     assert caught[0].filename == __file__
     assert posterior.statistics["diverging"].sum() == posterior.diagnostics["bad_steps"] > 0
     assert not posterior.diagnostics["converged"]
