@@ -1,9 +1,9 @@
 """The kinds of site in a trace, and the wrappers around their distributions."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from pyro.distributions import Delta, MaskedDistribution, Unit
 from pyro.distributions.torch_distribution import ExpandedDistribution
@@ -74,8 +74,11 @@ def batch_shape(site: Site) -> torch.Size:
 
 
 def broadcast(*shapes: tuple[int, ...]) -> torch.Size:
-    """`torch.broadcast_shapes`, which would spend half a second on an import."""
-    return torch.Size(np.broadcast_shapes(*shapes))
+    """`torch.broadcast_shapes` would spend half a second on an import, and NumPy's has 32 axes."""
+    axes = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise ValueError(f"The shapes {[tuple(shape) for shape in shapes]} do not broadcast.")
+    return torch.Size(max(sizes, default=1) for sizes in reversed(axes))
 
 
 def layers(fn: Distribution) -> Iterator[Distribution]:

@@ -8,7 +8,7 @@ from pyro import poutine
 from pyro.infer import config_enumerate
 from pyro.infer.mcmc.util import TraceEinsumEvaluator, initialize_model
 from pyro.poutine.util import site_is_subsample
-from torch.distributions import biject_to
+from torch.distributions import biject_to, transform_to
 
 
 def _with_gradients(function):
@@ -29,7 +29,7 @@ def _anywhere(site=None):
     """Pyro's own strategies draw from the prior first, which an improper one refuses."""
     if site is None:
         return _anywhere
-    onto = biject_to(site["fn"].support)
+    onto = transform_to(site["fn"].support)
     return onto(torch.rand(onto.inverse_shape(site["fn"].shape())))
 
 
