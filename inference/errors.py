@@ -65,6 +65,19 @@ def is_rejection(error: BaseException) -> bool:
     return is_meant and not _is_machinery(end) and not isinstance(error, NotImplementedError)
 
 
+class Rejections(list[Exception]):
+    """As a context, it keeps an error by which the model rules a point out, and carries on."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception) and is_rejection(error):
+            self.append(error)
+            return True
+        return False
+
+
 class HeldWarning(NamedTuple):
     message: str
     category: type[Warning]

@@ -18,11 +18,12 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import AffineTransform, Transform
 
-from ..errors import NotTraceable
+from ..errors import NotTraceable, Rejections
 from .bijections import bijection, free_shape, support_of
 from .cholesky import Cholesky, Rehearsal, error_on_failure, nan_on_failure
 from .counting import LimitedGraph
 from .dependencies import Parents, finding_parents
+from .draws import draw_unconstrained
 from .enumeration import Elimination
 from .isolation import isolated
 from .log_prob import bounded_log_prob
@@ -41,6 +42,9 @@ from .sites import (
     plates,
     sample_sites,
 )
+from .tape import is_being_recorded
+
+_FIRST_RUNS = 60  # tried before a model that raises its own error is given up
 
 
 def _bijection(site: Site, shape: torch.Size | None = None) -> Transform:
@@ -149,21 +153,19 @@ class LogJoint:
         self._find_sites()
 
     def _find_sites(self) -> None:
-        def discover(site: Site) -> Tensor:
-            transform = self.bijection(site)
-            shape = free_shape(transform, site["fn"].shape())
-            self.latents[site["name"]] = Latent(slice(self.size, self.size + shape.numel()), shape)
-            self.size += shape.numel()
-            return transform(torch.rand(shape))
-
         def again(cholesky: Cholesky) -> None:
             self._cholesky = cholesky
             with self.context(seed=0):
                 self.run(lambda site: self.sites[site["name"]]["value"])
 
-        self._cholesky = rehearsal = Rehearsal()
-        with self.context(seed=0), LimitedGraph():
-            self.sites = sample_sites(self.run(discover))
+        rejections = Rejections()
+        for attempt in range(_FIRST_RUNS):
+            self._cholesky = rehearsal = Rehearsal()
+            with rejections:
+                self.sites = self._first_run(attempt)
+                break
+        else:
+            raise rejections[0]
         self._cholesky = error_on_failure if rehearsal.finds_retry(again) else nan_on_failure
         if not self.size and not any(
             is_enumerated(s) or is_collapsed(s) for s in self.sites.values()
@@ -175,6 +177,23 @@ class LogJoint:
             self._try_states_at_once(names)
             dependants = (name for name, parents in self.parents().items() if parents & names)
             self.summed_out = names | {k for k in dependants if is_deterministic(self.sites[k])}
+
+    def _first_run(self, attempt: int) -> dict[str, Site]:
+        """Lay out z. Later attempts try other boxes and the prior, to get past a model's checks."""
+
+        def discover(site: Site) -> Tensor:
+            transform = self.bijection(site)
+            shape = free_shape(transform, site["fn"].shape())
+            self.latents[site["name"]] = Latent(slice(self.size, self.size + shape.numel()), shape)
+            self.size += shape.numel()
+            if attempt % 2:
+                with suppress(NotImplementedError):
+                    return transform(draw_unconstrained(site["fn"]))
+            return transform(4 * torch.rand(shape) - 2 if attempt else torch.rand(shape))
+
+        self.latents, self.size = {}, 0
+        with self.context(seed=attempt), LimitedGraph():
+            return sample_sites(self.run(discover))
 
     @property
     def enumerates(self) -> bool:
@@ -331,7 +350,9 @@ class LogJoint:
             return Elimination(trace, log_probs).total()
 
     def __call__(self, z: Tensor) -> Tensor:
-        return self.total(self.scored(z))
+        with nullcontext() if is_being_recorded(z) else Rejections():  # a tracer follows those
+            return self.total(self.scored(z))
+        return 0 * z.sum(dtype=torch.float64) - torch.inf
 
     def constrain(self, z: Tensor) -> dict[str, Tensor]:
         """The latent and the deterministic sites at z, but for those that are summed over."""

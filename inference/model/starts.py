@@ -12,6 +12,7 @@ from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
+from ..errors import Rejections
 from .batching import map_rows
 from .bijections import support_of
 from .checks import check_model
@@ -73,13 +74,13 @@ def _placed(
     return joint.unconstrain(choose, prior_seed) if values or prior_seed is not None else z
 
 
-def _candidates(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> Iterator[Tensor]:
-    """Endless points to try: uniform boxes of several sizes, and draws from the prior."""
+def _candidates(joint: LogJoint, seed: int) -> Iterator[tuple[Tensor, int | None]]:
+    """Endless points to try: uniform boxes of several sizes, and seeds for draws from the prior."""
     generator = torch.Generator().manual_seed(seed)
     for turn in count():
         for radius in _RADII:
-            yield _placed(joint, _uniform((joint.size,), radius, generator), values)
-        yield _placed(joint, _uniform((joint.size,), 2, generator), values, seed + turn)
+            yield _uniform((joint.size,), radius, generator), None
+        yield _uniform((joint.size,), 2, generator), seed + turn
 
 
 def first_points(
@@ -89,7 +90,10 @@ def first_points(
     z = _uniform((chains, joint.size), 2, torch.Generator().manual_seed(seed + 1))
     for chain, own in enumerate(values):
         with _naming(chain):
-            z[chain] = _placed(joint, z[chain], own)
+            with (rejections := Rejections()):
+                z[chain] = _placed(joint, z[chain], own)
+            if rejections:
+                z[chain] = _finite_point(joint, seed + chain, own)[0]
     return z
 
 
@@ -161,11 +165,15 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
 
 def _finite_point(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> tuple[Tensor, Trace]:
     is_all_given, tried = values.keys() >= joint.latents.keys(), []
-    for z in islice(_candidates(joint, seed, values), 1 if is_all_given else _MOST_TRIED):
-        if z.isfinite().all():
-            if joint.total(trace := joint.scored(z, seed=2)).isfinite():
-                return z, trace
-            tried.append(z)
+    rejections = Rejections()
+    for z, prior_seed in islice(_candidates(joint, seed), 1 if is_all_given else _MOST_TRIED):
+        with rejections:
+            if (z := _placed(joint, z, values, prior_seed)).isfinite().all():
+                if joint.total(trace := joint.scored(z, seed=2)).isfinite():
+                    return z, trace
+                tried.append(z)
+    if rejections and not tried:
+        raise rejections[0]
     where = "at the init_values" if is_all_given else f"at any of {_MOST_TRIED} points"
     raise BadStart(
         f"The model's density is not finite {where}. {density_fault(joint, tried[:16])} Check "

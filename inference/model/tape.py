@@ -43,6 +43,12 @@ class DispatchMode(TorchDispatchMode):
         return False  # or the first operation would import torch's compiler, which takes seconds
 
 
+def is_being_recorded(z: Tensor) -> bool:
+    """Whether z stands for many points: in a trace, on a tape or under `vmap`."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(z)
+    return is_wrapped or bool(torch._C._len_torch_dispatch_stack())
+
+
 class _Call(NamedTuple):
     function: Any
     args: Any  # (args, kwargs), with a _Use for each tensor

@@ -9,13 +9,13 @@ import torch
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch._C import _functorch as functorch
 from torch.autograd.function import once_differentiable
 
 from ..model.chunks import at_once
 from ..model.counting import TensorCount
 from ..model.joint import LogJoint
 from ..model.sites import Site, is_data, is_deterministic
+from ..model.tape import is_being_recorded
 
 _FEW_VALUES = 2**13
 
@@ -122,7 +122,7 @@ class RowJoint(LogJoint):
 
     def scored(self, z: Tensor, *, validate: bool = False, seed: int | None = None) -> Trace:
         """If the rows are taken in pieces, an observed site's "log_prob" is their sum."""
-        if self._piece is None or len(self.args[0]) <= self._piece or _is_being_recorded(z):
+        if self._piece is None or len(self.args[0]) <= self._piece or is_being_recorded(z):
             return super().scored(z, validate=validate, seed=seed)
         first, *rest = self.pieces()
 
@@ -137,10 +137,6 @@ class RowJoint(LogJoint):
             site: Any = trace.nodes[name]
             site["log_prob"] = site["log_prob"].sum(dtype=torch.float64) + others
         return trace
-
-
-def _is_being_recorded(z: Tensor) -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or functorch.is_functorch_wrapped_tensor(z)
 
 
 class _SumOver(torch.autograd.Function):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..errors import Rejections
 from ..model.joint import LogJoint
 from ..model.sites import is_data, sample_sites
 
@@ -24,8 +25,11 @@ _DATA_WITHIN, _RESULTS_WITHIN = 1e-13, 1e-9
 def fingerprint(joint: LogJoint, z: Tensor) -> Record:
     """Of the model at two of its draws z, and at a point beside them, since a mode is special."""
     ends = z[[0, -1], [0, -1]].double()
-    points = [*ends, ends[0] + 0.1 * torch.arange(joint.size).cos()]
+    beside = ends[0] + 0.1 * torch.arange(joint.size).cos()
     with torch.no_grad():
+        with (rejections := Rejections()):
+            joint.scored(beside, seed=0)
+        points = [*ends, ends[0] if rejections else beside]
         traces = [sample_sites(joint.scored(point, seed=0)) for point in points]
         values = [joint.constrain(point) for point in points]
         totals = torch.stack([joint(point) for point in points])

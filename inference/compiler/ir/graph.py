@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ...model.sites import broadcast as broadcast_shapes
 from .indexing import Indexing, Shape, identity, unsqueezing, window
 
 DType = Literal["bool", "float32", "float64"]
@@ -288,7 +289,7 @@ def spread(compact: Array, axes: Sequence[int], shape: Shape) -> Array:
 
 def broadcast(*arrays: Array) -> list[Array]:
     shapes = {array.shape for array in arrays}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    shape = shapes.pop() if len(shapes) == 1 else tuple(broadcast_shapes(*shapes))
     return [array.expand(shape) for array in arrays]
 
 

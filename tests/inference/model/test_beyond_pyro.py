@@ -136,6 +136,34 @@ def test_a_model_with_only_discrete_latents_is_solved_exactly(seed):
     assert "Log evidence -1.31" in repr(posterior)
 
 
+@pytest.mark.long
+def test_a_models_own_checks_rule_points_out(seed, tmp_path):
+    def model():
+        low = pyro.sample("low", dist.Normal(0.0, 1.0))
+        assert low < 0, "low must be negative"
+        if pyro.sample("high", dist.Normal(0.0, 1.0)) < 0:
+            raise ValueError("high must be positive")
+
+    options = {"num_samples": 500, "seed": seed, "progress": False}
+    with pytest.warns(pp.ConvergenceWarning, match="diverged"):  # at the walls
+        posterior = pp.sample(model, init_values={"high": 0.5}, **options)
+    assert posterior.backend == "native"
+    for name, sign in ("low", -1), ("high", 1):
+        assert (sign * posterior.samples[name] > 0).all()
+        assert sign * posterior.samples[name].mean() == pytest.approx(0.798, abs=0.12)
+    posterior.save(tmp_path / "run")
+    with pytest.raises(AssertionError, match="low must be negative"):
+        pp.sample(model, init_values={"low": 0.5}, **options)
+
+
+def test_a_check_that_always_fails_is_shown_as_it_is():
+    def model():
+        assert pyro.sample("scale", dist.HalfNormal(1.0)) < 0, "never"
+
+    with pytest.raises(AssertionError, match="never"):
+        pp.log_density(model)
+
+
 def branches_on_a_coin():
     mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
     pyro.sample("y", dist.Normal(mean if pyro.sample("coin", dist.Bernoulli(0.5)) else 0, 1.0))

@@ -110,6 +110,13 @@ def a_shared_switch_drawn_last():
         pyro.sample(f"y_{i}", dist.Normal(means[kind] + is_shifted, 1.0), obs=value)
 
 
+@case(has_few_states=False, marks=(pytest.mark.long,))
+def a_loop_with_more_states_than_numpy_has_axes():
+    gap = normal("gap")
+    for i in pyro.plate("rows", 34):
+        pyro.factor(f"y_{i}", gap * pyro.sample(f"k_{i}", dist.Bernoulli(0.3)) * (i - 17) / 9)
+
+
 @case
 def hidden_markov_path():
     move, means, state = shares("move", 2, 2), normal("means", 2), 0
