@@ -40,6 +40,12 @@ METHODS: dict[str, Method] = {
 }
 
 
+def method_for(method: str | Sampler) -> Method:
+    if not isinstance(method, Sampler) and method not in list(METHODS):
+        raise ValueError(f"method must be one of {list(METHODS)} or a Sampler, not {method!r}.")
+    return method_of(method) if isinstance(method, Sampler) else METHODS[method]
+
+
 def sample(
     model: Callable[..., Any],
     *args: Any,
@@ -100,9 +106,7 @@ def sample(
         posterior = pp.sample(model, x, y)
         posterior.summary()
     """
-    if not isinstance(method, Sampler) and method not in list(METHODS):
-        raise ValueError(f"method must be one of {list(METHODS)} or a Sampler, not {method!r}.")
-    chosen = method_of(method) if isinstance(method, Sampler) else METHODS[method]
+    chosen = method_for(method)
     started = time.perf_counter()
     file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds)
     counts = num_chains, Options.num_warmup if num_warmup is None else num_warmup, num_samples, thin

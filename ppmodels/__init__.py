@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import plots as plots
+    from . import samplers as samplers
     from .comparison import studies as studies
     from .comparison.compare import compare as compare
     from .comparison.ranking import rank_by_evidence as rank_by_evidence
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
     from .processes.network import Network as Network
     from .processes.perceptron import Perceptron as Perceptron
     from .processes.rbf import RBF as RBF
+    from .sampler_studies import targets as targets
+    from .sampler_studies.target import Target as Target
     from .version_spaces.curves import learning_curves as learning_curves
     from .version_spaces.decisions import decide as decide
     from .version_spaces.entry import version_space as version_space
@@ -71,6 +74,7 @@ _MODULE_OF = {
     "Sampler": ".inference.samplers.base",
     "SequenceProcess": ".process.sequences",
     "Sizes": ".process.sizes",
+    "Target": ".sampler_studies.target",
     "candidate_elimination": ".version_spaces.mitchell",
     "compare": ".comparison.compare",
     "cross_entropy": ".inversion.objective",
@@ -91,7 +95,12 @@ _MODULE_OF = {
     "webb_lowe": ".inversion.least_squares",
     "write_report": ".comparison.report",
 }
-_NAMESPACES = {"plots": ".plots", "studies": ".comparison.studies"}
+_NAMESPACES = {
+    "plots": ".plots",
+    "studies": ".comparison.studies",
+    "samplers": ".samplers",
+    "targets": ".sampler_studies.targets",
+}
 __all__ = [*_MODULE_OF, *_NAMESPACES]
 
 

@@ -87,6 +87,16 @@ def mixing(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_lost, np.inf, r_hat), np.where(is_lost, 0, np.nan_to_num(ess))
 
 
+def standard_errors(draws: np.ndarray) -> np.ndarray:
+    """The Monte Carlo standard error of the mean of each column of (chain, draw, column)."""
+    half, errors = draws.shape[1] // 2, np.full(draws.shape[-1], np.nan)
+    for k in range(len(errors) if half > 1 else 0):
+        halves = np.concatenate([draws[:, :half, k], draws[:, -half:, k]])
+        spread = halves.std()
+        errors[k] = spread and spread / np.sqrt(_effective_size(halves[None])[0])
+    return errors
+
+
 def _normal_scores(count: int) -> np.ndarray:
     """Blom's scores of the ranks 1, 1½, 2, …, count."""
     ranks = 1 + np.arange(2 * count - 1) / 2

@@ -34,7 +34,9 @@ def prior_predictive(
     return simulated(_Unfitted(model, args, model_kwargs), num_samples, seed)
 
 
-def simulated(joint: LogJoint, number: int, seed: int) -> dict[str, Tensor]:
+def simulated(
+    joint: LogJoint, number: int, seed: int, keeps_pinned: bool = True
+) -> dict[str, Tensor]:
     check_count("num_samples", number, 1)
     check_count("seed", seed, 0)
     check_size(joint, 1, number)
@@ -43,6 +45,8 @@ def simulated(joint: LogJoint, number: int, seed: int) -> dict[str, Tensor]:
         if is_latent and not is_counted(site).any():
             raise ValueError(f"The site {name!r} cannot be drawn: its mask makes it improper.")
     forward = Forward(joint, None, {})
+    if not keeps_pinned:
+        forward.pinned = set()
     values = map_rows(
         lambda _: {name: site["value"] for name, site in forward({}).items()},
         torch.zeros(number, dtype=torch.float64),

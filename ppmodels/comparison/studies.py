@@ -1,6 +1,7 @@
 """Would the verdict hold with another prior, with more rows, or with a smaller committee?
 
-Each study returns a `Study`: a table, with a plot.
+Each of these studies returns a `Study`: a table, with a plot. `samplers` and `calibration` study
+the ways to sample any model.
 """
 
 from collections.abc import Iterable
@@ -24,8 +25,10 @@ from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.process.sites import check_prior_scale
+from ppmodels.sampler_studies.calibration import calibration
+from ppmodels.sampler_studies.equal_cost import samplers
 
-__all__ = ["committee_sizes", "prior_scales", "training_sizes"]
+__all__ = ["calibration", "committee_sizes", "prior_scales", "samplers", "training_sizes"]
 
 _FEWEST_ROWS = 10
 _SUBSETS = 64

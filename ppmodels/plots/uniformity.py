@@ -37,7 +37,8 @@ def ranks(result: "Ranks", *, ax: "Axes | None" = None) -> "Axes":
     def excess(count: np.ndarray) -> np.ndarray:
         return np.pad(count / len(result.ranks) - shares, 1)
 
-    ax.fill_between(x, *map(excess, band(result)), color="0.92", lw=0, label="within chance")
+    low, high = map(excess, band(result))
+    ax.fill_between(x, low, high, color="0.92", lw=0, label="within chance")
     ax.axhline(0, color="0.3", lw=0.8, ls="--")
     order = np.argsort(result.to_frame()["p_value"].to_numpy(), kind="stable")
     for column in order[_NAMED:_MOST_DRAWN]:

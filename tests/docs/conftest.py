@@ -1,6 +1,7 @@
 import matplotlib.pyplot as plt
 import pytest
 
+import ppmodels as pp
 from ppmodels.inference.networks import committee
 
 
@@ -17,6 +18,8 @@ def lengths(request, monkeypatch):
         monkeypatch.setattr("ppmodels.comparison.baselines.TREES", 25)
         monkeypatch.setattr("ppmodels.comparison.learners._ROUNDS", (8,))
         monkeypatch.setattr("ppmodels.comparison.folds._DEFAULT_FOLDS", 2)
+        monkeypatch.setitem(pp.studies.calibration.__kwdefaults__, "runs", 2)
+        monkeypatch.setitem(pp.studies.samplers.__kwdefaults__, "gradients", 60_000)
     return request.param
 
 

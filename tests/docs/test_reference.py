@@ -23,6 +23,8 @@ RESULTS = {
     "inference.networks.laplace": ["Evidence"],
     "distributions.hmm.fitted": ["FittedHMM"],
     "process.simulated": ["Simulated"],
+    "sampler_studies.calibration": ["Calibration"],
+    "sampler_studies.result": ["SamplerStudy"],
     "version_spaces.mitchell": ["Concepts"],
     "version_spaces.spaces": ["VersionSpace", "PerceptronSpace", "NetworkSpace"],
 }
@@ -61,9 +63,9 @@ def ours(cls):
 
 
 def test_every_export_is_named():
-    expected = set(pp.__all__) - {"plots", "studies"}
-    expected |= {f"plots.{name}" for name in pp.plots.__all__}
-    expected |= {f"studies.{name}" for name in pp.studies.__all__}
+    spaces = {"plots", "samplers", "studies", "targets"}
+    expected = set(pp.__all__) - spaces
+    expected |= {f"{space}.{name}" for space in spaces for name in getattr(pp, space).__all__}
     assert expected - {*entries(), *(name.partition(".")[0] for name in entries())} == set()
 
 
@@ -98,7 +100,9 @@ def test_attributes_exist(names):
     for name, arguments in entries().items():
         owner, _, member = name.partition(".")
         cls = getattr(names, owner)
-        if member and not arguments:
+        if member and not arguments and inspect.ismodule(cls):
+            assert inspect.isclass(getattr(cls, member)), name
+        elif member and not arguments:
             assert not inspect.isfunction(getattr(cls, member, None)), f"{name} has arguments"
             source = "".join(map(inspect.getsource, ours(cls)))
             is_set = re.search(rf"self\.{member}\b[^=\n]* = |^    {member}: ", source, re.MULTILINE)

@@ -331,6 +331,31 @@ def test_a_cluster_gives_the_serial_results(work, client, tmp_path):
     assert len(list(tmp_path.iterdir())) > 1
 
 
+def sampler_study(model):
+    targets = [pp.targets.banana(), pp.Target(model, torch.zeros(3))]
+    study = pp.studies.samplers(targets, "mclmc", gradients=4000, num_warmup=40, progress=False)
+    return study.to_frame().filter(regex="^(?!.*second)").to_dict("list")
+
+
+def calibration(model):
+    result = pp.studies.calibration(model, torch.zeros(3), method="mclmc", runs=2, draws=9, **SHORT)
+    return result.ranks.to_dict("list")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("study", [sampler_study, calibration])
+def test_a_cluster_gives_the_serial_studies_of_samplers(study, client, tmp_path):
+    def model(y):
+        (tmp_path / str(os.getpid())).touch()
+        mean = pyro.sample("mean", pyro.distributions.Normal(0 * y, 1.0).to_event(1))
+        pyro.sample("y", pyro.distributions.Normal(mean, 1.0).to_event(1), obs=y)
+
+    expected = study(model)
+    with joblib.parallel_config(backend="dask", client=client):
+        np.testing.assert_equal(study(model), expected)
+    assert len(list(tmp_path.iterdir())) > 1
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("work", [compared, pytest.param(committee, marks=pytest.mark.slow)])
 def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(work, client, tmp_path):

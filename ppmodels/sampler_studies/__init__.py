@@ -1,0 +1,1 @@
+"""Studies of samplers: their cost and error on targets, and their calibration."""

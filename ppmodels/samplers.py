@@ -1,0 +1,14 @@
+"""Our samplers, with their settings. Each is a `method` for `sample`, or a sampler for a study.
+
+Example:
+    pp.sample(model, x, y, method=pp.samplers.Nuts(target_accept_prob=0.95))
+"""
+
+from ppmodels.inference.samplers.mclmc import Mclmc
+from ppmodels.inference.samplers.nuts import Nuts
+
+__all__ = ["Mclmc", "Nuts"]
+
+
+def __dir__() -> list[str]:
+    return __all__
