@@ -145,7 +145,7 @@ class MclmcMethod(Mcmc):
     """MCLMC moves at a constant speed, and would freeze on its way in from a distant start."""
 
     def __init__(self, sampler: Mclmc | None = None) -> None:
-        super().__init__(sampler or Mclmc(judges_large_errors=True))
+        super().__init__(sampler or Mclmc())
 
     def start(self, engine: Engine, chains: Chains) -> None:
         """Each chain takes a start and scales from its own Pathfinder, unless the user gave one."""

@@ -54,19 +54,31 @@ def _decoherence_length(z: Tensor, reach: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Mclmc(Sampler):
-    """With `keeps_adapting` the step size follows a chain that drifts into a sharper region after
-    warm-up, but over hundreds of steps, so that it does not depend on where the chain is now."""
+    """Microcanonical Langevin Monte Carlo, which is slightly biased.
+
+    Args:
+        energy_variance: Of one step's energy error, for each dimension. Less gives less bias.
+        keeps_adapting: Whether the step size follows a chain that drifts into a sharper region
+            after warm-up. It does so over hundreds of steps, so as not to depend on the position.
+
+    Example:
+        posterior = pp.sample(model, x, y, method=pp.samplers.Mclmc(energy_variance=1e-4))
+    """
 
     energy_variance: float = 5e-4
     keeps_adapting: bool = False
     ridge_reach: float = 0.0  # more crosses a ridge much sooner, with somewhat more bias
     # An unusually large error gets an accept step, or a cliff narrower than a step would go unseen.
-    judges_large_errors: bool = False
+    judges_large_errors: bool = True
 
     statistics = ("log_density", "step_size", "energy_error")
     adapted = ("metric", "decoherence_length", "adaptation")
     is_exact = False
     steps_per_draw = 4
+
+    def __post_init__(self) -> None:
+        if not 0 < self.energy_variance < math.inf:
+            raise ValueError(f"energy_variance must be positive, not {self.energy_variance}.")
 
     def noise(self, size: int) -> tuple[int, int]:
         return size, self.steps_per_draw * self.judges_large_errors

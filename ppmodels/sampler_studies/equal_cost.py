@@ -31,7 +31,7 @@ _CLOCK = threading.Lock()  # CPU time is counted for a whole process
 
 def samplers(
     targets: Any,
-    samplers: Any = ("nuts", "mams", "mclmc"),
+    samplers: Any = ("nuts", "mclmc"),
     *,
     gradients: int = 200_000,
     seed: int = 0,
