@@ -11,7 +11,7 @@ from torch import Tensor
 from ppmodels.inference.errors import warn
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.options import check_choice
-from ppmodels.inversion.pooling import SHORTEST_SERIES, Pooling, fit_pooling, is_exchangeable
+from ppmodels.inversion.pooling import SHORT, SHORTEST_SERIES, Pooling, fit_pooling, is_exchangeable
 from ppmodels.inversion.programs import Values, as_tensor
 from ppmodels.inversion.warps import Warp, fit_warp
 
@@ -125,7 +125,8 @@ def fit_effects(
         steps = Group(axes, None).steps(prepared)
         if form == "auto" and is_exchangeable(steps, causes):
             form = "rows"
-        is_pooled = form == "rows" or (form != "vector" and steps.shape[1] >= SHORTEST_SERIES)
+        is_long = steps.shape[1] >= SHORTEST_SERIES * (2 if steps[0].numel() <= SHORT else 1)
+        is_pooled = form in ("rows", "series") or (form == "auto" and is_long)
         pooling, found = fit_pooling(steps, causes, form != "rows") if is_pooled else (None, steps)
         groups.append(Group(axes, pooling))
         columns.append(found.flatten(1))

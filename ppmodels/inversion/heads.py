@@ -26,7 +26,7 @@ from ppmodels.processes.network import Network
 COMPONENTS = 4
 _NARROWEST = -9.0  # the log of a component's width, for causes that the effects fix exactly
 _RULED_OUT = 1e4  # nats
-_START = 0.7
+_START = 0.4
 
 
 class CutMixture(dist.TorchDistribution):

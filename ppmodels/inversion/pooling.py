@@ -17,7 +17,7 @@ from ppmodels.inversion.filters import levels, waves
 from ppmodels.inversion.warps import Warp, fit_warp
 
 SHORT = 40  # values, up to which an ordered effect is also passed on as it is
-SHORTEST_SERIES = 8
+SHORTEST_SERIES = 8  # steps
 _FEW_ROWS = 16  # values, up to which rows are also passed on, sorted
 _UNITS = 128
 _USEFUL, _AHEAD = 0.95, 0.8  # shares of a squared error
@@ -98,7 +98,7 @@ def fit_pooling(raw: Tensor, causes: Tensor, is_ordered: bool) -> tuple[Pooling,
         if weights.numel():
             banks[name] = Bank(fit.warp, weights)
             learnt.append(left_out)
-    pooling = pooling._replace(banks=banks, has_statistics=bool(banks) or not is_short)
+    pooling = pooling._replace(banks=banks, has_statistics=not is_short)
     return pooling, pooling.joined(raw, found, learnt)
 
 
