@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .inference.density.log_density import log_density as log_density
     from .inference.errors import ConvergenceWarning as ConvergenceWarning
     from .inference.errors import FallbackWarning as FallbackWarning
+    from .inference.mcmc import HMC as HMC
+    from .inference.mcmc import MCMC as MCMC
+    from .inference.mcmc import NUTS as NUTS
     from .inference.results.posterior import Posterior as Posterior
     from .inference.results.prior import prior_predictive as prior_predictive
     from .inference.sample import sample as sample
@@ -60,11 +63,14 @@ _MODULE_OF = {
     "ExactGibbs": ".processes.exact_gibbs",
     "FallbackWarning": ".inference.errors",
     "Guide": ".inversion.guide",
+    "HMC": ".inference.mcmc",
     "HMM": ".processes.hmm",
     "Likelihood": ".process.likelihood",
     "Linear": ".processes.linear",
     "LinearFilter": ".distributions.linear.filter",
+    "MCMC": ".inference.mcmc",
     "Mixture": ".processes.mixture",
+    "NUTS": ".inference.mcmc",
     "Network": ".processes.network",
     "Perceptron": ".processes.perceptron",
     "Posterior": ".inference.results.posterior",

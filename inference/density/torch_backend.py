@@ -66,6 +66,8 @@ def _value_and_gradient(function: Function, is_guarded: bool, z: Tensor) -> tupl
 
 
 class _InTorch(Density):
+    counted = slice(None)  # the chains whose gradients a runner counts
+
     def runner(self, step: Step, state: State, noise_sizes: tuple[int, int]) -> Runner:
         return _TorchRunner(self, step, noise_sizes)
 
@@ -145,7 +147,7 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 class _TorchRunner:
     """Nothing in a step asks the host, so a GPU waits for it only between batches of steps."""
 
-    def __init__(self, density: Density, step: Step, noise_sizes: tuple[int, int]) -> None:
+    def __init__(self, density: _InTorch, step: Step, noise_sizes: tuple[int, int]) -> None:
         def counted(density: ChainDensity, state: State, noise: Noise) -> State:
             calls: list[Tensor] = []
 
@@ -159,7 +161,7 @@ class _TorchRunner:
 
         self._step, self._noise_sizes = density.over_chains(counted), noise_sizes
         self._by_shapes: dict[tuple[torch.Size, ...], Replay] = {}
-        self._gradients_a_step = 0
+        self._gradients_a_step, self._counted = 0, density.counted
 
     def _recorded(self, state: State, noise: Noise) -> Replay:
         """From (is_active, *noise, *state) to (is_finished, *state)."""
@@ -207,7 +209,7 @@ class _TorchRunner:
                 finished = done.tolist()
                 least = min(finished)
                 request.report(first + sum(finished) / chains)
-        request.count(self._gradients_a_step * sum(steps.tolist()))
+        request.count(self._gradients_a_step * sum(steps[self._counted].tolist()))
         return with_tensors(state, named.values()), {k: x[:, :-1] for k, x in records.items()}
 
 

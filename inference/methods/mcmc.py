@@ -120,9 +120,8 @@ def _call(engine: Engine, options: Options, sampler: Sampler, starts: Tensor) ->
     """All that decides the draws, but for the model and its data."""
     return {
         "method or its settings": describe(sampler),
-        **{
-            name: getattr(options, name) for name in ("num_chains", "num_warmup", "settles", "thin")
-        },
+        **{name: getattr(options, name) for name in ("num_chains", "thin", "noncentre")},
+        "num_warmup": None if options.settles else options.num_warmup,
         "seed": engine.seed,
         "dtype": str(starts.dtype),
         "warm_start": options.warm_start is not None,

@@ -1,16 +1,17 @@
 """The starting values that a user gives, in any of their forms, as one dict for each chain."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer.autoguide.initialization import InitMessenger
 from torch import Tensor
 
-from .faults import density_fault
 from .joint import LogJoint
-from .sites import Site
-from .starts import BadStart, check_names, given_value
+from .sites import Site, is_deterministic, sample_sites
+from .starts import BadStart, check_names, finite_point, given_value
 
 Strategy = Callable[[Site], Any]  # as Pyro's `init_to_median`: from a site to its value
 InitValues = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Strategy
@@ -53,27 +54,34 @@ def _for_each(site: Site, value: Any, chains: int) -> Sequence[Tensor]:
 
 
 def _by_strategy(joint: LogJoint, strategy: Strategy, seeds: Sequence[int]) -> dict[str, Tensor]:
-    """Its first values at which the density is finite."""
-    values: dict[str, Tensor] = {}
+    """Its first values at which the density is finite.
+
+    It goes through Pyro's own messenger, which also takes a value through a reparameteriser.
+    """
 
     def choose(site: Site) -> Tensor:
+        name, fn = site["name"], site["fn"]
+        if is_deterministic(site) or fn.has_enumerate_support:
+            return fn.sample()
         try:
             value = strategy(site)
         except NotImplementedError:
             raise ValueError(
-                f"The init strategy draws from the prior of the site {site['name']!r}, which is "
-                "improper or has no sampler. Give that site a value with init_to_value."
+                f"The init strategy draws from the prior of the site {name!r}, which is improper "
+                "or has no sampler. Give that site a value with init_to_value."
             ) from None
-        values[site["name"]] = given_value(joint, site, value)
-        return values[site["name"]]
+        return given_value(joint, site, value) if name in joint.latents else torch.as_tensor(value)
 
-    with torch.no_grad():
-        for seed in seeds:
-            try:
-                z = joint.unconstrain(choose, seed)
-            except BadStart as error:
-                fault, z = str(error), None
-            if z is not None and joint(z).isfinite():
-                return values
-        fault = fault if z is None else density_fault(joint, [z])
-    raise ValueError(f"The init strategy gave no start with a finite density. {fault}")
+    twin = copy.copy(joint)
+    twin.model = InitMessenger(choose)(joint.model)
+    for seed in seeds:
+        try:
+            with torch.no_grad(), twin.context(seed=seed):
+                sites = sample_sites(twin.run(lambda site: None))
+            values = {name: sites[name]["value"] for name in joint.latents}
+            finite_point(joint, seed, values)
+        except (BadStart, torch.linalg.LinAlgError) as error:
+            fault = error
+        else:
+            return values
+    raise ValueError(f"The init strategy gave no start in {len(seeds)} tries. {fault}")

@@ -93,7 +93,7 @@ def first_points(
             with (rejections := Rejections()):
                 z[chain] = _placed(joint, z[chain], own)
             if rejections:
-                z[chain] = _finite_point(joint, seed + chain, own)[0]
+                z[chain] = finite_point(joint, seed + chain, own)[0]
     return z
 
 
@@ -151,7 +151,7 @@ def prior_draws(joint: LogJoint, number: int, seed: int) -> Tensor:
 def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None = None) -> Tensor:
     """Three points at which to verify a build; the model is validated at the first."""
     with torch.no_grad():
-        first, trace = _finite_point(joint, seed, values or {})
+        first, trace = finite_point(joint, seed, values or {})
         check_model(joint, first, trace)
         found, generator, radius = [first], torch.Generator().manual_seed(seed), 1.0
         while len(found) < 3:
@@ -163,7 +163,8 @@ def finite_points(joint: LogJoint, seed: int, values: Mapping[str, Any] | None =
     return torch.stack(found)
 
 
-def _finite_point(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> tuple[Tensor, Trace]:
+def finite_point(joint: LogJoint, seed: int, values: Mapping[str, Any]) -> tuple[Tensor, Trace]:
+    """The first point found that has these values and a finite density, with its scored trace."""
     is_all_given, tried = values.keys() >= joint.latents.keys(), []
     rejections = Rejections()
     for z, prior_seed in islice(_candidates(joint, seed), 1 if is_all_given else _MOST_TRIED):
@@ -203,7 +204,7 @@ def starting_points(
     is_bad, is_given = are_bad(z), torch.zeros_like(z, dtype=torch.bool)
     for chain in is_bad.nonzero()[:, 0].tolist() if values else ():
         with _naming(chain), torch.no_grad():
-            known[chain] = _finite_point(joint, seed, values[chain])[0]
+            known[chain] = finite_point(joint, seed, values[chain])[0]
         for name in values[chain]:
             is_given[chain, joint.latents[name].span] = True
     for attempt in range(100):

@@ -1,11 +1,13 @@
 """Independent tasks, through joblib: in this process, in local ones, or on a Dask cluster."""
 
+import io
 import os
 import pickle
 import threading
 import traceback
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import nullcontext
@@ -155,9 +157,18 @@ def _run(task: Callable[[], Any], crew: _Crew) -> _Outcome:
     return _Outcome(result, held + [HeldWarning(str(w.message), w.category) for w in caught])
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A `pyro.param` refers weakly to its unconstrained tensor. Pyro renews that at each use.
+        if isinstance(value, weakref.ref) and type(value()).__module__.startswith("torch"):
+            return type(None), ()
+        return super().reducer_override(value)
+
+
 def pickled(work: object) -> bytes:
     try:
-        return cloudpickle.dumps(work)
+        _Pickler(file := io.BytesIO()).dump(work)
+        return file.getvalue()
     except Exception as error:
         raise ValueError(
             f"The work cannot be sent to other processes: {error}. Take that object out of the "

@@ -32,7 +32,9 @@ class Checkpoint:
         self._call: Record = {}
         self.earlier_seconds = {"compile": 0.0, "sample": 0.0}
 
-    def earlier_run(self, joint: LogJoint, sampler: Sampler, call: Record) -> ChainRun | None:
+    def earlier_run(
+        self, joint: LogJoint, sampler: Sampler | None, call: Record
+    ) -> ChainRun | None:
         """The run in the file, if there is one. It must be of this call, or it would be lost."""
         self._call = call
         if not self._path.exists():

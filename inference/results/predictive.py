@@ -140,10 +140,10 @@ def traced_with(
 def drawn_from_prior(site: Site) -> Tensor:
     try:
         return draw(site["fn"])
-    except NotImplementedError:
+    except (NotImplementedError, AssertionError) as error:  # as an HMM with no `duration` does
         raise ValueError(
             f"The site {site['name']!r} cannot be drawn: it is improper, or has no sampler."
-        ) from None
+        ) from error
 
 
 def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
@@ -158,7 +158,7 @@ def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:
         if dtype != own and any(_is_spoilt_in(dtype, samples[name]) for name in joint.latents):
             break
         first = {name: samples[name][0, 0].to(dtype) for name in joint.latents}
-        with suppress(RuntimeError), joint.context(seed=0, promote=False):
+        with suppress(Exception), joint.context(seed=0, promote=False):
             model = poutine.trace(poutine.condition(joint.model, first))
             for site in sample_sites(model.get_trace(*joint.args, **joint.kwargs)).values():
                 with suppress(NotImplementedError, ValueError):

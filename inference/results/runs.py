@@ -88,6 +88,13 @@ class Run:
         return judge_mixing(self.joint, self.z, {k: samples[k] for k in self.joint.latents}, remedy)
 
 
+class ExactRun(Run):
+    """Every draw is empty. `Posterior.discrete` then draws the latents independently."""
+
+    def extended(self, draws: int) -> Self:
+        return replace(self, z=self.z.new_empty(len(self.z), self.z.shape[1] + draws, 0))
+
+
 def every(step: int, draws: Any) -> Any:
     """Every `step`-th draw of a tensor of shape (chain, draw, ...), or of each in a dict."""
     if isinstance(draws, dict):

@@ -40,6 +40,8 @@ class Snapshot:
     def of(cls, chains: Chains) -> Self:
         density, sampler = chains.density, describe(chains.sampler)
         state, places = _plain(chains.state), chains.streams.places()
+        for name in chains.sampler.scratch:
+            del state["fields"][name]
         noncentred = None
         if isinstance(joint := density.source[0], NoncentredJoint):
             noncentred = {"sites": list(joint.spans), "learnt": joint.learnt.cpu()}
@@ -51,7 +53,10 @@ class Snapshot:
             joint.learnt.copy_(self.noncentred["learnt"])
         sampler, density = self._sampler(given), rebuilt((joint, self.points), self.backend)
         chains = Chains(density, sampler, self.state["fields"]["position"])
-        chains.state = _restored(self.state, chains.state, sampler)
+        fields = self.state["fields"] | {
+            k: _plain(getattr(chains.state, k)) for k in sampler.scratch
+        }
+        chains.state = _restored(self.state | {"fields": fields}, chains.state, sampler)
         chains.streams.move_to(self.streams)
         return chains
 

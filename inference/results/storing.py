@@ -9,7 +9,7 @@ from ..files.values import from_json, to_json
 from ..model.joint import LogJoint
 from ..samplers.base import Sampler
 from .fingerprint import difference, fingerprint
-from .runs import ChainRun, Run
+from .runs import ChainRun, ExactRun, Run
 from .snapshot import Record, SavedChains, Snapshot
 
 FORMAT = container.Format("posterior", 1)
@@ -55,7 +55,7 @@ def restored_run(path: Path, document: Record, joint: LogJoint, sampler: Sampler
     shared = ("backend", "statistics", "log_evidence", "log_evidence_error")
     parts |= {key: document[key] for key in shared}
     if (chains := record["chains"]) is None:
-        return Run(joint, **parts)
+        return (Run if joint.size else ExactRun)(joint, **parts)
     saved = SavedChains(Snapshot(**chains["snapshot"]), joint, sampler)
     counts = {key: chains[key] for key in ("thin", "made", "progress")}
     return ChainRun(joint, **parts, chains=saved, **counts)

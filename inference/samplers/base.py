@@ -71,6 +71,9 @@ class Sampler(ABC):
     adapted: tuple[str, ...] = ()
     """The fields of the state that warm-up learns, which a run on new data may take over."""
 
+    scratch: tuple[str, ...] = ()
+    """The fields of the state that mean nothing between draws. A saved run leaves them out."""
+
     learns_coordinates: bool = False
     """True if its warm-up calls `after_window`. A hierarchical model is then non-centred."""
 

@@ -69,6 +69,7 @@ class Nuts(Sampler):
         "step_size",
     )
     adapted = ("adaptation", "pace", "metric")
+    scratch = ("tip", "tail", "trajectory", "half", "candidate", "openings", "due")
 
     def __post_init__(self) -> None:
         check_count("max_tree_depth", self.max_tree_depth, 1)
@@ -122,10 +123,12 @@ class Nuts(Sampler):
         self._finish(chains, self._affordable_trial(chains), is_fixed=False)
 
     def retune(self, chains: Running, draws: int | None) -> None:
+        """Given a length, it tunes only the step size. Otherwise it also tries a new metric."""
         if draws is None:
-            self.settle(chains, 1000)
+            self._tune(chains, 600, 20, settles=True, is_warm=True)
         else:
-            self.warm_up(chains, draws)
+            self._tune(chains, 0, draws, settles=False)
+        self._finish(chains, self._affordable_trial(chains) if draws is None else 0, is_fixed=False)
 
     @property
     def _tries_shorter_steps(self) -> bool:
@@ -135,7 +138,9 @@ class Nuts(Sampler):
         cost = step_cost(chains) * float(chains.state.statistics.n_steps.mean())
         return min(max(int(2e7 / cost), 20), 100) if self._tries_shorter_steps else 0
 
-    def _tune(self, chains: Running, learning: int, last: int, *, settles: bool) -> None:
+    def _tune(
+        self, chains: Running, learning: int, last: int, *, settles: bool, is_warm: bool = False
+    ) -> None:
         """Learn the metric in so many draws, and then the step size alone in the `last`.
 
         A trajectory that crosses a jump is often refused, however short its steps, so the usual
@@ -153,15 +158,22 @@ class Nuts(Sampler):
             if lesson.number < 3:  # it may still be tiny, though the metric has made it needless
                 step_size = where(lesson.step_ratio == 1, step_size, step_size.clamp(min=0.1))
             step_size = step_size.clamp(max=1)
-            depth = _FIRST_DEPTH + max(lesson.number - 1, 0)
+            depth = self.max_tree_depth if is_warm else _FIRST_DEPTH + max(lesson.number - 1, 0)
             self._restart(chains, step_size, 2 if lesson.number < 3 else 1)
             self._set_pace(chains, 0.4 / _pooled(step_size, groups), depth)
 
         self._restart(chains, chains.state.adaptation.step_size, 2)
         if self.adapt_mass_matrix and learning:
-            self._set_pace(chains, torch.ones(1), _FIRST_DEPTH)
+            if not is_warm:
+                self._set_pace(chains, torch.ones(1), _FIRST_DEPTH)
             learn_metric(
-                chains, learning, after, kind=self._kind, settles=settles, pools=self.pools
+                chains,
+                learning,
+                after,
+                kind=self._kind,
+                settles=settles,
+                pools=self.pools,
+                is_warm=is_warm,
             )
         else:
             last += min(learning, 100) if settles else learning

@@ -82,11 +82,9 @@ class _OwnRows(EagerDensity):
     filled up with copies of its own chains, and runs the model, which is the work, only for those.
     """
 
-    own: range
-
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = super().__call__(z[self.own.start : self.own.stop])
-        rows = (torch.arange(len(z)) - self.own.start).clamp(0, len(self.own) - 1)
+        values, gradients = super().__call__(z[self.counted])
+        rows = (torch.arange(len(z)) - self.counted.start).clamp(0, len(values) - 1)
         return values[rows], gradients[rows]
 
 
@@ -102,7 +100,7 @@ def _chains(job: _Job, thread: int) -> Chains:
     function, points = density.source
     if job.backend == "eager":
         density = _OwnRows(function, points[0])
-        density.own = job.own
+        density.counted = slice(job.own.start, job.own.stop)
     return Chains(density, pickle.loads(job.sampler), points[0].expand(job.size, -1))
 
 

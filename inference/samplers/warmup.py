@@ -40,15 +40,20 @@ def learn_metric(
     kind: Kind = "auto",
     settles: bool = False,
     pools: bool = True,
+    is_warm: bool = False,
 ) -> None:
     """Run so many draws in growing windows, and set the state's `metric` after each.
 
     With `settles` it ends once the chains have stopped drifting, and a new metric no longer makes
-    them more efficient. Without `pools` no chain's result depends on the others.
+    them more efficient. Without `pools` no chain's result depends on the others. If it `is_warm`,
+    the chains hold an earlier run's metric, which they keep unless a new one does better.
     """
     count, earlier, efficiencies = len(chains.state.position), None, [0.0]
     done, first = 0, 5 if pools and count >= 4 else 10
-    for number, length in enumerate(_lengths(draws, first)):
+    inherited, skipped = (chains.state.metric, _ALONE) if is_warm else (None, 0)
+    for number, length in enumerate(
+        _lengths(draws, 4 * first if is_warm else first, skipped), skipped
+    ):
         gradients, thin = chains.gradients, math.ceil(length / _MOST_KEPT)
         if length % thin:
             chains.run(length % thin)
@@ -80,21 +85,23 @@ def learn_metric(
         costs = Costs(step_cost(chains), steps if pools else 0)
         is_early = number < _ALONE and draws - done > length
         new = choose_metric(*taught, old, groups, "diagonal" if is_early else kind, costs)
+        efficiency, inherited = _least_jump(z, groups) / steps, inherited if is_comparable else None
+        if inherited and number == skipped + 1 and efficiency < efficiencies[-1]:
+            new = inherited
         chains.set(metric=new)
         ratio = (_stiffness(old, latest[1]) / _stiffness(new, latest[1])).nan_to_num(1, 1, 1)
         statistics = {name: records[name].cpu() for name in chains.sampler.statistics}
         retune(Lesson(number, statistics, groups, ratio))
 
-        efficiency = _least_jump(z, groups) / steps
-        has_learnt = done >= min(max(_LEAST_POOLED / count, 100), 400)
+        has_learnt = inherited is not None or done >= min(max(_LEAST_POOLED / count, 100), 400)
         if settles and has_learnt and is_steady and efficiency < 1.3 * max(efficiencies[-2:]):
             return
         efficiencies.append(efficiency)
 
 
-def _lengths(draws: int, first: int) -> Iterator[int]:
+def _lengths(draws: int, first: int, number: int) -> Iterator[int]:
     """Several short windows, and then each half as long again as the last."""
-    length, number = first, 0
+    length = first
     while draws:
         length = draws if draws < 2 * length else length
         yield length

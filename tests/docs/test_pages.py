@@ -11,6 +11,7 @@ import pytest
 import torch
 from distributed import LocalCluster
 from markdown_it import MarkdownIt
+from scipy import stats
 from sklearn.datasets import load_iris
 from targets import assert_moments
 from typer.testing import CliRunner
@@ -89,17 +90,32 @@ def run(page, names):
 
 
 def check_sampling(page):
-    design = np.column_stack([np.ones(20), page["x"]])
-    covariance = np.linalg.inv(design.T @ design / 0.25 + np.eye(2) / 4)
-    mean = covariance @ design.T @ page["y"].numpy() / 0.25
-    for name in ("posterior", "longer", "tempered", "own"):
-        draws = torch.stack([page[name].samples[site] for site in ("intercept", "slope")], -1)
-        assert page[name].backend == "native"
-        assert page[name].diagnostics["converged"]
-        assert_moments(draws, mean, np.sqrt(covariance.diagonal()))
-    assert page["smoothed"].diagnostics["converged"]
-    assert page["new_y"].shape == (8, 1000, 2)
-    assert page["prior_y"].shape == (1, 1000, 20)
+    """Given the spread, the rest is a linear model, so one integral gives the exact posterior."""
+    design = np.column_stack([page["hours"], np.eye(4)[page["school"]]])
+
+    def exact(y):
+        parts = []
+        for log_spread in np.linspace(-3, 3, 61):
+            prior = np.diag([4, *[np.exp(2 * log_spread)] * 4])
+            marginal = stats.multivariate_normal(cov=design @ prior @ design.T + np.eye(40) / 4)
+            covariance = np.linalg.inv(4 * design.T @ design + np.linalg.inv(prior))
+            mean = 4 * covariance @ design.T @ y
+            weight = marginal.pdf(y) * stats.norm(0, 0.5).pdf(log_spread)
+            parts.append((weight, mean, mean**2 + covariance.diagonal()))
+        weights, *moments = zip(*parts, strict=True)
+        mean, square = (np.average(x, 0, weights) for x in moments)
+        return mean, np.sqrt(square - mean**2)
+
+    page["by_pyros_names"] = page["mcmc"].posterior
+    for name in ("posterior", "longer", "loaded", "refitted", "by_pyros_names"):
+        samples, y = page[name].samples, page["retest" if name == "refitted" else "score"]
+        assert page[name].backend == "native" and page[name].diagnostics["converged"]
+        draws = torch.cat([samples["slope"][..., None], samples["effect"]], -1)
+        assert_moments(draws, *exact(y.double().numpy()))
+    assert page["prior"]["score"].shape == (1, 1000, 40)
+    old, new = page["drawn"]["score"].std((0, 1))
+    assert 0.5 < old < 0.6 and new > 2 * old
+    assert page["log_predictive"].shape == (2,)
 
 
 def check_models(page):

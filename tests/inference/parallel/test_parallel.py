@@ -374,7 +374,8 @@ def noted_model(note, branches=False):
     def model(y):
         (note / str(os.getpid())).touch()
         theta = pyro.sample("theta", pyro.distributions.Normal(torch.zeros(3), 2.0).to_event(1))
-        scale = 2.0 if branches and int(theta[0]) > 9 else 1.0
+        scale = pyro.param("scale", torch.tensor(1.5), pyro.distributions.constraints.positive)
+        scale = 2.0 if branches and int(theta[0]) > 9 else scale
         pyro.sample("y", pyro.distributions.StudentT(4.0, theta.sum(), scale), obs=y)
 
     return model

@@ -3,6 +3,7 @@
 import pickle
 from collections import namedtuple
 
+import joblib
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -242,6 +243,22 @@ def test_a_run_that_died_goes_on_from_its_checkpoint(walked, stop_after, path, m
     assert path.read_bytes() == before
 
 
+@pytest.mark.long
+def test_a_hierarchical_run_goes_on_from_its_checkpoint_on_workers(path):
+    def model(y):
+        spread = pyro.sample("spread", dist.HalfNormal(1.0))
+        with pyro.plate("groups", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, spread)), 3), obs=y)
+
+    whole = pp.sample(model, Y, **SHORT)
+    assert whole.diagnostics["noncentred"]
+    with joblib.parallel_config(backend="threading"):
+        for draws in (1, 12):
+            options = SHORT | {"num_samples": draws, "checkpoint": path, "n_jobs": 2}
+            resumed = pp.sample(model, Y, **options)
+    assert_same(resumed, whole)
+
+
 def test_a_checkpoint_replaces_no_other_file_and_fails_before_the_work(saved, path):
     with pytest.raises(ValueError, match="not a checkpoint"):
         short(checkpoint=saved)
@@ -264,7 +281,7 @@ def test_a_warm_start_takes_over_the_adaptation_from_a_file_alone(walked, saved)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("method", ["mclmc"])
+@pytest.mark.parametrize("method", ["nuts", "mclmc"])
 def test_a_warm_start_finds_the_posterior_of_ten_times_the_data(method, seed):
     x, y = linear_data(3, 200)
     options = {"method": method, "seed": seed, "progress": False}
@@ -272,4 +289,5 @@ def test_a_warm_start_finds_the_posterior_of_ten_times_the_data(method, seed):
     later = pp.sample(linear, x, y, warm_start=earlier, **options)
     target = regression(3, 200)
     assert later.diagnostics["converged"]
+    assert later.diagnostics["warmup"] < earlier.diagnostics["warmup"]
     assert_moments(later.samples["theta"], target.mean, target.sd, bias=0.05 * (method != "nuts"))
