@@ -13,6 +13,7 @@ from torch import Tensor
 from ..compiler.codegen.schedule import work
 from ..compiler.contract import Density
 from ..compiler.ir.graph import Array, Node, ordered
+from ..compiler.ir.sums import simplified
 from ..compiler.ir.switches import switches
 from ..compiler.ir.terms import PRODUCT
 from ..compiler.native import NativeDensity
@@ -139,7 +140,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
                 with suppress(NotLowerable, NotTraceable, RuntimeError):
                     return verified(TorchDensity, function, example)
             try:
-                return verified(NativeDensity, value, variable, example)
+                return verified(NativeDensity, simplified(value), variable, example)
             except NotLowerable as error:
                 reason = f"cannot run on the native back end, because of {error}"
             if backend == "native":

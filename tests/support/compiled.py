@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from ppmodels.inference.compiler.contract import DrawRequest, Streams
+from ppmodels.inference.compiler.ir.sums import simplified
 from ppmodels.inference.compiler.native import NativeDensity
 from ppmodels.inference.compiler.trace import trace_paths
 
 
 def native(function, example):
-    return NativeDensity(*trace_paths(function, example), example)
+    value, variable = trace_paths(function, example)
+    return NativeDensity(simplified(value), variable, example)
 
 
 def eager(function, points):

@@ -169,6 +169,12 @@ class Code:
             pointer = self.value(f"getelementptr i8, ptr {pointer}, i64 {offset.constant}")
         return pointer
 
+    def number(self, index: Index) -> str:
+        result = str(index.constant)
+        for name, factor in index.terms:
+            result = self.pure(f"add i64 {result}, {self.pure(f'mul nsw i64 {name}, {factor}')}")
+        return result
+
     def call(self, name: str, returns: str, args: Sequence[tuple[str, str]]) -> str:
         """Call a pure function; one that is not in this module is LLVM's or the C library's."""
         kinds = ", ".join(kind for kind, _ in args)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,6 +57,9 @@ class Buffer:
         """An integer that all lanes share."""
         if self.base is None:
             return Index(int(self.literal))
+        if self.stored == "int32":
+            narrow = code.pure(f"load i32, ptr {self._address(code, index)}")
+            return Index.of(code.pure(f"sext i32 {narrow} to i64"))
         number = code.value(f"load double, ptr {self._address(code, index)}")
         return Index.of(code.value(f"fptosi double {number} to i64"))
 
@@ -101,6 +104,7 @@ class Storage:
         self.buffers: dict[Node, Buffer] = {}
         self.table: list[np.ndarray | int] = []
         self.workspace = 0
+        self._copies: dict[tuple[Node, object], Buffer] = {}
         self._taken: dict[Node, tuple[int, int]] = {}
 
     def stored(self, dtype: DType) -> str:
@@ -157,6 +161,31 @@ class Storage:
                     self.entry(values), Index(), values.strides, stored, node.dtype
                 )
         return self.buffers[node].view(array.indexing)
+
+    def of_indices(self, array: Array) -> Buffer:
+        """For `load_index`. Data are stored again as integers, which need no conversion."""
+        if array.node.op != "data":
+            return self.of(array)
+        return self._copy(array, "int32", lambda values: values.astype(np.int32))
+
+    def by_rows(self, array: Array, axis: int | None) -> Buffer:
+        """Data are stored with their rows first, so that a block of rows lies together."""
+        first = [k for k, step in enumerate(array.indexing.steps[axis or 0]) if step]
+        if axis is None or array.node.op != "data" or len(first) != 1 or first == [0]:
+            return self.of(array)
+
+        def rearranged(values: np.ndarray) -> np.ndarray:
+            moved = np.moveaxis(values, first[0], 0).astype(self.stored(array.dtype), order="C")
+            return np.moveaxis(moved, 0, first[0])
+
+        return self._copy(array, first[0], rearranged)
+
+    def _copy(self, array: Array, kind: object, made: Callable[[np.ndarray], np.ndarray]) -> Buffer:
+        if (key := (array.node, kind)) not in self._copies:
+            values = made(array.node.detail)
+            place = self.entry(values), Index(), values.strides
+            self._copies[key] = Buffer(*place, values.dtype.name, array.dtype)
+        return self._copies[key].view(array.indexing)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class _Writer:
         self.counters: list[str] = []  # of the loops that enclose the code being written
         self.blocks: Blocks | None = None
         self.rows = ("", "")
+        self.has_registers = False  # whether some buffers are variables of this function
 
     def graph(self, outputs: Sequence[tuple[Array, Buffer]]) -> None:
         """Compute each array into its buffer, which has the array's shape less its unit axes."""
@@ -84,7 +85,7 @@ class _Writer:
             arg.node: k for k, s in enumerate(stages) for node in s.nodes for arg in node.args
         }
         expiring: list[list[Node]] = [[] for _ in stages]
-        runs = list(_runs(stages))
+        runs = [range(len(stages))] if self.has_registers else list(_runs(stages))
         for run in runs:
             with self.own_function(len(runs) > 1):
                 for k in run:
@@ -161,14 +162,27 @@ class _Writer:
             self.storage.allocate(node, node.shape)
         return nodes
 
+    def _register(self, like: Array) -> Buffer:
+        slot = self.code.slot(self.code.module.vector(self.storage.stored(like.dtype)))
+        return self.storage.packed(slot, 0, (), like.dtype)
+
     def _scan(self, node: Node, results: Mapping[int, Buffer]) -> None:
         loop: Loop = node.detail
         code, storage, count = self.code, self.storage, len(loop.carries)
         scratch = self._scratch([carry.expand((2, *carry.shape)) for carry in loop.carries])
+        is_brief = len(loop.body) <= _NODES_PER_FUNCTION and all(n.op != "scan" for n in loop.body)
+        registers = {
+            k: [self._register(carry) for _ in range(2)]
+            for k, carry in enumerate(loop.carries)
+            if is_brief and not carry.node.shape
+        }
 
-        def carries(turn: str) -> list[Buffer]:
-            """Each carry has two buffers, which take turns to be read and to be written."""
-            return [storage.buffers[pair].at([Index.of(turn)]) for pair in scratch]
+        def carries(turn: str, side: int = 0) -> list[Buffer]:
+            """Each carry has two buffers. In memory, they take turns to be read and written."""
+            pairs = enumerate(storage.buffers[pair] for pair in scratch)
+            return [
+                registers[k][side] if k in registers else x.at([Index.of(turn)]) for k, x in pairs
+            ]
 
         def copy(sources: Sequence[Buffer], targets: Mapping[int, Buffer]) -> None:
             for k, source in enumerate(sources):
@@ -186,7 +200,7 @@ class _Writer:
         with code.loop(length, only_while=is_unfinished if loop.may_stop else None) as time:
             odd = code.value(f"and i64 {time}, 1")
             turns = odd, code.value(f"xor i64 {odd}, 1")
-            now, (current, following) = [Index.of(time)], map(carries, turns)
+            now, (current, following) = [Index.of(time)], map(carries, turns, (0, 1))
             slices = [
                 storage.of(arg).at(now) for arg in node.args[count : count + len(loop.slices)]
             ]
@@ -199,8 +213,12 @@ class _Writer:
                 for k, y in enumerate(loop.emitted, count)
                 if k in results
             ]
+            self.has_registers = bool(registers)
             with self._inside(time, *turns):
                 self.graph([*emitted, *zip(loop.updates, following, strict=True)])
+            self.has_registers = False
+            for read, written in registers.values():
+                read.store([], written.load(code))
         copy(following, results)
         for slot in bound:
             del storage.buffers[slot]

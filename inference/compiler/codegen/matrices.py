@@ -11,6 +11,7 @@ from .buffers import Buffer, Space, Storage
 
 _REGISTERS = 16
 _FOR_ARITHMETIC = 4  # registers left free if a term is more than a product
+_SIDE_BY_SIDE = 6
 _LATENCY = 4  # cycles before an accumulator can take another term
 
 
@@ -33,7 +34,7 @@ def _best_tile(rows: int, columns: int, registers: int) -> tuple[int, int]:
 
 def emit_dot(node: Node, space: Space, storage: Storage) -> None:
     kept = range(len(node.shape))
-    operands = [storage.of(arg) for arg in node.args]
+    operands = [storage.by_rows(arg, space.row_axis) for arg in node.args]
 
     def extent(axis: int | None) -> int:
         return 1 if axis is None else space.block if axis == space.row_axis else node.shape[axis]
@@ -60,6 +61,22 @@ def emit_dot(node: Node, space: Space, storage: Storage) -> None:
                 _tile(node, space, operands, storage.buffers[node], places)
 
 
+def _terms(node: Node, space: Space, places: list[list[Index]]) -> Iterator[list[Index]]:
+    """The indices that a tile adds up over, less those at which a triangular factor is zero."""
+    if node.band is None or space.row_axis in node.detail:
+        yield from space.over(node.detail, unroll=1)
+        return
+    code, (starts, ends) = space.code, node.band
+    low, high = "0", str(space.shape[-1])
+    for axis in starts:
+        low = code.call(
+            "llvm.smax.i64", "i64", [("i64", low), ("i64", code.number(places[0][axis]))]
+        )
+    for axis in ends:
+        high = code.least(high, code.number(places[-1][axis] + 1))
+    yield from ([k] for k in _between(code, low, high))
+
+
 def _tile(
     node: Node, space: Space, operands: list[Buffer], target: Buffer, places: list[list[Index]]
 ) -> None:
@@ -67,7 +84,7 @@ def _tile(
     slots = [code.slot(zero.kind) for _ in places]
     for slot in slots:
         zero.store(slot)
-    for term in space.over(node.detail, unroll=1):
+    for term in _terms(node, space, places):
         loaded: dict[Buffer, Vec] = {}
         for slot, place in zip(slots, places, strict=True):
             factors = [buffer.at([*place, *term]) for buffer in operands]
@@ -81,38 +98,50 @@ def _tile(
         )
 
 
-def _between(code: Code, low: str, high: str) -> Iterator[Index]:
-    with code.when(code.value(f"icmp slt i64 {low}, {high}")), code.loop(high, low) as k:
+def _between(code: Code, low: str, high: str, step: int = 1) -> Iterator[Index]:
+    with code.when(code.value(f"icmp slt i64 {low}, {high}")), code.loop(high, low, step) as k:
         yield Index.of(k)
 
 
-def _less_products(start: Vec, low: str, high: str, term: Callable[[Index], Vec]) -> Vec:
-    code = start.code
-    slot = code.slot(start.kind)
-    start.store(slot)
+def _several(code: Code, low: str, high: str, size: int) -> Iterator[list[Index]]:
+    """Runs of indices whose sums need not wait for each other. The last index may be repeated."""
+    step = _SIDE_BY_SIDE if size > _SIDE_BY_SIDE else 1
+    last = code.pure(f"sub i64 {high}, 1")
+    for i in _between(code, low, high, step):
+        yield [i, *(Index.of(code.least(code.number(i + k), last)) for k in range(1, step))]
+
+
+def _less_products(
+    starts: Sequence[Vec], low: str, high: str, terms: Callable[[Index], Sequence[Vec]]
+) -> list[Vec]:
+    code = starts[0].code
+    slots = [code.slot(start.kind) for start in starts]
+    for slot, start in zip(slots, starts, strict=True):
+        start.store(slot)
     for k in _between(code, low, high):
-        (code.load(slot, start.dtype) - term(k)).store(slot)
-    return code.load(slot, start.dtype)
+        for slot, term in zip(slots, terms(k), strict=True):
+            (code.load(slot, term.dtype) - term).store(slot)
+    return [code.load(slot, starts[0].dtype) for slot in slots]
 
 
 def _cholesky(code: Code, a: Buffer, factor: Buffer, size: int) -> None:
     with code.loop(size) as column:
         j = Index.of(column)
 
-        def remainder(i: Index) -> Vec:
-            return _less_products(
-                a.load(code, [i, j]),
-                "0",
-                column,
-                lambda k: factor.load(code, [i, k]) * factor.load(code, [j, k]),
-            )
+        def remainders(rows: Sequence[Index]) -> list[Vec]:
+            def terms(k: Index) -> list[Vec]:
+                shared = factor.load(code, [j, k])
+                return [factor.load(code, [i, k]) * shared for i in rows]
 
-        pivot = remainder(j)
+            return _less_products([a.load(code, [i, j]) for i in rows], "0", column, terms)
+
+        (pivot,) = remainders([j])
         root = select(pivot > 0, pivot.intrinsic("sqrt"), math.nan)
         factor.store([j, j], root)
         inverse = 1 / root
-        for i in _between(code, code.value(f"add i64 {column}, 1"), str(size)):
-            factor.store([i, j], remainder(i) * inverse)
+        for rows in _several(code, code.number(j + 1), str(size), size):
+            for i, remainder in zip(rows, remainders(rows), strict=True):
+                factor.store([i, j], remainder * inverse)
 
 
 def _invert_lower(code: Code, a: Buffer, inverse: Buffer, size: int) -> None:
@@ -120,14 +149,16 @@ def _invert_lower(code: Code, a: Buffer, inverse: Buffer, size: int) -> None:
         i = Index.of(row)
         reciprocal = 1 / a.load(code, [i, i])
         inverse.store([i, i], reciprocal)
-        for j in _between(code, "0", row):
+        for columns in _several(code, "0", row, size):
 
-            def term(k: Index, j: Index = j) -> Vec:
-                return a.load(code, [i, k]) * inverse.load(code, [k, j])
+            def terms(k: Index, columns: Sequence[Index] = columns) -> list[Vec]:
+                shared = a.load(code, [i, k])
+                return [shared * inverse.load(code, [k, j]) for j in columns]
 
-            inverse.store(
-                [i, j], _less_products(reciprocal.like(0), j.terms[0][0], row, term) * reciprocal
-            )
+            zeros = [reciprocal.like(0)] * len(columns)
+            sums = _less_products(zeros, code.number(columns[0]), row, terms)
+            for j, value in zip(columns, sums, strict=True):
+                inverse.store([i, j], value * reciprocal)
 
 
 def emit_triangular(node: Node, space: Space, storage: Storage) -> None:

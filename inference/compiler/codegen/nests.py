@@ -11,13 +11,14 @@ import numpy as np
 from ..ir.graph import Array, Exactness, Node
 from ..ir.indexing import row_major
 from ..ir.structure import REDUCTIONS
-from ..ir.terms import evaluate
+from ..ir.terms import LOG1P, evaluate
 from .assembler import Code, Index, Vec, select
 from .buffers import Buffer, Space, Storage
 from .vector_math import ELEMENTARY, FUNCTIONS, called, maximum
 
 _UNROLLED_WORK = 64
 _INTERLEAVED = 4
+_MOST_FACTORS = 120  # of at most 2 each, so that their product fits in float32
 
 
 def neutral(node: Node) -> float:
@@ -39,7 +40,7 @@ def _register_depth(node: Node) -> int:
 def _index(code: Code, storage: Storage, node: Node, at: Sequence[Index]) -> Index:
     """Where a `take` reads or a `scatter` writes, which is never outside its buffer."""
     indices = node.args[0]
-    index = storage.of(indices).load_index(code, at)
+    index = storage.of_indices(indices).load_index(code, at)
     length = (node.args[1].shape if node.op == "take" else node.shape)[0]
     if indices.is_checked(0, length):
         return index
@@ -63,6 +64,7 @@ class Nest:
         self.nodes, self.space, self.storage, self.code = nodes, space, storage, space.code
         self.reductions = [node for node in nodes if node.op in REDUCTIONS]
         self.slots: dict[Node, str] = {}
+        self.products: dict[Node, str] = {}
 
     def emit(self) -> None:
         for node in self.reductions:
@@ -94,10 +96,24 @@ class Nest:
             for i in self.space.along(depth):
                 self._level([*index, i])
         else:
-            for tile in self.space.tiles(depth, self._together()):
-                self._body([[*index, i] for i in tile])
+            self._innermost(index)
         for node in opening:
             self._add_into_result(node, index, self.code.load(self.slots[node], node.dtype))
+
+    def _innermost(self, index: list[Index]) -> None:
+        """Where it can, a sum of logarithms is taken as the logarithm of a product."""
+        code, space, depth = self.code, self.space, len(index)
+        most = space.block if depth == space.row_axis else space.shape[depth]
+        for node in self.reductions:
+            if node.term == LOG1P and most <= _MOST_FACTORS:
+                one = code.constant(1, node.args[0].dtype)
+                self.products[node] = code.slot(one.kind)
+                one.store(self.products[node])
+        for tile in space.tiles(depth, self._together()):
+            self._body([[*index, i] for i in tile])
+        for node in list(self.products):
+            factors = code.load(self.products.pop(node), node.args[0].dtype)
+            self._accumulate(node, index, called("log", FUNCTIONS["log"], factors.to(node.dtype)))
 
     def _together(self) -> int:
         """How many passes of the innermost loop to write side by side."""
@@ -143,6 +159,15 @@ class Nest:
                     self.storage.buffers[node].store(each.index, each.computed[node])
 
     def _reduce(self, node: Node, index: list[Index], value: Vec) -> None:
+        if node in self.products:
+            factors = self.code.load(self.products[node], value.dtype)
+            (factors * value + factors).store(self.products[node])
+        elif node.term == LOG1P:
+            self._accumulate(node, index, FUNCTIONS["log1p"](value).to(node.dtype))
+        else:
+            self._accumulate(node, index, value)
+
+    def _accumulate(self, node: Node, index: list[Index], value: Vec) -> None:
         if node in self.slots:
             _combine(node)(self.code.load(self.slots[node], node.dtype), value).store(
                 self.slots[node]

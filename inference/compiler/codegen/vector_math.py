@@ -12,6 +12,7 @@ from .assembler import BYTES, Vec, select
 
 _LN2_HIGH = 0.693145751953125  # few digits, so that its whole multiples are exact
 _LN2_LOW = 1.42860682030941723212e-6
+_PADE = (1, 1 / 2, 5 / 44, 1 / 66, 1 / 792, 1 / 15840, 1 / 665280)
 # tanh(x)/x as a ratio of polynomials in x², fitted for the least relative error on |x| ≤ 9.
 _TANH_TOP = (1.0, 0.1338398038, 0.003498996202, 2.066126468e-05, 1.341982495e-08)
 _TANH_BOTTOM = (1.0, 0.4671730186, 0.02589020685, 0.000329103858, 7.804730595e-07)
@@ -40,16 +41,25 @@ def _bits_of(number: float, dtype: str) -> int:
     return int(np.array(number, dtype).view(f"i{BYTES[dtype]}"))
 
 
+def _rounder(x: Vec) -> float:
+    """Adding it leaves a whole number in the low bits."""
+    return 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+
+
+def _reduced(x: Vec) -> tuple[Vec, Vec]:
+    """k plus the rounder, and r, where x = k log 2 + r."""
+    shifted = x * (1 / math.log(2)) + _rounder(x)
+    whole = shifted - _rounder(x)
+    return shifted, x - whole * _LN2_HIGH - whole * _LN2_LOW
+
+
 def _exp_parts(x: Vec) -> tuple[Vec, Vec, Vec]:
     """exp(x) = (1 + q) · a · b, where a and b are powers of two that cannot overflow alone."""
     info = np.finfo(x.dtype)
     x = _clamp(x, math.log(info.smallest_subnormal) - 1, math.log(info.max) + 0.1)
-    rounder = 1.5 * 2.0**info.nmant  # adding it leaves a whole number in the low bits
-    shifted = x * (1 / math.log(2)) + rounder
-    whole = shifted - rounder
-    r = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    shifted, r = _reduced(x)
     series = [1 / math.factorial(k) for k in range(2, 8 if x.dtype == "float32" else 14)]
-    exponents = _bits(shifted) + (2 * (info.maxexp - 1) - _bits_of(rounder, x.dtype))
+    exponents = _bits(shifted) + (2 * (info.maxexp - 1) - _bits_of(_rounder(x), x.dtype))
     half = exponents.binary("lshr", 1)
     a, b = (
         e.binary("shl", info.nmant).convert("bitcast", x.dtype) for e in (half, exponents - half)
@@ -99,9 +109,11 @@ def tanh(x: Vec) -> Vec:
     if x.dtype == "float32":
         square = select(x * x > 81, 81, x * x)
         return _clamp(x * _polynomial(square, _TANH_TOP) / _polynomial(square, _TANH_BOTTOM), -1, 1)
-    q, a, b = _exp_parts(_clamp(x, -20, 20) * 2)
-    rise = q * (a * b) + (a * b - 1)
-    return rise / (rise + 2)
+    # exp(2x) = a (even + odd) / (even − odd), by Padé's approximant, so one division serves.
+    shifted, r = _reduced(_clamp(x, -20, 20) * 2)
+    a = (_bits(shifted) + 1023).binary("shl", 52).convert("bitcast", x.dtype)
+    even, odd = _polynomial(r * r, _PADE[::2]), r * _polynomial(r * r, _PADE[1::2])
+    return ((a - 1) * even + (a + 1) * odd) / ((a + 1) * even + (a - 1) * odd)
 
 
 def _each_lane(name: str, *args: Vec) -> Vec:

@@ -33,6 +33,7 @@ from .structure import (
     embed,
     invert_lower,
     loop_results,
+    lower_product,
     lower_triangle,
     matmul,
     scan,
@@ -212,8 +213,10 @@ def _cholesky_cotangent(factor: Array, g: Array) -> Array:
     """Murray (2016): with S = L⁻ᵀ Φ(Lᵀ L̄) L⁻¹, it is Φ(S + Sᵀ); Φ halves the diagonal."""
     from_lower = data(np.tri(factor.shape[-1]) - 0.5 * np.eye(factor.shape[-1]), g.dtype)
     inverse = invert_lower(factor)
-    inner = from_lower * matmul(factor.T, where(lower_triangle(g.shape), g, 0))
-    s = matmul(matmul(inverse.T, inner), inverse)
+    inner = from_lower * lower_product(
+        factor, where(lower_triangle(g.shape), g, 0), transposes=True
+    )
+    s = lower_product(inverse, lower_product(inner, inverse), transposes=True)
     return from_lower * (s + s.T)
 
 

@@ -79,6 +79,7 @@ class Node:
     dtype: DType
     detail: Any = None
     term: Any = None  # what a `dot` adds up
+    band: tuple[Shape, Shape] | None = None  # axes that bound a `dot`'s terms, below and above
     extremes: tuple[float, float] | None = None  # bounds on its values, where they are known
     source: np.ndarray | None = None  # the memory from which a shared placeholder is read
     exactness: Exactness = Exactness.NONE
@@ -322,6 +323,8 @@ def apply(op: str, *operands: Operand) -> Array:
         return args[0]
     if op == "neg" and args[0].node.op == "neg":
         return args[0].operands()[0]
+    if op == "abs" and args[0].node.op == "neg":
+        return abs(args[0].operands()[0])
     return _pointwise(op, args, "bool" if op in COMPARISONS else args[0].dtype)
 
 
@@ -340,11 +343,15 @@ def faster(x: Array, written: Callable[..., Array], *args: Any) -> Array:
     """x in place of `written(*args)`, unless a comparison turns out to depend on it."""
     node = x.node
     axes = [x.indexing.axis_over(k, n) for k, n in enumerate(node.shape)]
-    if node.op not in ("mul", "dot") or None in axes:
+    if node.op not in ("mul", "dot", "cast") or None in axes:
         return x
     twin = Node(node.op, node.args, node.shape, node.dtype, node.detail, node.term)
     twin.as_written = lambda: written(*args).arrange(axes)
     return Array(_NODES.setdefault((node, written, args), twin), x.indexing)
+
+
+def copied(x: Array) -> Array:
+    return _pointwise("cast", [x], x.dtype)
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:

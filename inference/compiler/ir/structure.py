@@ -122,6 +122,16 @@ def matmul(a: Array, b: Array) -> Array:
     return total(a.unsqueeze(-1) * b.unsqueeze(-3), [max(a.ndim, b.ndim) - 1]).select(-2, 0)
 
 
+def lower_product(a: Array, b: Array, *, transposes: bool = False) -> Array:
+    """ab or aᵀb, for lower triangular matrices, whose zeros it may pass over."""
+    result = matmul(a.T if transposes else a, b)
+    node = result.node
+    if node.op == "dot" and result.shape[-2:] == node.shape[-2:] and result.squeeze().is_whole:
+        row, column = len(node.shape) - 2, len(node.shape) - 1
+        node.band = ((row, column), ()) if transposes else ((column,), (row,))
+    return result
+
+
 def embed(shape: Shape, pieces: Iterable[tuple[Indexing, Array]], dtype: DType) -> Array:
     """Zeros, with each piece added at the elements that its indexing names."""
     if dtype == "bool":

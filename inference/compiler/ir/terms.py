@@ -13,6 +13,7 @@ from .graph import Array
 # The position of an operand, or an operation followed by its terms.
 Term = int | tuple[Any, ...]
 PRODUCT: Term = ("mul", 0, 1)
+LOG1P: Term = ("log1p", 0)  # for a `sum`, whose operand then lies in [0, 1]; it has no gradient
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..ir.graph import Array, data, literal, placeholder, where
+from ..ir.graph import Array, data, distinct, literal, placeholder, where, with_backward
 from ..ir.structure import (
     cholesky,
     concatenate,
     invert_lower,
     largest,
+    lower_triangle,
     matmul,
     positions,
     scan,
@@ -33,8 +34,29 @@ def _solve_triangular(
 ) -> Array:
     if unitriangular:
         a = where(data(np.eye(a.shape[-1]), "bool"), 1, a)
-    inverse = invert_lower(a.T).T if upper else invert_lower(a)
-    return matmul(inverse, b) if left else matmul(b, inverse)
+    return _substituted(a, b, upper) if left else _substituted(a.T, b.T, not upper).T
+
+
+def _substituted(a: Array, b: Array, is_upper: bool) -> Array:
+    """a⁻¹b for a triangular matrix. For one column, its backward pass takes only n² steps."""
+    if a.node.op == "where" and a.shape[-1] > 1:
+        holds, factor, other = a.operands()  # a Cholesky factor, or NaN: share the factor's inverse
+        is_nan = other.is_constant and np.isnan(other.node.detail).all()
+        if is_nan and not (holds.varies_along(-1) or holds.varies_along(-2)):
+            return where(holds.narrow(-1, 0, 1), _substituted(factor, b, is_upper), math.nan)
+    inverse = invert_lower(a.T).T if is_upper else invert_lower(a)
+    if a.is_constant or a.shape[-1] == 1:
+        return matmul(inverse, b)
+    b = b if b.is_constant else distinct("cast", b)
+    x = matmul(inverse, b)
+    is_read = lower_triangle(a.shape).T if is_upper else lower_triangle(a.shape)
+
+    def pull(g: Array) -> list[Array]:
+        # A column or a matrix that is masked out may hold NaN.
+        to_b = where(eq(total(abs(g), [g.ndim - 2]), 0), 0, matmul(inverse.T, g))
+        return [where(is_read, -matmul(to_b, where(abs(x) < math.inf, x, 0).T), 0), to_b]
+
+    return with_backward(x, [a.expand((*x.shape[:-1], a.shape[-1])), b.expand(x.shape)], pull)
 
 
 def _cholesky_inverse(factor: Array, upper: bool = False) -> Array:
@@ -43,8 +65,8 @@ def _cholesky_inverse(factor: Array, upper: bool = False) -> Array:
 
 
 def _cholesky_solve(b: Array, factor: Array, upper: bool = False) -> Array:
-    inverse = invert_lower(factor.T if upper else factor)
-    return matmul(inverse.T, matmul(inverse, b))
+    lower = factor.T if upper else factor
+    return _substituted(lower.T, _substituted(lower, b, False), True)
 
 
 def _mv(a: Array, b: Array) -> Array:

@@ -14,6 +14,7 @@ from ..ir.graph import (
     Operand,
     apply,
     broadcast,
+    copied,
     faster,
     literal,
     where,
@@ -23,8 +24,15 @@ from .declaration import Operation, on_graph
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
-exp, log, log1p, sqrt, floor = (partial(apply, f) for f in ("exp", "log", "log1p", "sqrt", "floor"))
+exp, log1p, sqrt, floor = (partial(apply, f) for f in ("exp", "log1p", "sqrt", "floor"))
 eq, maximum, minimum = (partial(apply, f) for f in ("eq", "maximum", "minimum"))
+
+
+def log(x: Operand) -> Array:
+    """A rate or a scale is often an exponential, whose logarithm then costs nothing."""
+    if isinstance(x, Array) and x.node.op == "exp":
+        return faster(copied(x.operands()[0]), apply, "log", x)
+    return apply("log", x)
 
 
 def trunc(x: Array) -> Array:
@@ -153,7 +161,7 @@ def _on_booleans(op: str) -> Callable[..., Array]:
     return rule
 
 
-_SAME_NAME = {"neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "lgamma"}
+_SAME_NAME = {"neg", "abs", "sqrt", "exp", "expm1", "log1p", "tanh", "lgamma"}
 _SAME_NAME |= {"digamma", "maximum", "minimum", "mul", "lt", "le", "eq", "ne"} | (LIBM - CYLINDER)
 
 _WITHOUT_STEPS = {
@@ -165,6 +173,7 @@ _WITHOUT_STEPS = {
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "log": log,
     "div": _div,
     "pow": _pow,
     "reciprocal": lambda x: 1 / x,

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from compiled import elementwise
 
 from ppmodels.inference.compiler.codegen.vector_math import ELEMENTARY
-from ppmodels.inference.compiler.ir.graph import LIBM
+from ppmodels.inference.compiler.ir.graph import CYLINDER, LIBM
 
 # Name: (function, greatest error in ulp). Near a zero of lgamma or digamma the ulp is that of 1.
 UNARY = {
     name: (getattr(torch, name), 4)
-    for name in {*ELEMENTARY, *LIBM} - {"pow", "fmod", "atan2", "hypot"}
+    for name in {*ELEMENTARY, *(LIBM - CYLINDER)} - {"pow", "fmod", "atan2", "hypot"}
 }
 UNARY |= {name: (getattr(torch, name), 0) for name in ("floor", "ceil", "trunc", "round", "abs")}
 UNARY |= {name: (getattr(torch, name), 4) for name in ("sqrt", "rsqrt", "log2", "log10", "exp2")}

@@ -30,7 +30,7 @@ def unit(x):
 
 
 def definite(a):
-    return a @ a.mT + torch.eye(a.shape[-1])
+    return a @ a.mT + torch.eye(a.shape[-2])
 
 
 def lower(a):
@@ -348,6 +348,10 @@ CASES = {
             linalg.cholesky(definite(a[0]).expand(2, 3, 3)),
         ],
         SQUARES,
+    ),
+    "large Cholesky": (
+        lambda a, b: b.cholesky_solve(linalg.cholesky(definite(a))),
+        [(67, 5), (67, 1)],
     ),
     "triangular solves": (
         lambda a, b: [
