@@ -113,6 +113,7 @@ def _completed(run: ChainRun, options: Options) -> ChainRun:
             f"The checkpoint already has {run.z.shape[1]} draws a chain, more than num_samples. "
             "Open it with pp.Posterior.load."
         )
+    run.diagnostics.pop("interrupted", None)  # of the run in a checkpoint
     return run.extended(left, file.watch if file else None) if left else run
 
 

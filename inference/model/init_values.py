@@ -9,6 +9,7 @@ import torch
 from pyro.infer.autoguide.initialization import InitMessenger
 from torch import Tensor
 
+from ..errors import is_rejection
 from .joint import LogJoint
 from .sites import Site, is_deterministic, sample_sites
 from .starts import BadStart, check_names, finite_point, given_value
@@ -80,7 +81,9 @@ def _by_strategy(joint: LogJoint, strategy: Strategy, seeds: Sequence[int]) -> d
                 sites = sample_sites(twin.run(lambda site: None))
             values = {name: sites[name]["value"] for name in joint.latents}
             finite_point(joint, seed, values)
-        except (BadStart, torch.linalg.LinAlgError) as error:
+        except Exception as error:
+            if not (isinstance(error, BadStart) or is_rejection(error)):
+                raise
             fault = error
         else:
             return values

@@ -25,7 +25,7 @@ _DATA_WITHIN, _RESULTS_WITHIN = 1e-13, 1e-9
 def fingerprint(joint: LogJoint, z: Tensor) -> Record:
     """Of the model at two of its draws z, and at a point beside them, since a mode is special."""
     ends = z[[0, -1], [0, -1]].double()
-    beside = ends[0] + 0.1 * torch.arange(joint.size).cos()
+    beside = ends[0] + 0.1 * torch.arange(joint.size, dtype=torch.float64).cos()
     with torch.no_grad():
         with (rejections := Rejections()):
             joint.scored(beside, seed=0)
@@ -54,7 +54,7 @@ def difference(saved: Record, joint: LogJoint, z: Tensor) -> str | None:
         )
     if saved["latents"] != now["latents"]:
         old, new = (dict(record["latents"]) for record in (saved, now))
-        return f"another model: its latent sites were {old}, and these are {new}"
+        return f"another model, or other data: its latent sites were {old}, and these are {new}"
     if len(saved["arrays"]) != len(now["arrays"]) or not all(
         _agree(*pair, _DATA_WITHIN) for pair in zip(saved["arrays"], now["arrays"], strict=True)
     ):

@@ -1,9 +1,11 @@
 """Chains as plain values and tensors, from which they go on exactly where they stopped."""
 
 import copy
+import pkgutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from .. import samplers
 from ..compiler.contract import State
 from ..density.backends import rebuilt
 from ..density.noncentring import NoncentredJoint
@@ -84,6 +87,8 @@ class Snapshot:
         name, module = self.sampler["name"], self.sampler["module"]
         if given is not None and not self.is_of(given):
             given = None  # a warm-up may hand over to a sampler of another class
+        for file in pkgutil.iter_modules(samplers.__path__):  # a new process has imported few
+            import_module(f"{samplers.__name__}.{file.name}")
         kinds = [k for k in _subclasses(Sampler) if (k.__qualname__, _home(k)) == (name, module)]
         if given is None and (not kinds or self.sampler["withheld"]):
             raise ValueError(

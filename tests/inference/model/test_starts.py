@@ -9,6 +9,8 @@ import torch
 from pyro.infer.autoguide import init_to_mean, init_to_sample, init_to_value
 
 import ppmodels as pp
+from ppmodels.inference.model.init_values import values_by_chain
+from ppmodels.inference.model.joint import LogJoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 
@@ -52,6 +54,14 @@ def test_a_strategy_of_pyros_is_followed_and_tried_again():
     before, theta = torch.get_rng_state(), starts(init_to_sample)["theta"]
     assert theta.min() > 1.5 and len(theta.unique()) == 3
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_strategy_is_tried_again_where_the_model_rules_its_values_out():
+    def model():
+        assert pyro.sample("theta", dist.Normal(0.0, 1.0)) > -0.1
+
+    given = values_by_chain(LogJoint(model, ()), init_to_sample, 8, seed=0)
+    assert min(values["theta"] for values in given) > -0.1
 
 
 def missing_value():

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro import poutine
 from pyro.infer import config_enumerate
-from pyro.infer.reparam import LocScaleReparam
+from pyro.infer.reparam import ConjugateReparam, LocScaleReparam
 from scipy import special, stats
 
 import ppmodels as pp
@@ -392,3 +392,11 @@ def test_new_rows_are_not_given_the_old_rows_latents_in_silence():
         assert same["y"].flatten().tolist() == pytest.approx([6, 9], abs=1e-4)
     with pytest.warns(UserWarning, match="'effect' has one value for each fitted row"):
         posterior.predictive(T([3, 4]))
+
+
+def test_draws_are_kept_of_a_model_that_plain_pyro_cannot_condition():
+    @poutine.reparam(config={"rate": ConjugateReparam(dist.Beta(3.0, 2.0))})
+    def model():
+        pyro.sample("rate", dist.Beta(1.0, 1.0))
+
+    assert at([[0.0]], model).samples["rate_updated"] == 0.5

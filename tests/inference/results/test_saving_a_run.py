@@ -150,7 +150,7 @@ NUDGE = 1e-6 * (torch.arange(6) == 4)
         ((linear, X), r"observed the sites \['y'\]"),
         ((variant(prior=2.001), X, Y), "another model.*density of the site 'theta'"),
         ((variant(noise=dist.Laplace), X, Y), "another model.*density of the site 'y'"),
-        ((variant(name="w"), X, Y), "another model: its latent sites"),
+        ((variant(name="w"), X, Y), "another model.*its latent sites"),
         ((variant(shift=NUDGE[:, None]), X, Y), "value of the site 'mean'"),
     ],
 )
@@ -161,6 +161,18 @@ def test_another_model_or_other_data_are_refused(saved, arguments, message):
 
 def test_the_same_model_in_other_words_is_accepted(walked, saved):
     assert_same(pp.Posterior.load(saved, variant(), X, Y), walked)
+
+
+def test_a_run_with_nothing_to_sample_is_saved_and_spoils_no_checkpoint(saved, path):
+    def coin():
+        heads = pyro.sample("heads", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Normal(heads, 1.0), obs=torch.tensor(0.2))
+
+    original = pp.sample(coin, checkpoint=path, **SHORT)
+    found = pp.Posterior.load(path, coin).extended(3).discrete()
+    assert torch.equal(found["heads"], original.extended(3).discrete()["heads"])
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        pp.sample(coin, checkpoint=saved)
 
 
 def test_a_damaged_or_foreign_file_is_refused(saved, path):
