@@ -135,12 +135,12 @@ def diamonds(X, y):
     centred = X[:, 1:] - X[:, 1:].mean(0)
     b = pm.Normal("b", shape=centred.shape[1])
     intercept = pm.StudentT("Intercept", nu=3, mu=8, sigma=10)
-    sigma = pm.HalfStudentT("sigma", nu=3, sigma=10)
+    sigma = pm.HalfStudentT("sigma", nu=3.0, sigma=10.0)
     pm.Normal("y", intercept + pt.dot(centred, b), sigma, observed=y)
 
 
 def basis_gp(name, basis, frequencies):
-    sd = pm.HalfStudentT(f"sd_{name}", nu=3, sigma=36)
+    sd = pm.HalfStudentT(f"sd_{name}", nu=3.0, sigma=36.0)  # as integers, they overflow
     length = pm.InverseGamma(f"length_{name}", 1.124909, 0.0177)
     z = pm.Normal(f"z_{name}", shape=len(frequencies))
     decay = pt.exp(-0.25 * (length * frequencies[:, 0]) ** 2)

@@ -100,6 +100,8 @@ def calibration(
             "The model observes nothing. Pass data as you would to pp.sample; only their shapes "
             "matter."
         )
+    if not joint.latents:
+        raise ValueError("The model has no continuous latent site, so no sampler is used on it.")
     worlds = simulated(joint, runs, seed, keeps_pinned=False)
     sites = [sites] if isinstance(sites, str) else sites
     tasks = []

@@ -126,6 +126,8 @@ def _spend(target: Target, arguments: dict[str, Any], budget: int) -> Posterior:
     if not _has_chains(arguments):
         return whole(run(progress=False))
     posterior = whole(run(num_samples=_FIRST_DRAWS, progress=False))
+    if "gradients" not in posterior.diagnostics:  # no latent is continuous, so no chain ran
+        return whole(run(progress=False))
     made, warm_up = _FIRST_DRAWS, posterior.diagnostics["warmup_gradients"]
     for share in (0.2, 1.0):  # the first part prices a draw better
         spent = posterior.diagnostics["gradients"]

@@ -87,7 +87,7 @@ def answers(target: Target, draws: Mapping[str, np.ndarray]) -> pd.DataFrame | N
                 f"it has {shape} after the axes (chain, draw)."
             )
     if target._reference is not None:
-        return target._reference[target._reference["sd"] > 0]
+        return target._reference.query("sd > 1e-12 * abs(mean)")  # the others are constants
     pairs = {}
     for name in filter(draws.__contains__, target.mean):
         shape, given = draws[name].shape[2:], (target.mean[name], target.sd[name])

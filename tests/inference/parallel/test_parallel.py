@@ -333,12 +333,12 @@ def test_a_cluster_gives_the_serial_results(work, client, tmp_path):
 
 def sampler_study(model):
     targets = [pp.targets.banana(), pp.Target(model, torch.zeros(3))]
-    study = pp.studies.samplers(targets, "mclmc", gradients=4000, num_warmup=40, progress=False)
+    study = pp.studies.samplers(targets, "nuts", gradients=20_000, num_warmup=40, progress=False)
     return study.to_frame().filter(regex="^(?!.*second)").to_dict("list")
 
 
 def calibration(model):
-    result = pp.studies.calibration(model, torch.zeros(3), method="mclmc", runs=2, draws=9, **SHORT)
+    result = pp.studies.calibration(model, torch.zeros(3), runs=2, draws=9, **SHORT)
     return result.ranks.to_dict("list")
 
 
