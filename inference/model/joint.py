@@ -16,7 +16,7 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
-from torch.distributions import AffineTransform, Transform
+from torch.distributions import AffineTransform, Distribution, Transform
 
 from ..errors import NotTraceable, Rejections
 from .bijections import bijection, free_shape, support_of
@@ -30,6 +30,7 @@ from .log_prob import bounded_log_prob
 from .promotion import Promotion
 from .quadrature import fixed_quadrature
 from .sites import (
+    BareDistribution,
     Site,
     batch_shape,
     is_collapsed,
@@ -87,6 +88,8 @@ class SetLatents(Messenger):
         self.choose, self.is_summed = choose, is_summed
 
     def _pyro_sample(self, msg: Site) -> None:
+        if not (isinstance(msg["fn"], Distribution) or site_is_subsample(msg)):
+            msg["fn"] = BareDistribution(msg["fn"], msg["is_observed"])
         if site_is_subsample(msg):
             size = msg["fn"].size
             if msg["value"] is None and (msg["fn"].subsample_size or size) < size:
@@ -192,8 +195,14 @@ class LogJoint:
             return transform(4 * torch.rand(shape) - 2 if attempt else torch.rand(shape))
 
         self.latents, self.size = {}, 0
-        with self.context(seed=attempt), LimitedGraph():
-            return sample_sites(self.run(discover))
+        with self.context(seed=(seed := 2**40 + attempt)), LimitedGraph():
+            trace = self.run(discover)
+            if torch.initial_seed() != seed:
+                raise ValueError(
+                    "The model sets torch's seed, so all its draws would have the same random "
+                    "numbers. Set the seed outside it, or give it a torch.Generator of its own."
+                )
+        return sample_sites(trace)
 
     @property
     def enumerates(self) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .cholesky import Cholesky, nan_on_failure
 from .indexing import has_lone_index, index_by_tensors
@@ -21,6 +23,7 @@ _FACTORIES = {
 }
 _ARITHMETIC = {torch.div, Tensor.div, Tensor.__truediv__}
 _SAMPLERS = {torch.bernoulli, torch.binomial, torch.multinomial, torch.normal, torch.poisson}
+_RANDOM_FACTORIES = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _LOOKS_ONLY = {Tensor.shape.__get__, Tensor.size, Tensor.dim, Tensor.ndim.__get__}  # type: ignore[attr-defined]
 _is_batched = torch._C._functorch.is_batchedtensor
@@ -46,6 +49,12 @@ def _sampled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     if func is torch.poisson:  # torch counts in int64, which overflows
         drawn = torch.where(known[0] > 1e18, known[0], drawn)
     return torch.where(is_nan > 0, torch.nan, drawn)
+
+
+def _as_data(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Numbers from the model's own seed, such as random features, are the same in every draw."""
+    with _disable_current_modes(), temporarily_clear_interpreter_stack():
+        return func(*args, **kwargs)
 
 
 class Promotion(TorchFunctionMode):
@@ -95,7 +104,10 @@ class Promotion(TorchFunctionMode):
             return self.cholesky(args[0], upper=any([*args[1:], kwargs.get("upper")]))
         if func is torch.cdist:  # by a matrix product, small distances lose their digits
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
-        result = _sampled(func, args, kwargs) if func in _SAMPLERS else func(*args, **kwargs)
+        if func in _RANDOM_FACTORIES and kwargs.get("generator") is not None:
+            result = _as_data(func, args, kwargs)
+        else:
+            result = _sampled(func, args, kwargs) if func in _SAMPLERS else func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
         if result.dtype != self.dtype and result.is_floating_point():

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
-from pyro.distributions import Delta, MaskedDistribution, Unit
+from pyro.distributions import Delta, MaskedDistribution, TorchDistribution, Unit, constraints
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.poutine import Trace, runtime
 from pyro.poutine.condition_messenger import ConditionMessenger
@@ -15,6 +15,27 @@ from torch.distributions import Distribution, Independent
 Site = Any  # Pyro's message: a dict with "name", "fn", "value", "is_observed", …
 
 WRAPPERS = (Independent, MaskedDistribution, ExpandedDistribution)
+
+
+class BareDistribution(TorchDistribution):
+    """Gives shapes to a user's distribution that has little more than `log_prob` and `sample`."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, given: Any, is_observed: bool) -> None:
+        self.given = given
+        super().__init__(event_shape=torch.Size() if is_observed else given().shape)
+
+    @property
+    def support(self) -> Any:
+        return getattr(self.given, "support", constraints.real)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.given(sample_shape) if sample_shape else self.given()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_prob = self.given.log_prob(value)
+        return log_prob.sum() if self.event_shape else log_prob
 
 
 def sample_sites(trace: Trace) -> dict[str, Site]:

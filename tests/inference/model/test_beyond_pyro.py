@@ -112,6 +112,15 @@ def test_a_branch_on_a_fresh_draw_is_vectorised_and_keeps_its_odds(seed):
     assert all(stats.kstest(found[k] % 1, "uniform").pvalue > 1e-4 for k in ("draw", "next"))
 
 
+def test_numbers_from_a_models_own_generator_are_the_same_in_every_draw():
+    def model():
+        features = torch.randn(3, generator=torch.Generator().manual_seed(1))
+        pyro.deterministic("sum", features + pyro.sample("shift", dist.Normal(0.0, 1.0)))
+
+    found = pp.log_density(model).constrain(T([[0], [1]]))["sum"]
+    torch.testing.assert_close(found[1], found[0] + 1)
+
+
 def test_a_failed_factor_that_no_one_catches_rules_out_one_state_only():
     def model():
         link = pyro.sample("link", dist.Normal(0.0, 1.0))
@@ -185,6 +194,7 @@ def rows_drawn_by_hand():
         (branches_on_a_coin, r"\['coin'\] cannot be summed out.*torch.where"),
         (coins_as_one_event, "'coins' is discrete.*pyro.plate"),
         (rows_drawn_by_hand, "random numbers outside"),
+        (lambda: torch.manual_seed(0), "sets torch's seed"),
         (lambda: pyro.sample("y", dist.Normal(0.0, 1.0), obs=T(1)), "no latent site"),
     ],
 )

@@ -199,3 +199,23 @@ def gaussian_copula():
 def coalescent_times():
     size = positive("size")
     pyro.sample("tree", dist.CoalescentTimes(T([0, -0.2, -0.5]), 1 / size), obs=T([-2, -0.9]))
+
+
+class Bare(dist.Distribution):
+    """It has no shapes, as it does not come from torch's class."""
+
+    support = constraints.real
+
+    def __init__(self, centre):
+        self.centre = centre
+
+    def sample(self, sample_shape=()):
+        return self.centre + torch.randn(self.centre.shape)
+
+    def log_prob(self, value):
+        return -(value - self.centre).cosh().log().sum()
+
+
+@case
+def a_users_bare_distribution():
+    pyro.sample("y", Bare(X @ normal("w", 3)), obs=y)

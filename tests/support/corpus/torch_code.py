@@ -3,6 +3,7 @@
 import pyro
 import pyro.distributions as dist
 import torch
+from scipy import special
 
 from .case import N, T, X, case, counts, group, normal, positive, x, y
 
@@ -118,3 +119,42 @@ def a_frozen_network_as_simulator():
 def data_from_numpy():
     table = X.numpy()
     seen(torch.from_numpy((table - table.mean(0)) / table.std(0)) @ normal("w", 3))
+
+
+@case
+def random_features_from_a_fixed_seed():
+    frequencies = torch.randn(3, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    seen((X @ frequencies).cos() @ normal("w", 4))
+
+
+@case
+def generated_quantities():
+    fn = dist.Poisson((normal("slope") * x).exp())
+    with pyro.plate("rows", N):
+        pyro.sample("y", fn, obs=counts)
+    pyro.deterministic("replicated", fn.sample())
+
+
+@case
+def a_derivative_inside_the_model():
+    place = x.clone().requires_grad_()
+    height = torch.sin(normal("frequency") * place)
+    seen(torch.autograd.grad(height.sum(), place, create_graph=True)[0])
+
+
+class Bessel(torch.autograd.Function):
+    """A black box from outside torch."""
+
+    @staticmethod
+    def forward(ctx, value):
+        ctx.save_for_backward(value)
+        return torch.as_tensor(special.j0(value.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return -cotangent * torch.as_tensor(special.j1(ctx.saved_tensors[0].detach().numpy()))
+
+
+@case(backend="eager")
+def black_box_with_a_gradient():
+    seen(Bessel.apply(normal("frequency") * x))
