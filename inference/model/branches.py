@@ -36,6 +36,12 @@ class _OnePath(TorchFunctionMode):
             if name == "item" and args[0].is_floating_point():
                 return args[0].detach().reshape(())
             return self._answer(args[0] != 0 if name == "__bool__" else args[0])
+        if name in ("empty", "new_empty") or (name == "new" and isinstance(args[-1], torch.Size)):
+            blank = func(*args, **kwargs)  # a sampler fills it in place, differently in each row
+            if not functorch.is_functorch_wrapped_tensor(blank):
+                blanks = blank.new_empty(len(self.rows), *blank.shape)
+                return functorch._add_batch_dim(blanks, 0, self.level)
+            return blank
         return func(*args, **kwargs)
 
     def _varies(self, x: Tensor) -> bool:

@@ -16,7 +16,7 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
-from torch.distributions import AffineTransform, Distribution, Transform
+from torch.distributions import AffineTransform, Transform
 
 from ..errors import NotTraceable, Rejections
 from .bijections import bijection, free_shape, support_of
@@ -30,7 +30,6 @@ from .log_prob import bounded_log_prob
 from .promotion import Promotion
 from .quadrature import fixed_quadrature
 from .sites import (
-    BareDistribution,
     Site,
     batch_shape,
     is_collapsed,
@@ -42,6 +41,7 @@ from .sites import (
     is_weighted,
     plates,
     sample_sites,
+    with_shapes,
 )
 from .tape import is_being_recorded
 
@@ -88,8 +88,6 @@ class SetLatents(Messenger):
         self.choose, self.is_summed = choose, is_summed
 
     def _pyro_sample(self, msg: Site) -> None:
-        if not (isinstance(msg["fn"], Distribution) or site_is_subsample(msg)):
-            msg["fn"] = BareDistribution(msg["fn"], msg["is_observed"])
         if site_is_subsample(msg):
             size = msg["fn"].size
             if msg["value"] is None and (msg["fn"].subsample_size or size) < size:
@@ -97,7 +95,9 @@ class SetLatents(Messenger):
                     f"The plate {msg['name']!r} subsamples at random, so the model has no one "
                     "density. Remove its subsample_size, or make that the size of the plate."
                 )
-        elif msg["value"] is not None:
+            return
+        msg["fn"] = with_shapes(msg["fn"], msg["is_observed"])
+        if msg["value"] is not None:
             msg["infer"]["is_conditioned"] = is_conditioned(msg)
             if np.ma.is_masked(msg["value"]) and not msg["fn"].event_shape:
                 seen = torch.as_tensor(~msg["value"].mask)

@@ -17,7 +17,7 @@ Site = Any  # Pyro's message: a dict with "name", "fn", "value", "is_observed", 
 WRAPPERS = (Independent, MaskedDistribution, ExpandedDistribution)
 
 
-class BareDistribution(TorchDistribution):
+class _Bare(TorchDistribution):
     """Gives shapes to a user's distribution that has little more than `log_prob` and `sample`."""
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
@@ -36,6 +36,10 @@ class BareDistribution(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         log_prob = self.given.log_prob(value)
         return log_prob.sum() if self.event_shape else log_prob
+
+
+def with_shapes(fn: Any, is_observed: bool = False) -> Distribution:
+    return fn if isinstance(fn, Distribution) else _Bare(fn, is_observed)
 
 
 def sample_sites(trace: Trace) -> dict[str, Site]:

@@ -30,6 +30,7 @@ from ..model.sites import (
     is_factor,
     plates,
     sample_sites,
+    with_shapes,
 )
 from .new_elements import Renewal, Renewing
 
@@ -262,7 +263,7 @@ class _Unobserve(Messenger):
     def _pyro_sample(self, msg: Site) -> None:
         if site_is_subsample(msg) or not is_data(msg) or msg["name"] in self.pinned:
             return
-        fn, msg["value"] = msg["fn"], torch.as_tensor(msg["value"])
+        fn, msg["value"] = with_shapes(msg["fn"]), torch.as_tensor(msg["value"])
         own = msg["value"].shape[: max(msg["value"].ndim - len(fn.event_shape), 0)]
         unplated = tuple(1 if dim in plates(msg) else own[dim] for dim in range(-len(own), 0))
         if (batch := broadcast(fn.batch_shape, unplated)) != fn.batch_shape:

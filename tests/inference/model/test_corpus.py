@@ -16,7 +16,22 @@ from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.results.posterior import from_run
 from ppmodels.inference.results.runs import Run
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning", "ignore:.*not commute")
+
+# Each takes a second or more to compile, and has a cheaper relative.
+COSTLY = {"MinimalReparam", "StableReparam", "spline_coupling_flow", "pyro-gaussian_hmm-3"}
+COSTLY |= {"a_shared_switch_drawn_last", "a_loop_with_more_states_than_numpy_has_axes"}
+COSTLY |= {"pyro-gaussian_hmm-30"}
+FEW_STATES = [name for name, case in CORPUS.items() if case.has_few_states]
+DRAWN_BACK = {"change_point", "hidden_markov_path", "second_order_chain", "switching_dynamics"}
+DRAWN_BACK |= {"mixture_of_experts_by_one_hot", "noncentred_below_a_cluster", "occupancy"}
+DRAWN_BACK |= {"recursion_over_a_tree", "variable_selection", "labels_known_for_some_rows"}
+
+
+def marked(names, slow):
+    return [
+        pytest.param(k, marks=pytest.mark.slow if k in slow else pytest.mark.long) for k in names
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +42,7 @@ def float64_and_no_parameters(own_random_state):
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("name", [pytest.param(k, marks=case.marks) for k, case in CORPUS.items()])
+@pytest.mark.parametrize("name", marked(CORPUS, slow=COSTLY))
 def test_the_density_and_its_gradient_are_pyros(name):
     case = CORPUS[name]
     model = case.model()
@@ -41,7 +56,7 @@ def test_the_density_and_its_gradient_are_pyros(name):
     assert density.backend == case.backend
 
 
-@pytest.mark.parametrize("name", [name for name, case in CORPUS.items() if case.has_few_states])
+@pytest.mark.parametrize("name", marked(FEW_STATES, slow=set(FEW_STATES) - DRAWN_BACK))
 @pytest.mark.filterwarnings("error::ppmodels.FallbackWarning")
 def test_discrete_latents_are_drawn_jointly_given_the_data(name, seed):
     model, draws = CORPUS[name].model(), 2000
@@ -59,6 +74,15 @@ def test_discrete_latents_are_drawn_jointly_given_the_data(name, seed):
     assert hits.sum() == draws
     least, most = stats.binom(draws, chances).interval(1 - 1e-7)
     assert ((least <= hits.numpy()) & (hits.numpy() <= most)).all()
+
+
+@pytest.mark.parametrize("name", ["ConjugateReparam", "a_users_bare_distribution", "assertions"])
+@pytest.mark.filterwarnings("error::ppmodels.FallbackWarning")
+def test_a_run_of_an_unusual_model_predicts(name):
+    joint = LogJoint(CORPUS[name].model(), ())
+    y = from_run(Run(joint, torch.zeros(1, 5, joint.size), "native")).predictive()["y"]
+    assert y.shape == (1, 5, *joint.sites["y"]["value"].shape)
+    assert len(y.unique()) == y.numel()
 
 
 def test_nine_models_in_ten_are_native():

@@ -19,7 +19,6 @@ class Case:
     has_potential: bool = True
     # Pyro adds log K for each masked site that has K states. We count a masked site as absent.
     masked_states: float = 1
-    marks: tuple = ()
     has_few_states: bool = False  # its discrete latents can be tried in every combination
 
     def model(self):

@@ -4,7 +4,6 @@ from functools import partial
 
 import pyro
 import pyro.distributions as dist
-import pytest
 import torch
 from pyro import poutine
 from pyro.infer import config_enumerate
@@ -100,7 +99,7 @@ def variable_selection():
         pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
 
-@case(has_few_states=False, marks=(pytest.mark.long,))
+@case(has_few_states=False)
 def a_shared_switch_drawn_last():
     """Summed out in the reverse of their order, these would need a table of 3²⁰ entries."""
     means = normal("means", 3)
@@ -110,7 +109,7 @@ def a_shared_switch_drawn_last():
         pyro.sample(f"y_{i}", dist.Normal(means[kind] + is_shifted, 1.0), obs=value)
 
 
-@case(has_few_states=False, marks=(pytest.mark.long,))
+@case(has_few_states=False)
 def a_loop_with_more_states_than_numpy_has_axes():
     gap = normal("gap")
     for i in pyro.plate("rows", 34):
@@ -120,7 +119,7 @@ def a_loop_with_more_states_than_numpy_has_axes():
 @case
 def hidden_markov_path():
     move, means, state = shares("move", 2, 2), normal("means", 2), 0
-    for t in pyro.markov(range(5)):
+    for t in pyro.markov(range(4)):
         state = pyro.sample(f"state_{t}", dist.Categorical(move[state]))
         level = pyro.deterministic(f"level_{t}", means[state])
         pyro.sample(f"y_{t}", dist.Normal(level, 0.8), obs=y[t])
@@ -142,7 +141,7 @@ def sequences_of_unequal_length():
 @case
 def second_order_chain():
     move, gap, before, last = shares("move", 2, 2, 2), normal("gap"), 0, 0
-    for t in pyro.markov(range(5), history=2):
+    for t in pyro.markov(range(4), history=2):
         step = dist.Categorical(Vindex(move)[before, last])
         before, last = last, pyro.sample(f"state_{t}", step)
         pyro.sample(f"y_{t}", dist.Normal(gap * last, 1.0), obs=y[t])

@@ -152,7 +152,7 @@ def contributed_gaussian_process():
 
 
 @case(is_factory=True)
-def contributed_sparse_classifier():
+def contributed_sparse_process():
     kernel = gp.kernels.RBF(3)
     kernel.lengthscale = PyroSample(dist.Gamma(2.0, 2.0))
     return gp.models.SparseGPRegression(X, y, kernel, Xu=noise(2, 3), approx="FITC").model

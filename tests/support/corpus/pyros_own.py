@@ -4,7 +4,6 @@ from functools import partial
 
 import pyro
 import pyro.distributions as dist
-import pytest
 import torch
 from pyro import poutine
 from pyro.contrib.conjugate.infer import BetaBinomialPair, GammaPoissonPair, collapse_conjugate
@@ -187,12 +186,11 @@ for _function in (
     own(_function)
 own(only_coins, has_few_states=True)
 own(a_normal_below_a_coin, has_potential=False, has_few_states=True)
-own(gaussian_hmm, 30, marks=(pytest.mark.slow,))
 own(gaussian_chain, 10, 3)
 own(gaussian_chain, 5, 9)
 for _function, _settings in {
     two_coins: (False, True),
-    gaussian_hmm: (2, 3),
+    gaussian_hmm: (2, 3, 30),
     collapsed_binomial: (False, True),
     collapsed_poisson: (False, True),
     latents_observed_together: ("covariance_matrix", "precision_matrix"),
