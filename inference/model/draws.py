@@ -26,8 +26,8 @@ from torch.distributions import (
 )
 
 from .bijections import Sphere, bijection, support_of
+from .branchless import log_sine_marginal
 from .log_space import unconstrained
-from .quadrature import log_sine_marginal
 from .sites import WRAPPERS, Site
 
 _CELLS = 4096

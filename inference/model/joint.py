@@ -20,6 +20,7 @@ from torch.distributions import AffineTransform, Transform
 
 from ..errors import NotTraceable, Rejections
 from .bijections import bijection, free_shape, support_of
+from .branchless import branchless_densities
 from .cholesky import Cholesky, Rehearsal, error_on_failure, nan_on_failure
 from .counting import LimitedGraph
 from .dependencies import Parents, finding_parents
@@ -28,7 +29,6 @@ from .enumeration import Elimination
 from .isolation import isolated
 from .log_prob import bounded_log_prob
 from .promotion import Promotion
-from .quadrature import fixed_quadrature
 from .sites import (
     Site,
     batch_shape,
@@ -280,7 +280,7 @@ class LogJoint:
         )
         with (
             isolated(validate=validate, seed=seed),
-            fixed_quadrature(),
+            branchless_densities(),
             pyro.get_param_store().scope(self._parameters) as self._parameters,
             Promotion(dtype, device, self._cholesky) if promote else nullcontext(),
         ):

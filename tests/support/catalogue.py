@@ -20,7 +20,6 @@ class Entry:
     is_latent: bool = True  # whether a map onto its support is known
     has_batches: bool = True
     has_density: bool = True
-    is_native: bool = True
     is_circular: bool = False
     is_costly: bool = False
 
@@ -233,12 +232,10 @@ CATALOGUE = {
     "NanMaskedMultivariateNormal": Entry(
         lambda *p: dist.NanMaskedMultivariateNormal(vector(*p), square(*p)),
         value=[0.3, math.nan, 1.0],
-        is_native=False,
     ),
     "NanMaskedNormal": Entry(
         lambda *p: dist.NanMaskedNormal(vector(*p), 1.0).to_event(1),
         value=[0.3, math.nan, 1.0],
-        is_native=False,
     ),
     "NegativeBinomial": Entry(lambda m, a, b: dist.NegativeBinomial(a, logits=m)),
     "Normal": Entry(lambda m, a, b: dist.Normal(m, a)),
@@ -276,7 +273,7 @@ CATALOGUE = {
             torch.tensor(0.9), logits=vector(*p)
         )
     ),
-    "SineBivariateVonMises": Entry(sine_bivariate, is_native=False, is_circular=True),
+    "SineBivariateVonMises": Entry(sine_bivariate, is_circular=True),
     "SineSkewed": Entry(
         lambda m, a, b: dist.SineSkewed(
             dist.VonMises(m[..., None], a[..., None]).to_event(1), torch.tensor([0.4])

@@ -146,7 +146,7 @@ def test_the_density_and_its_gradient_are_pyros(entry, recwarn):
     expected = values.detach(), gradients
     assert expected[0].isfinite().all()
     torch.testing.assert_close(density(z.detach()), expected, rtol=1e-7, atol=1e-7)
-    assert (density.backend == "native") == entry.is_native, [str(w.message) for w in recwarn]
+    assert density.backend == "native", [str(w.message) for w in recwarn]
 
 
 @pytest.fixture(scope="module")

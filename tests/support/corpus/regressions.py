@@ -118,6 +118,12 @@ def missing_outcomes_as_nan():
 
 
 @case
+def residuals_with_gaps():
+    residuals = y.where(flips == 1, math.nan) - normal("level")
+    pyro.sample("y", dist.NanMaskedNormal(0.0, positive("scale")), obs=residuals)
+
+
+@case
 def missing_cells_as_nan():
     root = positive("scales", 3)[:, None] * pyro.sample("factor", dist.LKJCholesky(3, 1.0))
     fn = dist.NanMaskedMultivariateNormal(normal("mean", 3), scale_tril=root)

@@ -1,6 +1,6 @@
-"""Densities that need an integral, written so that no step depends on a parameter's value.
+"""Some of Pyro's densities, written so that the same steps run at every value.
 
-Pyro's own versions choose their formula, or their number of terms, in Python.
+Pyro's own versions choose their formula, their elements or their number of terms in Python.
 """
 
 import math
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import pyro.distributions as dist
 import torch
-from pyro.distributions import SineBivariateVonMises, Stable
 from pyro.distributions import stable_log_prob as stable
 from torch import Tensor
 from torch.distributions.utils import lazy_property
@@ -18,17 +18,40 @@ _ANGLES = 256  # on half a circle: full precision up to Pyro's largest concentra
 
 
 @contextmanager
-def fixed_quadrature() -> Iterator[None]:
-    """Pyro's two classes use these versions meanwhile. The caller holds the lock of `isolated`.
+def branchless_densities() -> Iterator[None]:
+    """Pyro's classes use these versions meanwhile. The caller holds the lock of `isolated`.
 
-    No handler could do it: a plate asks for the normaliser before any other handler sees the site.
+    No handler could do it: a plate asks for a normaliser before any other handler sees the site.
     """
-    before = vars(Stable)["log_prob"], vars(SineBivariateVonMises)["norm_const"]
-    Stable.log_prob, SineBivariateVonMises.norm_const = _stable, lazy_property(norm_const)  # type: ignore[method-assign]
+    ours = {
+        (dist.Stable, "log_prob"): _stable,
+        (dist.SineBivariateVonMises, "norm_const"): lazy_property(norm_const),
+        (dist.NanMaskedNormal, "log_prob"): _normal_with_gaps,
+        (dist.NanMaskedMultivariateNormal, "log_prob"): _multivariate_normal_with_gaps,
+    }
+    before = {(kind, name): vars(kind)[name] for kind, name in ours}
     try:
+        for place, method in ours.items():
+            setattr(*place, method)
         yield
     finally:
-        Stable.log_prob, SineBivariateVonMises.norm_const = before  # type: ignore[method-assign]
+        for place, method in before.items():
+            setattr(*place, method)
+
+
+def _normal_with_gaps(fn: Any, value: Tensor) -> Tensor:
+    is_seen = value.isfinite()
+    return torch.where(is_seen, dist.Normal.log_prob(fn, torch.where(is_seen, value, 0)), 0)
+
+
+def _multivariate_normal_with_gaps(fn: Any, value: Tensor) -> Tensor:
+    """Each gap becomes an independent standard normal at 0, whose density is then taken off."""
+    is_seen, size = value.isfinite(), value.shape[-1]
+    are_seen = is_seen[..., None] & is_seen[..., None, :]
+    covariance = torch.where(are_seen, fn.covariance_matrix, torch.eye(size))
+    filled = dist.MultivariateNormal(torch.zeros(size), covariance, validate_args=False)
+    log_prob = filled.log_prob(torch.where(is_seen, value - fn.loc, 0))
+    return log_prob + (~is_seen).sum(-1).to(log_prob.dtype) * math.log(2 * math.pi) / 2
 
 
 def log_sine_marginal(fn: Any, phi: Tensor) -> Tensor:
