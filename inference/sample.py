@@ -14,7 +14,7 @@ from .methods.engine import Engine
 from .methods.exact import Exact
 from .methods.laplace import Laplace
 from .methods.map import Map
-from .methods.mcmc import MclmcMethod, NutsMethod, method_of
+from .methods.mcmc import MamsMethod, MclmcMethod, NutsMethod, method_of
 from .methods.pathfinder import Pathfinder
 from .methods.smc import Smc
 from .methods.variational import Variational
@@ -31,6 +31,7 @@ from .samplers.spread import warn_if_not_spread
 
 METHODS: dict[str, Method] = {
     "nuts": NutsMethod(),
+    "mams": MamsMethod(),
     "mclmc": MclmcMethod(),
     "smc": Smc(),
     "map": Map(),
@@ -73,22 +74,23 @@ def sample(
     """Draw from the posterior of `model(*args, **model_kwargs)`, and warn if that is doubtful.
 
     Args:
-        method: "nuts" (exact), "mclmc" (slightly biased, and faster in many dimensions), "smc"
-            (also gives the evidence), or a `Sampler` of your own. "pathfinder", "variational" and
-            "laplace" are fast approximations, and "map" gives one draw: the mode.
+        method: "nuts" or "mams" (both exact), "mclmc" (slightly biased, and faster in many
+            dimensions), "smc" (also gives the evidence), or a `Sampler` of your own. "pathfinder",
+            "variational" and "laplace" are fast approximations, and "map" gives the mode.
         num_chains, num_samples: The shape of the draws. For SMC, the number of independent
             populations and the particles in each; it has no warm-up. For the approximations and
             "map", `num_chains` is also the number of restarts, and `num_warmup` limits the search.
-        num_warmup: The draws that are thrown away. By default NUTS ends its warm-up when it has
-            settled, and other methods take 1000.
+        num_warmup: The draws that are thrown away. By default NUTS and MAMS end their warm-up when
+            it has settled, and other methods take 1000.
         thin: Keep every `thin`-th of `num_samples × thin` draws.
         seed: The same seed gives the same draws, whatever the number of threads.
         init_values: Constrained starting values for some or all of the latent sites: a dict, a
             list with a dict for each chain, or one of Pyro's init strategies.
         warm_start: An earlier run of this model, perhaps on other data. The chains start where
             it stopped, with what its warm-up learnt, and need only a short one of their own.
-        target_accept_prob, max_tree_depth, full_mass: NUTS only. By default 0.8, 10, and a metric
-            that the warm-up chooses. `full_mass` may be True, False or "low_rank".
+        target_accept_prob, max_tree_depth, full_mass: For NUTS, by default 0.8, 10, and a metric
+            that the warm-up chooses. `full_mass` may be True, False or "low_rank". MAMS takes the
+            first, by default 0.9, and the last.
         noncentre: Whether NUTS and MAMS may remove the funnels of a hierarchical model, by
             sampling it in other coordinates. The draws are of the model's own sites either way.
         backend: "auto", "native" or "torch".

@@ -4,10 +4,11 @@ Example:
     pp.sample(model, x, y, method=pp.samplers.Nuts(target_accept_prob=0.95))
 """
 
+from ppmodels.inference.samplers.mams import Mams
 from ppmodels.inference.samplers.mclmc import Mclmc
 from ppmodels.inference.samplers.nuts import Nuts
 
-__all__ = ["Mclmc", "Nuts"]
+__all__ = ["Mams", "Mclmc", "Nuts"]
 
 
 def __dir__() -> list[str]:

@@ -16,6 +16,7 @@ from ..results.runs import ChainRun, Run
 from ..results.snapshot import describe
 from ..samplers.base import Sampler
 from ..samplers.driver import Chains
+from ..samplers.mams import Mams
 from ..samplers.mclmc import Mclmc
 from ..samplers.metric import DiagonalMetric
 from ..samplers.nuts import Nuts
@@ -28,6 +29,7 @@ from .warm_start import WarmStart
 _ABSURD = 1e5  # nats
 _CLIMBING_STEPS = 500
 _NONCENTRES_FROM = 50  # draws of warm-up
+_MAMS_OPTIONS = ("target_accept_prob", "full_mass")
 _NUTS_OPTIONS = ("target_accept_prob", "max_tree_depth", "full_mass")
 
 
@@ -139,6 +141,20 @@ class NutsMethod(Mcmc):
     def sampler_for(self, density: Density, options: Options) -> Sampler:
         given = {k: v for k in _NUTS_OPTIONS if (v := getattr(options, k)) is not None}
         return Nuts(**given)
+
+
+class MamsMethod(Mcmc):
+    takes = (*Mcmc.takes, *_MAMS_OPTIONS)
+
+    def __init__(self) -> None:
+        super().__init__(Mams())
+
+    def sampler_for(self, density: Density, options: Options) -> Sampler:
+        given = {k: v for k in _MAMS_OPTIONS if (v := getattr(options, k)) is not None}
+        if density.size < 2:
+            warn("MAMS needs two latent dimensions or more, so NUTS ran instead.", FallbackWarning)
+            return Nuts(**given)
+        return Mams(**given)
 
 
 class MclmcMethod(Mcmc):

@@ -54,6 +54,12 @@ class Chains:
             sampler.step, self.state, sampler.noise(self.density.size)
         )
 
+    def become(self, sampler: Sampler) -> None:
+        """Go on from the same positions with another kind of sampler, in its first state."""
+        self.sampler = sampler
+        self.restart(self.state.position)
+        self.switch(sampler)
+
     def restart(self, positions: Tensor) -> None:
         positions = positions.to(self.density.device, self.density.dtype)
         self.state = self.density.over_chains(self.sampler.init)(positions)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..compiler.contract import ChainDensity
 from .metric import Metric
 
-_OUTER_KICK = 0.1931833275037836  # the two-stage splitting of least error (McLachlan 1995)
+OUTER_KICK = 0.1931833275037836  # the two-stage splitting of least error (McLachlan 1995)
 
 
 class Phase(NamedTuple):
@@ -38,18 +38,20 @@ def isokinetic_step(
     density: ChainDensity, metric: Metric, start: Phase, step_size: Tensor
 ) -> tuple[Phase, Tensor]:
     """A step of two gradients that keeps the momentum at length 1, and its energy error."""
-    momentum, kinetic = _kick(start.momentum, metric.force(start.gradient), _OUTER_KICK * step_size)
+    momentum, kinetic = isokinetic_kick(
+        start.momentum, metric.force(start.gradient), OUTER_KICK * step_size
+    )
     position = start.position
-    for share in (1 - 2 * _OUTER_KICK, _OUTER_KICK):
+    for share in (1 - 2 * OUTER_KICK, OUTER_KICK):
         position = position + 0.5 * step_size * metric.velocity(momentum)
         value, gradient = density(position)
-        momentum, gained = _kick(momentum, metric.force(gradient), share * step_size)
+        momentum, gained = isokinetic_kick(momentum, metric.force(gradient), share * step_size)
         kinetic = kinetic + gained
     error = kinetic - (value - start.log_density).to(kinetic.dtype)
     return Phase(position, value, gradient, momentum), error
 
 
-def _kick(momentum: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+def isokinetic_kick(momentum: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
     """Turn the momentum towards a constant force, exactly; also the kinetic energy gained."""
     freedom = len(momentum) - 1
     norm = force.norm().clamp(min=1e-30)

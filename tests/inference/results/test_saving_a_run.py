@@ -81,6 +81,7 @@ def saved(walked, tmp_path_factory):
     ("method", "options"),
     [
         ("nuts", {"thin": 2}),
+        ("mams", {}),
         ("mclmc", {"dtype": torch.float32}),
         ("smc", {}),
         ("map", {}),
@@ -95,7 +96,7 @@ def test_a_loaded_run_of_every_method_is_the_original(method, options, path):
     assert_same(loaded, original)
     assert (loaded.seconds, repr(loaded)) == (original.seconds, repr(original))
     assert torch.equal(loaded.predictive(X + 1)["y"], original.predictive(X + 1)["y"])
-    if method in ("nuts", "mclmc"):
+    if method in ("nuts", "mams", "mclmc"):
         assert_same(loaded.extended(5), original.extended(5))
     else:
         with pytest.raises(ValueError, match="no chains"):
@@ -293,7 +294,7 @@ def test_a_warm_start_takes_over_the_adaptation_from_a_file_alone(walked, saved)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("method", ["nuts", "mclmc"])
+@pytest.mark.parametrize("method", ["nuts", "mams", "mclmc"])
 def test_a_warm_start_finds_the_posterior_of_ten_times_the_data(method, seed):
     x, y = linear_data(3, 200)
     options = {"method": method, "seed": seed, "progress": False}
@@ -302,4 +303,4 @@ def test_a_warm_start_finds_the_posterior_of_ten_times_the_data(method, seed):
     target = regression(3, 200)
     assert later.diagnostics["converged"]
     assert later.diagnostics["warmup"] < earlier.diagnostics["warmup"]
-    assert_moments(later.samples["theta"], target.mean, target.sd, bias=0.05 * (method != "nuts"))
+    assert_moments(later.samples["theta"], target.mean, target.sd, bias=0.05 * (method == "mclmc"))
