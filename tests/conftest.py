@@ -1,8 +1,15 @@
+import gc
 import os
 import signal
 
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    """The libraries' million objects are here to stay, so the collector need not visit them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _seeds():
