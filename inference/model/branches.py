@@ -27,15 +27,17 @@ class _OnePath(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "allclose":
-            return self._answer(torch.isclose(*args, **kwargs).all())
+            return bool(self._answer(torch.isclose(*args, **kwargs).all()))
         if name == "equal":
-            return args[0].shape == args[1].shape and self._answer((args[0] == args[1]).all())
+            return args[0].shape == args[1].shape and bool(self._answer(torch.eq(*args).all()))
         if name in ("__bool__", "__index__", "item", "__format__") and self._varies(args[0]):
             if name == "__format__":  # the message of an assertion, made before it is needed
                 return "a value"
             if name == "item" and args[0].is_floating_point():
                 return args[0].detach().reshape(())
-            return self._answer(args[0] != 0 if name == "__bool__" else args[0])
+            return self._answer(args[0] != 0 if name == "__bool__" else args[0]).item()
+        if name in ("__getitem__", "__setitem__") and self._is_mask(args[1]):
+            args = [args[0], self._answer(args[1]), *args[2:]]
         if name in ("empty", "new_empty") or (name == "new" and isinstance(args[-1], torch.Size)):
             blank = func(*args, **kwargs)  # a sampler fills it in place, differently in each row
             if not functorch.is_functorch_wrapped_tensor(blank):
@@ -47,15 +49,20 @@ class _OnePath(TorchFunctionMode):
     def _varies(self, x: Tensor) -> bool:
         return functorch.is_batchedtensor(x) and functorch.maybe_get_level(x) == self.level
 
-    def _answer(self, question: Tensor) -> Any:
+    def _is_mask(self, index: Any) -> bool:
+        return isinstance(index, Tensor) and index.dtype == torch.bool and self._varies(index)
+
+    def _answer(self, question: Tensor) -> Tensor:
         if not self._varies(question):
-            return question.item()
-        answers = functorch._remove_batch_dim(question.reshape(()), self.level, len(self.rows), 0)
+            return question
+        answers = functorch._remove_batch_dim(question, self.level, len(self.rows), 0)
         with temporarily_clear_interpreter_stack():
-            answer: Any = answers[self.rows][0].item()
-            self.rows = self.rows & (answers == answer).cpu()
-            if (answers != answer).any():  # from here on, each path has random numbers of its own
-                torch.default_generator.manual_seed(int(torch.randint(2**62, ())) + answer)
+            answer = answers[self.rows][0]
+            agree = (answers == answer).reshape(len(answers), -1).all(1).cpu()
+            self.rows = self.rows & agree
+            if not agree.all():  # from here on, each path has random numbers of its own
+                first = int(agree.int().argmax())
+                torch.default_generator.manual_seed(int(torch.randint(2**62, ())) + first)
         return answer
 
 

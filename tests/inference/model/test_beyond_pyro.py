@@ -102,7 +102,8 @@ def test_pyros_own_classes_are_left_as_they_were():
 def test_a_branch_on_a_fresh_draw_is_vectorised_and_keeps_its_odds(seed):
     def run(row):
         draw = torch.empty(()).uniform_()
-        size = row if row.item() > 0 else -row
+        pair = torch.stack([row, -row])
+        size = row if row.item() > 0 else pair[pair >= 0].sum()
         return {"size": size, "draw": draw, "next": torch.rand(()) + (1 if draw < 0.1 else 0)}
 
     rows = torch.linspace(-1, 1, 4000)
