@@ -151,11 +151,11 @@ class Density(ABC):
     # Unlike a time, it is the same on every machine and back end.
     work: int | None = None
     gradients = 0  # that chains and searches have asked of it so far
-    # The function, and the points at which it was verified: enough to build it again elsewhere.
-    source: tuple[Callable[[Tensor], Tensor], Tensor]
 
     def __init__(self, example: Tensor) -> None:
         self.size, self.dtype, self.device = len(example), example.dtype, example.device
+        # Once it is verified: its function and the points used, which can build it again elsewhere.
+        self.source: tuple[Any, Tensor] = None, example[None]
         self.looks_for_jump: Callable[[], bool] = lambda: True
 
     @cached_property

@@ -406,7 +406,7 @@ def test_chains_and_particles_on_a_cluster_are_the_serial_ones(branches, options
     assert len(list(tmp_path.iterdir())) > 1
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_chains_in_local_processes_are_the_serial_ones_and_can_go_on(tmp_path):
     model, y = noted_model(tmp_path), torch.tensor(1.0)
     one, two = (pp.sample(model, y, n_jobs=n, **SHORT).extended(4).samples for n in (1, 2))
