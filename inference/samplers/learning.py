@@ -15,6 +15,7 @@ from torch import Tensor
 from .metric import DenseMetric, DiagonalMetric, LowRankMetric, Metric, centred
 
 Kind = Literal["auto", "diagonal", "low_rank", "dense"]
+Groups = list[list[int]]  # of chains
 
 ALWAYS_DENSE_UP_TO = 32  # dimensions; the product then costs less than compiling another kind
 _RANKS = (2, 4, 8, 16, 32, 64, 128)  # few, since each is compiled
@@ -41,7 +42,7 @@ class _Spectrum(NamedTuple):
     other_misfit: float  # the same, for all the other directions
 
 
-def modes(z: Tensor, gradient: Tensor) -> list[list[int]]:
+def modes(z: Tensor, gradient: Tensor) -> Groups:
     """Groups of chains that can share a metric: they overlap, or see the same curvature.
 
     If two chains see one Hessian then z·g′ = z′·g for their centred draws, in any coordinates.
@@ -68,7 +69,7 @@ def modes(z: Tensor, gradient: Tensor) -> list[list[int]]:
 
 
 def choose_metric(
-    z: Tensor, gradient: Tensor, old: Metric, groups: list[list[int]], kind: Kind, costs: Costs
+    z: Tensor, gradient: Tensor, old: Metric, groups: Groups, kind: Kind, costs: Costs
 ) -> Metric:
     """A metric for each chain, learnt with the others of its group.
 
@@ -135,8 +136,8 @@ def _directions(x: Tensor, g: Tensor, kind: Kind, costs: Costs) -> tuple[Tensor,
 
 
 def _affordable_subspace(size: int, costs: Costs) -> int:
-    """The dimension whose factorisations take about as long as twenty draws of each chain."""
-    budget, most = max(16 * costs.steps_per_draw * costs.step, 4e6), _LARGEST_SUBSPACE
+    """The dimension whose factorisations take about as long as ten draws of each chain."""
+    budget, most = max(6 * costs.steps_per_draw * costs.step, 4e6), _LARGEST_SUBSPACE
     while most > 64 and most**2 * (most + size / 5) > budget:
         most = most * 7 // 8
     return most
@@ -197,6 +198,6 @@ def _worth_keeping(spectrum: _Spectrum, kind: Kind, step_cost: float) -> Tensor:
         splits = (everything < wide) | (everything >= count - rank + wide)
         steps, best = predicted(splits).min(0)
         choices.append((steps * (step_cost + 3 * size * rank * (not is_free)), splits[best]))
-    if kind == "auto" and size <= _LARGEST_SUBSPACE:
+    if kind == "auto" and 2 * count > size:
         choices.append((predicted(~nothing) * (step_cost + 2 * size**2 * (not is_free)), ~nothing))
     return everything[min(choices, key=lambda choice: choice[0])[1]]

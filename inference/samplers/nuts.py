@@ -4,6 +4,8 @@ This file holds its settings and its tuning, and `trees.py` its step.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,10 +17,10 @@ from ..options import check_count
 from . import trees
 from .adaptation import judge_step_size
 from .base import Running, Sampler
-from .learning import ALWAYS_DENSE_UP_TO, Kind
+from .learning import ALWAYS_DENSE_UP_TO, Groups, Kind
 from .metric import DenseMetric, DiagonalMetric
 from .trees import NutsState
-from .warmup import Lesson, learn_metric, step_cost
+from .warmup import ALONE, Lesson, learn_metric, step_cost
 
 _KINDS: dict[bool | str | None, Kind] = {
     None: "auto",
@@ -28,8 +30,11 @@ _KINDS: dict[bool | str | None, Kind] = {
 }
 _TRIALS = 3
 _POOLED = 8  # chains; a committee goes to its workers in multiples of this
-_FIRST_DEPTH = 4
-_LEAVES = 12
+_TRIAL_WORK = 3e7  # additions and products: a few hundredths of a second
+_STRAIN, _SHORTER = 1.2, 0.7  # a trial's steps are longer, so that it can be short
+_FIRST_DEPTH, _LAST_WINDOW, _EARLY_GAIN = 4, 20, 2
+_LEAVES = 6  # the fewest that a typical tree should have
+_LEAF_COST = 70  # a leaf's bookkeeping for each dimension, in additions and products
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Nuts(Sampler):
     adapt_mass_matrix: bool = True
     pools: bool = True
     is_lenient: bool = False  # for callers who cannot tune it: speak only of many divergences
-    judges_each_step: bool = False  # see `_tune`
+    judges_each_step: bool = False  # see `_tuning`
 
     statistics = (
         "log_density",
@@ -89,6 +94,10 @@ class Nuts(Sampler):
         return self.adapt_mass_matrix
 
     @property
+    def learns_coordinates(self) -> bool:  # type: ignore[override]
+        return self.adapt_mass_matrix
+
+    @property
     def _target(self) -> float:
         return self.target_accept_prob or 0.8
 
@@ -97,14 +106,16 @@ class Nuts(Sampler):
         return _KINDS[False if self.full_mass is None and not self.pools else self.full_mass]
 
     def noise(self, size: int) -> tuple[int, int]:
-        return size, 3 * self.max_tree_depth
+        return size, 1 + 3 * self.max_tree_depth
 
     def init(self, density: ChainDensity, position: Tensor) -> NutsState:
         value, gradient = density(position)
         zero = torch.zeros_like(value)
         step_size = zero + (self.step_size or (1 + gradient.norm().double()) ** -0.5)
         is_small = self._kind == "auto" and 1 < len(position) <= ALWAYS_DENSE_UP_TO
-        metric = (DenseMetric if is_small else DiagonalMetric).identity(position)
+        metric = (DenseMetric if is_small and self.adapt_mass_matrix else DiagonalMetric).identity(
+            position
+        )
         draw = trees.Draw(position, value, gradient, zero)
         return trees.first_state(draw, step_size, metric, self.max_tree_depth)
 
@@ -114,77 +125,72 @@ class Nuts(Sampler):
 
     def warm_up(self, chains: Running, draws: int) -> None:
         trial = draws // 25 if self._tries_shorter_steps else 0
+        draws -= _TRIALS * trial
         last = draws if draws < 30 else max(draws // 8, 15)
-        self._tune(chains, max(draws - last - _TRIALS * trial, 0), last, settles=False)
-        self._finish(chains, trial, is_fixed=True)
+        with self._tuning(chains):
+            self._tune_step(chains, last, self._learn(chains, draws - last, settles=False))
+        self._try_out(chains, trial)
 
     def settle(self, chains: Running, most: int) -> None:
-        self._tune(chains, most * 2 // 3, 20, settles=True)
-        self._finish(chains, self._affordable_trial(chains), is_fixed=False)
+        with self._tuning(chains):
+            self._tune_step(chains, _LAST_WINDOW, self._learn(chains, most * 2 // 3, settles=True))
+        self._try_out(chains, None)
 
     def retune(self, chains: Running, draws: int | None) -> None:
         """Given a length, it tunes only the step size. Otherwise it also tries a new metric."""
-        if draws is None:
-            self._tune(chains, 600, 20, settles=True, is_warm=True)
-        else:
-            self._tune(chains, 0, draws, settles=False)
-        self._finish(chains, self._affordable_trial(chains) if draws is None else 0, is_fixed=False)
+        self._set_pace(chains, chains.state.pace.stride, self.max_tree_depth)
+        if self.step_size and not self.adapt_step_size:
+            chains.set_in("adaptation", step_size=self.step_size)
+        with self._tuning(chains):
+            groups = self._learn(chains, 600 if draws is None else 0, settles=True, is_warm=True)
+            self._tune_step(chains, _LAST_WINDOW if draws is None else draws, groups)
+        self._try_out(chains, None if draws is None else 0)
 
-    @property
-    def _tries_shorter_steps(self) -> bool:
-        return self.target_accept_prob is None and self.adapt_step_size
-
-    def _affordable_trial(self, chains: Running) -> int:
-        cost = step_cost(chains) * float(chains.state.statistics.n_steps.mean())
-        return min(max(int(2e7 / cost), 20), 100) if self._tries_shorter_steps else 0
-
-    def _tune(
-        self, chains: Running, learning: int, last: int, *, settles: bool, is_warm: bool = False
-    ) -> None:
-        """Learn the metric in so many draws, and then the step size alone in the `last`.
-
-        A trajectory that crosses a jump is often refused, however short its steps, so the usual
+    @contextmanager
+    def _tuning(self, chains: Running) -> Iterator[None]:
+        """A trajectory that crosses a jump is often refused, however short its steps, so the usual
         acceptance rate would drive the step size to 0. There each step is judged alone.
         """
-        if not learning + last:
-            return
         if chains.density.may_jump:
             chains.switch(replace(self, judges_each_step=True))
-        groups = [[k] for k in range(len(chains.state.position))]
-
-        def after(lesson: Lesson) -> None:
-            groups[:] = lesson.groups
-            step_size = _agreed(lesson.statistics["step_size"], groups) * lesson.step_ratio
-            if lesson.number < 3:  # it may still be tiny, though the metric has made it needless
-                step_size = where(lesson.step_ratio == 1, step_size, step_size.clamp(min=0.1))
-            step_size = step_size.clamp(max=1)
-            depth = self.max_tree_depth if is_warm else _FIRST_DEPTH + max(lesson.number - 1, 0)
-            self._restart(chains, step_size, 2 if lesson.number < 3 else 1)
-            self._set_pace(chains, 0.4 / _pooled(step_size, groups), depth)
-
-        self._restart(chains, chains.state.adaptation.step_size, 2)
-        if self.adapt_mass_matrix and learning:
-            if not is_warm:
-                self._set_pace(chains, torch.ones(1), _FIRST_DEPTH)
-            learn_metric(
-                chains,
-                learning,
-                after,
-                kind=self._kind,
-                settles=settles,
-                pools=self.pools,
-                is_warm=is_warm,
-            )
-        else:
-            last += min(learning, 100) if settles else learning
-        self._set_pace(chains, chains.state.pace.stride, self.max_tree_depth)
-        seen = chains.run(last, fields=("step_size", "n_steps"))
-        step_size = _agreed(seen["step_size"].cpu(), groups)
-        self._restart(chains, step_size, 0)
-        lengths = (seen["n_steps"] * seen["step_size"]).mean(1).cpu()
-        self._set_pace(chains, _pooled(lengths / step_size, groups) / _LEAVES, self.max_tree_depth)
+        self._restart(chains, chains.state.adaptation.step_size, _EARLY_GAIN)
+        yield
+        self._restart(chains, chains.state.adaptation.step_size, 0)
         if chains.density.may_jump:
             chains.switch(self)
+
+    def _learn(self, chains: Running, draws: int, *, settles: bool, is_warm: bool = False) -> Groups:
+        """Trees are kept shallow at first: short ones soon give a metric that shortens the rest."""
+        groups = [[k] for k in range(len(chains.state.position))]
+        first_depth = self.max_tree_depth if is_warm else _FIRST_DEPTH
+
+        def after(lesson: Lesson) -> None:
+            groups[:], is_early = lesson.groups, lesson.number < ALONE
+            step_size = _agreed(lesson.statistics["step_size"], groups) * lesson.step_ratio
+            if is_early:  # it may still be tiny, though the new metric has made that needless
+                step_size = where(lesson.step_ratio == 1, step_size, step_size.clamp(min=0.1))
+            step_size = step_size.clamp(max=1)
+            self._restart(chains, step_size, _EARLY_GAIN if is_early else 1)
+            stride = _stride(math.pi / step_size, lesson.statistics["diverging"], groups)
+            self._set_pace(chains, stride, first_depth + max(lesson.number - 1, 0))
+
+        if not self.adapt_mass_matrix:
+            chains.run(min(draws, 100) if settles else draws)
+        elif draws:
+            self._set_pace(chains, torch.ones(1), first_depth)
+            learn_metric(chains, draws, after, kind=self._kind, settles=settles, pools=self.pools, is_warm=is_warm)
+            self._set_pace(chains, chains.state.pace.stride, self.max_tree_depth)
+        return groups
+
+    def _tune_step(self, chains: Running, draws: int, groups: Groups) -> None:
+        if not draws:
+            return
+        seen = chains.run(draws, fields=("step_size", "n_steps", "diverging"))
+        sizes, counts, diverging = (x.cpu() for x in seen.values())
+        step_size = _agreed(sizes, groups)
+        stride = _stride((counts * sizes).mean(1) / step_size, diverging, groups)
+        self._restart(chains, step_size, 1)
+        self._set_pace(chains, stride, self.max_tree_depth)
 
     def _restart(self, chains: Running, step_size: Tensor, gain: float) -> None:
         if self.adapt_step_size:
@@ -194,15 +200,46 @@ class Nuts(Sampler):
             )
 
     def _set_pace(self, chains: Running, stride: Tensor, depth: int) -> None:
-        """Leaves at most `stride` steps apart, in trees no deeper than this."""
+        """Leaves at most `stride` steps apart, and no further than makes their cost slight."""
         depth = min(depth, self.max_tree_depth)
-        most = 0 if chains.density.may_jump else max(depth - 3, 0)
-        doublings = stride.nan_to_num(1).log2().floor().clamp(0, most)
+        leaf_cost = _LEAF_COST * (chains.density.size + 10)
+        most = min(math.ceil(math.log2(8 * leaf_cost / step_cost(chains))), depth - 3)
+        may_stride = self.adapt_step_size and not chains.density.may_jump
+        doublings = stride.nan_to_num(1).log2().floor().clamp(0, max(most, 0) * may_stride)
         chains.set_in("pace", stride=2**doublings, first_depth=doublings, last_depth=depth)
 
-    def _finish(self, chains: Running, trial: int, *, is_fixed: bool) -> None:
-        if trial:
-            _shorten_while_diverging(chains, trial, is_fixed)
+    @property
+    def _tries_shorter_steps(self) -> bool:
+        return self.target_accept_prob is None and self.adapt_step_size
+
+    def _try_out(self, chains: Running, draws: int | None) -> None:
+        """Shorten the steps while trial runs diverge. At a wall that is no help, and is undone.
+
+        With no length given, trials are longer where draws are cheap, and end with a clean one.
+        """
+        ends_early, count = draws is None, len(chains.state.position)
+        if draws is None:
+            cost = step_cost(chains) * float(chains.state.statistics.n_steps.mean())
+            draws = min(max(int(_TRIAL_WORK / cost), 20), 100) * self._tries_shorter_steps
+
+        def pooled(values: Tensor) -> Tensor:
+            sets = values.split(count if self.pools else _POOLED)
+            return torch.cat([part.sum().expand(len(part)) for part in sets])
+
+        step_size = adapted = chains.state.adaptation.step_size
+        allowed = (0.004 * draws * pooled(torch.ones_like(adapted))).clamp(min=1) * self.is_lenient
+        counts: list[Tensor] = []
+        for _ in range(_TRIALS if draws else 0):
+            chains.set_in("adaptation", step_size=_STRAIN * step_size)
+            chains.set_in("statistics", divergences=0)
+            chains.run(draws)
+            counts.append(pooled(chains.state.statistics.divergences))
+            step_size = where(counts[-1] > allowed, _SHORTER * step_size, step_size)
+            if ends_early and not (counts[-1] > allowed).any():
+                break
+        if counts:
+            is_at_wall = counts[-1] > (counts[0] / 2).clamp(min=10)
+            chains.set_in("adaptation", step_size=where(is_at_wall, adapted, step_size))
         chains.set_in("statistics", divergences=0, full_trees=0)
 
     def diagnose(self, state: NutsState, draws: int) -> tuple[dict[str, Any], list[str]]:
@@ -223,7 +260,7 @@ class Nuts(Sampler):
         return found | {"bad_steps": diverged, "divergences": diverged}, advice
 
 
-def _pooled(values: Tensor, groups: list[list[int]]) -> Tensor:
+def _pooled(values: Tensor, groups: Groups) -> Tensor:
     """For each chain, the geometric mean over its group."""
     means = torch.empty_like(values)
     for group in groups:
@@ -231,31 +268,13 @@ def _pooled(values: Tensor, groups: list[list[int]]) -> Tensor:
     return means
 
 
-def _agreed(step_sizes: Tensor, groups: list[list[int]]) -> Tensor:
+def _agreed(step_sizes: Tensor, groups: Groups) -> Tensor:
     """Each group's step size late in a window. A chain in a tight spot keeps nearer to its own."""
     own = step_sizes[:, step_sizes.shape[1] // 2 :].log().mean(1).exp()
     return torch.minimum(_pooled(own, groups), 2 * own)
 
 
-def _shorten_while_diverging(chains: Running, draws: int, is_fixed: bool) -> None:
-    """Halve the step size while trial runs diverge. At a wall that is no help, and is undone.
-
-    Chains pool their counts in fixed sets, so it does not matter how the sets are shared out.
-    """
-
-    def pooled(values: Tensor) -> Tensor:
-        return torch.cat([part.sum().expand(len(part)) for part in values.split(_POOLED)])
-
-    adapted, counts = chains.state.adaptation.step_size, []
-    allowed = (0.004 * draws * pooled(torch.ones_like(adapted))).clamp(min=1)
-    for _ in range(_TRIALS):
-        chains.set_in("statistics", divergences=0)
-        chains.run(draws)
-        counts.append(pooled(chains.state.statistics.divergences))
-        step_size = chains.state.adaptation.step_size
-        chains.set_in("adaptation", step_size=where(counts[-1] > allowed, step_size / 2, step_size))
-        if not is_fixed and not (counts[-1] > allowed).any():
-            break
-    is_at_wall = counts[-1] > (counts[0] / 2).clamp(min=10)
-    step_size = where(is_at_wall, adapted, chains.state.adaptation.step_size)
-    chains.set_in("adaptation", step_size=step_size)
+def _stride(steps: Tensor, diverging: Tensor, groups: Groups) -> Tensor:
+    """For trees of so many steps. Where many are cut short, as by a wall, every step is a leaf."""
+    is_cut = _pooled(diverging.double().mean(1).exp(), groups).log() > 0.05
+    return where(is_cut, 1, _pooled(steps, groups) / _LEAVES)

@@ -17,6 +17,7 @@ from .metric import Metric
 
 _DIVERGES_ABOVE = 1000.0
 _LARGEST_LOG_WEIGHT = 600.0  # so that weights can be added as they are
+_JITTER = 0.15
 _SMALLEST_JUDGED = 4  # leaves; a smaller tree is not asked whether it has turned
 
 
@@ -37,6 +38,7 @@ class End(NamedTuple):
 
 class Trajectory(NamedTuple):
     span: Tensor  # from the tail to the tip, whitened, in step sizes
+    step_size: Tensor
     first_energy: Tensor
     weight: Tensor  # this and the next two leave out the half that is being built
     leaves: Tensor
@@ -115,7 +117,7 @@ def first_state(draw: Draw, step_size: Tensor, metric: Metric, depth: int) -> Nu
         *draw,
         tip=end,
         tail=end,
-        trajectory=Trajectory(draw.position, zero, zero, zero, zero, zero, zero),
+        trajectory=Trajectory(draw.position, draw.position.new_zeros(()), *[zero] * 6),
         half=Half(zero, zero, zero, no, no),
         candidate=draw,
         openings=Openings(rows, rows),
@@ -153,18 +155,21 @@ def begin(density: ChainDensity, state: NutsState, noise: Noise) -> NutsState:
     energy = _energy(state.log_density, noise.normal)
     tip, zero = End(*state[:3], energy, noise.normal), torch.zeros_like(energy)
     one, span = zero + 1, torch.zeros_like(noise.normal)
+    # With a fixed step, a direction whose period divides the stride would never move.
+    jitter = where(state.pace.stride > 1, 1 - _JITTER + 2 * _JITTER * noise.uniform[0], 1)
+    size = (state.adaptation.step_size * jitter).to(span.dtype)
     return state._replace(
         energy=energy,
         tip=tip,
         tail=tip._replace(momentum=-noise.normal),
-        trajectory=Trajectory(span, energy, one, one, state.pace.first_depth, zero, zero),
+        trajectory=Trajectory(span, size, energy, one, one, state.pace.first_depth, zero, zero),
         finished=torch.zeros_like(state.finished),
     )
 
 
 def leap(density: ChainDensity, state: NutsState, noise: Noise) -> NutsState:
     """A kick and a drift. Between leaves, the half kicks of two leapfrog steps are one."""
-    tip, due, size = state.tip, state.due, state.adaptation.step_size.to(state.position.dtype)
+    tip, due, size = state.tip, state.due, state.trajectory.step_size
     momentum = tip.momentum + where(due.leaf, 0.5 * size, size) * state.metric.force(tip.gradient)
     position = tip.position + size * state.metric.velocity(momentum)
     steps = where(due.leaf, 1, due.steps_taken + 1)
@@ -182,7 +187,7 @@ def evaluate(density: ChainDensity, state: NutsState, noise: Noise) -> NutsState
 
 def land(density: ChainDensity, state: NutsState, noise: Noise) -> NutsState:
     """The last half kick before a leaf."""
-    tip, size = state.tip, state.adaptation.step_size.to(state.position.dtype)
+    tip, size = state.tip, state.trajectory.step_size
     momentum = tip.momentum + 0.5 * size * state.metric.force(tip.gradient)
     return state._replace(tip=tip._replace(momentum=momentum))
 
@@ -242,7 +247,7 @@ def close_subtrees(density: ChainDensity, state: NutsState, noise: Noise) -> Nut
 def join(density: ChainDensity, state: NutsState, noise: Noise) -> NutsState:
     """Add the half, unless it broke. Then finish the draw, or choose the next half's side."""
     path, half, tip, tail, pace = state.trajectory, state.half, state.tip, state.tail, state.pace
-    uniform = noise.uniform.view(3, -1)
+    uniform = noise.uniform[1:].view(3, -1)
     depths = torch.arange(uniform.shape[1], device=uniform.device)
     toss, side, choice = where(depths == path.depth, uniform, 0).sum(-1)
     joins, swaps = ~half.is_broken, side < 0.5

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from .base import Running, Window
-from .learning import Costs, Kind, choose_metric, modes
-from .metric import Metric, centred
+from .learning import Costs, Groups, Kind, choose_metric, modes
+from .metric import DiagonalMetric, Metric, centred
 
 _MOST_KEPT = 256  # draws of a chain that a window holds, however long it is
-_ALONE = 3  # windows in which each chain finds its own way in, with a diagonal metric
+ALONE = 3  # windows in which each chain finds its own way in, with a diagonal metric
 _LEAST_POOLED = 800  # draws of all the chains, before a warm-up may end
 _RESCUES_FROM = 5  # windows
 _UNKNOWN_WORK = 1e6
@@ -23,7 +25,7 @@ class Lesson(NamedTuple):
 
     number: int
     statistics: dict[str, Tensor]  # the sampler's own, each (chains, draws)
-    groups: list[list[int]]  # of chains that now share a metric
+    groups: Groups  # of chains that now share a metric
     step_ratio: Tensor  # how much longer each chain's steps can be under the new metric
 
 
@@ -50,47 +52,28 @@ def learn_metric(
     """
     count, earlier, efficiencies = len(chains.state.position), None, [0.0]
     done, first = 0, 5 if pools and count >= 4 else 10
-    inherited, skipped = (chains.state.metric, _ALONE) if is_warm else (None, 0)
-    for number, length in enumerate(
-        _lengths(draws, 4 * first if is_warm else first, skipped), skipped
-    ):
-        gradients, thin = chains.gradients, math.ceil(length / _MOST_KEPT)
-        if length % thin:
-            chains.run(length % thin)
-        records = chains.run(length // thin, thin, (*Window._fields, *chains.sampler.statistics))
+    inherited, skipped = (chains.state.metric, ALONE) if is_warm else (None, 0)
+    for number, length in _windows(draws, 4 * first if is_warm else first, skipped):
+        gradients = chains.gradients
+        window, statistics, has_moved = _observe(chains, length, pools and number >= _RESCUES_FROM)
         done, steps = done + length, (chains.gradients - gradients) / (count * length)
-        seen = Window(*(records[name] for name in Window._fields))
-        window = chains.after_window(chains, seen) if chains.after_window else seen
-        is_comparable = pools and window is seen
-        z, gradient, log_density = (x.cpu().double() for x in window)
+        z, gradient, log_density = window
 
-        if pools and number >= _RESCUES_FROM:
-            leaders = _leaders(log_density[:, -1], z.shape[-1])
-            if not leaders.equal(torch.arange(count)):
-                chains.set(
-                    **{name: getattr(chains.state, name)[leaders] for name in Window._fields}
-                )
-                own = chains.state.metric
-                chains.set(metric=type(own)(*(x[leaders] for x in own)))
-                z, gradient, log_density = z[leaders], gradient[leaders], log_density[leaders]
-                records, is_comparable = {k: x[leaders] for k, x in records.items()}, False
-
-        is_alone = not pools or number < _ALONE
-        groups = [[k] for k in range(count)] if is_alone else modes(z, gradient)
-        is_steady = is_comparable and _is_steady(log_density, z.shape[-1])
+        groups = modes(z, gradient) if pools and number >= ALONE else [[k] for k in range(count)]
+        is_steady = pools and not has_moved and _is_steady(log_density, z.shape[-1])
         latest = taught = centred(z), centred(gradient)
         if is_steady and earlier:
             taught = torch.cat([earlier[0], latest[0]], 1), torch.cat([earlier[1], latest[1]], 1)
         earlier, old = latest if is_steady else None, chains.state.metric
         costs = Costs(step_cost(chains), steps if pools else 0)
-        is_early = number < _ALONE and draws - done > length
+        is_early = number < ALONE and draws - done > length
         new = choose_metric(*taught, old, groups, "diagonal" if is_early else kind, costs)
-        efficiency, inherited = _least_jump(z, groups) / steps, inherited if is_comparable else None
-        if inherited and number == skipped + 1 and efficiency < efficiencies[-1]:
+
+        efficiency, inherited = _least_jump(z, groups) / steps, None if has_moved else inherited
+        if inherited and pools and number == skipped + 1 and efficiency < efficiencies[-1]:
             new = inherited
         chains.set(metric=new)
         ratio = (_stiffness(old, latest[1]) / _stiffness(new, latest[1])).nan_to_num(1, 1, 1)
-        statistics = {name: records[name].cpu() for name in chains.sampler.statistics}
         retune(Lesson(number, statistics, groups, ratio))
 
         has_learnt = inherited is not None or done >= min(max(_LEAST_POOLED / count, 100), 400)
@@ -99,23 +82,47 @@ def learn_metric(
         efficiencies.append(efficiency)
 
 
-def _lengths(draws: int, first: int, number: int) -> Iterator[int]:
-    """Several short windows, and then each half as long again as the last."""
+def _windows(draws: int, first: int, number: int) -> Iterator[tuple[int, int]]:
+    """Numbers and lengths: several short windows, then each half as long again as the last."""
     length = first
     while draws:
-        length = draws if draws < 2 * length else length
-        yield length
+        length = draws if draws < 1.5 * length else length
+        yield number, length
         draws, number = draws - length, number + 1
-        length = first if number < _ALONE else max(math.ceil(1.5 * length), 10)
+        length = first if number < ALONE else max(math.ceil(1.5 * length), 10)
 
 
-def _leaders(log_density: Tensor, size: int) -> Tensor:
-    """For each chain itself, or another if it is stranded where there can be no mass to speak of.
+def _observe(chains: Running, draws: int, rescues: bool) -> tuple[Window, dict[str, Tensor], bool]:
+    """A window and its statistics on the CPU, and whether the chains were moved after it."""
+    thin = math.ceil(draws / _MOST_KEPT)
+    if draws % thin:
+        chains.run(draws % thin)
+    records = chains.run(draws // thin, thin, (*Window._fields, *chains.sampler.statistics))
+    seen = Window(*(records[name] for name in Window._fields))
+    changed = chains.after_window(chains, seen) if chains.after_window else seen
+    window = Window(*(x.cpu().double() for x in changed))
+    statistics = {name: records[name].cpu() for name in chains.sampler.statistics}
+    everyone = torch.arange(len(window.position))
+    leaders = _leaders(window, chains.state.metric) if rescues else everyone
+    if leaders.equal(everyone):
+        return window, statistics, changed is not seen
+    moving = {name: getattr(chains.state, name) for name in (*Window._fields, "metric")}
+    moving, window, statistics = tree_map(itemgetter(leaders), (moving, window, statistics))
+    chains.set(**moving)
+    return window, statistics, True
 
-    It is compared with the median, so that one chain in a spike cannot draw the others in.
+
+def _leaders(window: Window, metric: Metric) -> Tensor:
+    """For each chain itself, or another if it is stranded where there is no mass to speak of.
+
+    The mass around a chain is about its density times the volume that it moves in. That is compared
+    with the median, so that one chain in a spike cannot draw the others in.
     """
-    leaders, order = torch.arange(len(log_density)), log_density.argsort(descending=True)
-    is_stranded = log_density < log_density[order[(len(order) - 1) // 2]] - 100 - 20 * size
+    z, gradient, log_density = (x[:, x.shape[1] // 2 :] for x in window)
+    widths = DiagonalMetric(metric.scale.cpu().double()).fitted(z, gradient).root
+    log_mass = log_density.mean(1) + widths.log().sum(-1)
+    leaders, order = torch.arange(len(z)), log_mass.argsort(descending=True)
+    is_stranded = log_mass < log_mass[order[(len(z) - 1) // 2]] - 15 - 2 * z.shape[-1]
     leaders[is_stranded] = order[: int(is_stranded.sum())]
     return leaders
 
@@ -129,15 +136,12 @@ def _is_steady(log_density: Tensor, size: int) -> bool:
 
 def _stiffness(metric: Metric, gradient: Tensor) -> Tensor:
     """(Σ curvature²)^(1/4) for each chain, to which the step size is inversely proportional."""
-    gradient = gradient[:, -32:]
-    on_cpu = type(metric)(*(x.cpu().double() for x in metric))
-    force = torch.stack(
-        [type(metric)(*own).force(g) for *own, g in zip(*on_cpu, gradient, strict=True)]
-    )
+    parts = zip(*(x.cpu().double() for x in metric), gradient[:, -32:], strict=True)
+    force = torch.stack([type(metric)(*own).force(g) for *own, g in parts])
     return torch.linalg.matrix_norm(force @ force.mT).sqrt()
 
 
-def _least_jump(z: Tensor, groups: list[list[int]]) -> float:
+def _least_jump(z: Tensor, groups: Groups) -> float:
     """The mean squared jump of the slowest coordinate, as a share of its variance."""
     variance = sum(len(group) * z[group].flatten(0, 1).var(0) for group in groups)
     return float((z.diff(dim=1).square().mean(1).sum(0) / variance).nan_to_num(0).min())
