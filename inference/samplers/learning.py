@@ -7,6 +7,7 @@ draws and measured on others, so that noise is not learnt. Those that pay for th
 """
 
 import math
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ ALWAYS_DENSE_UP_TO = 32  # dimensions; the product then costs less than compilin
 _RANKS = (2, 4, 8, 16, 32, 64, 128)  # few, since each is compiled
 _LARGEST_SUBSPACE = 1024
 _WORTHWHILE = 1.15  # the least predicted gain over a diagonal metric
+_MOST_TURNS, _SCALES_AGREE = 3, 0.1
 _FEWEST_DRAWS = 16
 _RIDGE = 1e-4
 _COMPARED_DRAWS = 16
@@ -34,12 +36,30 @@ class Costs(NamedTuple):
 
 
 class _Spectrum(NamedTuple):
-    """Directions from the widest to the narrowest, and what held-out draws say of them."""
+    """Directions from the widest to the narrowest, and what held-out draws say of them.
+
+    The other tensors have one more entry, for a typical direction outside their span.
+    """
 
     directions: Tensor
     variances: Tensor  # that the metric would have
     misfits: Tensor  # the variance of draws, and of gradients, that it would leave; 1 if Gaussian
-    other_misfit: float  # the same, for all the other directions
+    counts: Tensor  # how many directions an entry stands for
+
+    def common_variance(self, is_kept: Tensor) -> Tensor:
+        """The one variance that best suits all the directions that are not kept."""
+        weights = self.counts * self.misfits * ~is_kept
+        wide, narrow = ((weights * x).sum(-1) for x in (self.variances, 1 / self.variances))
+        return (wide / narrow).sqrt().nan_to_num(1)
+
+    def steps(self, is_kept: Tensor) -> Tensor:
+        """In proportion to the steps of a draw, if these directions are kept.
+
+        A draw must cross the widest direction, and its step size goes as (Σ curvature²)^(−1/4).
+        """
+        left = torch.where(is_kept, 1, self.variances / self.common_variance(is_kept)[..., None])
+        width = (self.counts * (self.misfits * left) ** 4).sum(-1) ** (1 / 8)
+        return width * (self.counts * (self.misfits / left) ** 2).sum(-1) ** (1 / 4)
 
 
 def modes(z: Tensor, gradient: Tensor) -> Groups:
@@ -78,11 +98,11 @@ def choose_metric(
     chains, _, size = z.shape
     scales, fits = old.scale.cpu().double(), []
     for group in groups:
-        x, g = z[group], gradient[group]
+        x, g = z[group].flatten(0, 1), gradient[group].flatten(0, 1)
         start = DiagonalMetric(scales[group].log().mean(0).exp())
-        scale = start.fitted(x.flatten(0, 1), g.flatten(0, 1)).root
+        scale = start.fitted(x, g).root
         share = costs._replace(steps_per_draw=costs.steps_per_draw * len(group) / chains)
-        fits.append(LowRankMetric(scale, *_directions(x / scale, g * scale, kind, share)))
+        fits.append(_fitted(x, g, scale, kind, share))
 
     rank = max(len(fit.stretches) for fit in fits)
     is_dense = isinstance(old, DenseMetric) and (size <= ALWAYS_DENSE_UP_TO or kind == "dense")
@@ -111,28 +131,44 @@ def _padded(fit: LowRankMetric, rank: int) -> LowRankMetric:
     )
 
 
-def _directions(x: Tensor, g: Tensor, kind: Kind, costs: Costs) -> tuple[Tensor, Tensor]:
-    """The directions to keep and their stretches, after a diagonal metric has done what it can."""
-    chains, draws, size = x.shape
-    none = x.new_zeros(0, size), x.new_zeros(0)
-    heat = -(x * g).mean()  # 1 in equilibrium, and far more on the way there
-    if kind == "diagonal" or size < 2 or chains * draws < _FEWEST_DRAWS or not 0 < heat < math.inf:
-        return none
+def _fitted(x: Tensor, g: Tensor, scale: Tensor, kind: Kind, costs: Costs) -> LowRankMetric:
+    """The directions and the scales, in turn: a few extreme directions distort every scale."""
+    draws, size = x.shape
+    fit = LowRankMetric(scale, x.new_zeros(0, size), x.new_zeros(0))
+    if kind == "diagonal" or size < 2 or draws < _FEWEST_DRAWS:
+        return fit
+    heat = -torch.vdot(x.flatten(), g.flatten()) / x.numel()  # 1 in equilibrium; more on the way
+    if not 0 < heat < math.inf:
+        return fit
     x, g = x / heat.sqrt(), g / heat.sqrt()
-    is_held_out = torch.arange(chains * draws) >= chains * draws * 3 // 4
-    x, g = x.flatten(0, 1), g.flatten(0, 1)
-    taught = (~is_held_out).nonzero()[:, 0]
-    if kind != "dense" and size > (most := _affordable_subspace(size, costs)):
-        taught = taught[torch.linspace(0, len(taught) - 1, min(most // 2, len(taught))).long()]
-    try:
-        axes = _principal_axes(x[taught], g[taught])
-        spectrum = _measured(axes, x[is_held_out], g[is_held_out])
-        kept = _worth_keeping(spectrum, kind, costs.step)
-        if len(kept) == size and len(x) >= 4 * size:  # enough draws to need none held out
-            spectrum = _measured(_principal_axes(x, g), x, g)
-    except torch.linalg.LinAlgError:  # on the way in, gradients can span too many magnitudes
-        return none
-    return spectrum.directions[kept], spectrum.variances[kept].sqrt() - 1
+    most = size if kind == "dense" else _affordable_subspace(size, costs)
+    with suppress(torch.linalg.LinAlgError):  # on the way in, gradients span too many magnitudes
+        for _ in range(_MOST_TURNS):
+            turned = _with_directions(x, g, scale, kind, most, costs.step)
+            if not len(turned.stretches):
+                break
+            fit = turned
+            white = DiagonalMetric(torch.ones_like(scale)).fitted(fit.whitened(x), fit.force(g))
+            if 2 * len(fit.stretches) > size or white.root.log().std() < _SCALES_AGREE:
+                break
+            scale = fit.scale * white.root
+    return fit
+
+
+def _with_directions(
+    x: Tensor, g: Tensor, scale: Tensor, kind: Kind, most: int, step_cost: float
+) -> LowRankMetric:
+    """They are sought in a subspace of at most `most` dimensions."""
+    (draws, size), cut = x.shape, len(x) * 3 // 4
+    taught = torch.linspace(0, cut - 1, cut if size <= most else min(most // 2, cut)).round().long()
+    axes = _principal_axes(x[taught] / scale, g[taught] * scale)
+    spectrum = _measured(axes, x[cut:] / scale, g[cut:] * scale)
+    is_kept = _worth_keeping(spectrum, kind, step_cost)
+    if is_kept.sum() == size and draws >= 4 * size:  # enough draws to need none held out
+        spectrum = _measured(_principal_axes(x / scale, g * scale), x / scale, g * scale)
+    common = spectrum.common_variance(is_kept)
+    stretches = (spectrum.variances[is_kept] / common).sqrt() - 1
+    return LowRankMetric(scale * common.sqrt(), spectrum.directions[is_kept[:-1]], stretches)
 
 
 def _affordable_subspace(size: int, costs: Costs) -> int:
@@ -157,47 +193,39 @@ def _principal_axes(x: Tensor, g: Tensor) -> Tensor:
 
 
 def _measured(axes: Tensor, x: Tensor, g: Tensor) -> _Spectrum:
-    spread, slope = ((y @ axes.T).square().mean(0) for y in (x, g))
-    misfits = (spread * slope).sqrt()
+    count, size = axes.shape
+    counts = torch.tensor([1] * count + [size - count])
+
+    def variances_of(y: Tensor) -> Tensor:
+        along = (y @ axes.T).square().mean(0)
+        outside = (y.norm() ** 2 / len(y) - along.sum()) / max(size - count, 1)
+        return torch.cat([along, outside[None]])
+
+    spread, slope = variances_of(x), variances_of(g)
+    misfits = (spread * slope).sqrt().nan_to_num(0)
     # Where the gradient hardly changes, as between walls, nothing is known.
-    variances = torch.where(misfits > 1e-4, (spread / slope).sqrt(), 1).clamp(1e-12, 1e12)
-    others = max(x.shape[1] - len(axes), 1)
-    left = [
-        (y.square().sum() / len(y) - part.sum()) / others for y, part in ((x, spread), (g, slope))
-    ]
-    order = variances.argsort(descending=True)
-    other_misfit = max(float((left[0] * left[1]).abs().sqrt()), 1)
-    return _Spectrum(axes[order], variances[order], misfits[order].clamp(min=1), other_misfit)
+    variances = torch.where(misfits > 1e-4, (spread / slope).sqrt(), 1).nan_to_num(1)
+    order = torch.cat([variances[:-1].argsort(descending=True), torch.tensor([count])])
+    variances, misfits = variances[order].clamp(1e-12, 1e12), misfits[order].clamp(min=1)
+    return _Spectrum(axes[order[:-1]], variances, misfits, counts)
 
 
 def _worth_keeping(spectrum: _Spectrum, kind: Kind, step_cost: float) -> Tensor:
-    """The places of some of the widest and of the narrowest directions.
-
-    A draw costs as many steps as it takes to cross the widest direction that is left, and the step
-    size goes as (Σ curvature²)^(−1/4).
-    """
+    """Flags for some of the widest and some of the narrowest directions: the cheapest choice."""
     count, size = spectrum.directions.shape
-    everything = torch.arange(count)
+    places = torch.arange(count + 1)
+    everything, nothing = places < count, places < 0
     if kind == "dense":
         return everything
-    _, variances, misfits, other = spectrum
-
-    def predicted(is_kept: Tensor) -> Tensor:
-        left = torch.where(is_kept, 1, variances)
-        width = ((misfits * left) ** 4).sum(-1) + (size - count) * other**4
-        stiffness = ((misfits / left) ** 2).sum(-1) + (size - count) * other**2
-        return width ** (1 / 8) * stiffness ** (1 / 4)
-
-    is_free = kind == "auto" and size <= ALWAYS_DENSE_UP_TO
-    nothing = everything < 0
-    choices = (
-        [] if kind == "low_rank" else [(predicted(nothing) * step_cost / _WORTHWHILE, nothing)]
-    )
+    price = 0 if kind == "auto" and size <= ALWAYS_DENSE_UP_TO else size  # of one direction
+    choices = []
+    if kind == "auto":
+        choices.append((spectrum.steps(nothing) * step_cost / _WORTHWHILE, nothing))
+    if kind == "auto" and 2 * count > size:
+        choices.append((spectrum.steps(everything) * (step_cost + 2 * price * size), everything))
     for rank in (rank for rank in _RANKS if rank < count or rank == _RANKS[0]):
         wide = torch.arange(rank + 1)[:, None]
-        splits = (everything < wide) | (everything >= count - rank + wide)
-        steps, best = predicted(splits).min(0)
-        choices.append((steps * (step_cost + 3 * size * rank * (not is_free)), splits[best]))
-    if kind == "auto" and 2 * count > size:
-        choices.append((predicted(~nothing) * (step_cost + 2 * size**2 * (not is_free)), ~nothing))
-    return everything[min(choices, key=lambda choice: choice[0])[1]]
+        splits = everything & ((places < wide) | (places >= count - rank + wide))
+        steps, best = spectrum.steps(splits).min(0)
+        choices.append((steps * (step_cost + 3 * price * rank), splits[best]))
+    return min(choices, key=lambda choice: choice[0])[1]

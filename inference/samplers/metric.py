@@ -56,6 +56,10 @@ class LowRankMetric(NamedTuple):
     def force(self, gradient: Tensor) -> Tensor:
         return self._stretched(self.scale * gradient)
 
+    def whitened(self, z: Tensor) -> Tensor:
+        """The inverse of `velocity`."""
+        return self._replace(stretches=1 / (1 + self.stretches) - 1)._stretched(z / self.scale)
+
     def dense(self) -> "DenseMetric":
         shape = (self.directions.mT * self.stretches[..., None, :]) @ self.directions
         return DenseMetric(self.scale.diag_embed() + self.scale[..., None] * shape)
