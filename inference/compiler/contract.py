@@ -150,6 +150,7 @@ class Density(ABC):
     # About how many additions and products one value takes; None if the function has no graph.
     # Unlike a time, it is the same on every machine and back end.
     work: int | None = None
+    built_work: int | None = None  # the same for value and gradient, as the machine code has them
     gradients = 0  # that chains and searches have asked of it so far
 
     def __init__(self, example: Tensor) -> None:

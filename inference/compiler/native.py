@@ -38,6 +38,7 @@ def _answers(
 
 class NativeDensity(Density):
     backend = "native"
+    built_work: int
 
     def __init__(
         self, value: Array, variable: Array, example: Tensor, *, is_guarded: bool = False
@@ -49,7 +50,7 @@ class NativeDensity(Density):
         ports = [program.buffer(port, 0, x) for port, x in enumerate(earlier, 1)]
         program.storage.buffers.update(zip((x.node for x in earlier), ports, strict=True))
         answers = list(_answers(value, variable, earlier, is_guarded))
-        self._work = work(ordered(answers[0]))
+        self.built_work = work(ordered(answers[0]))
         outputs = (list(zip(answer, ports, strict=False)) for answer in answers)
         write_kernel(program.module, program.storage, *outputs)
         port_bytes = write_evaluate(program.module, self.size, variable.dtype)
@@ -59,7 +60,7 @@ class NativeDensity(Density):
         z, (chains, size) = z.contiguous(), z.shape
         assert z.dtype == self.dtype and size == self.size
         values, gradients = torch.from_numpy(np.empty(chains)), torch.empty_like(z)
-        self.program.over_rows(chains, self._work, z, values, gradients, self.program.table)
+        self.program.over_rows(chains, self.built_work, z, values, gradients, self.program.table)
         return values, gradients
 
     def runner(self, step: Step, state: State, noise_sizes: tuple[int, int]) -> Runner:

@@ -46,30 +46,6 @@ def judge_step_size(step_size: Tensor) -> tuple[dict[str, Any], list[str]]:
     ]
 
 
-class DualAveraging(NamedTuple):
-    """A step size that seeks an acceptance rate, as in Hoffman and Gelman (2014)."""
-
-    step_size: Tensor
-    is_on: Tensor
-    draws: Tensor
-    shortfall: Tensor  # the mean amount by which acceptance missed its target
-    centre: Tensor
-    average: Tensor  # of the log step size
-
-    @classmethod
-    def starting_at(cls, step_size: Tensor, *, is_on: bool) -> "DualAveraging":
-        zero, centre = torch.zeros_like(step_size), step_size.log()
-        return cls(step_size, (zero == 0) & is_on, zero, zero, centre + 1, centre)
-
-    def updated(self, shortfall: Tensor) -> "DualAveraging":
-        count = self.draws + 1
-        mean = self.shortfall + (shortfall - self.shortfall) / (count + 10)
-        root = count.sqrt()
-        log_step = self.centre - root * mean / 0.05
-        average = self.average + (log_step - self.average) / (root * root.sqrt())
-        return self._replace(step_size=log_step.exp(), draws=count, shortfall=mean, average=average)
-
-
 class AcceptanceControl(NamedTuple):
     """A step size that seeks an acceptance rate, with a gain that dies away. A gain of 0 is off."""
 

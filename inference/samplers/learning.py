@@ -227,5 +227,5 @@ def _worth_keeping(spectrum: _Spectrum, kind: Kind, step_cost: float) -> Tensor:
         wide = torch.arange(rank + 1)[:, None]
         splits = everything & ((places < wide) | (places >= count - rank + wide))
         steps, best = spectrum.steps(splits).min(0)
-        choices.append((steps * (step_cost + 3 * price * rank), splits[best]))
+        choices.append((steps * (step_cost + 4 * price * rank), splits[best]))
     return min(choices, key=lambda choice: choice[0])[1]

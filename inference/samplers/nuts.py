@@ -94,10 +94,6 @@ class Nuts(Sampler):
         return self.adapt_mass_matrix
 
     @property
-    def learns_coordinates(self) -> bool:  # type: ignore[override]
-        return self.adapt_mass_matrix
-
-    @property
     def _target(self) -> float:
         return self.target_accept_prob or 0.8
 
@@ -159,7 +155,9 @@ class Nuts(Sampler):
         if chains.density.may_jump:
             chains.switch(self)
 
-    def _learn(self, chains: Running, draws: int, *, settles: bool, is_warm: bool = False) -> Groups:
+    def _learn(
+        self, chains: Running, draws: int, *, settles: bool, is_warm: bool = False
+    ) -> Groups:
         """Trees are kept shallow at first: short ones soon give a metric that shortens the rest."""
         groups = [[k] for k in range(len(chains.state.position))]
         first_depth = self.max_tree_depth if is_warm else _FIRST_DEPTH
@@ -178,7 +176,15 @@ class Nuts(Sampler):
             chains.run(min(draws, 100) if settles else draws)
         elif draws:
             self._set_pace(chains, torch.ones(1), first_depth)
-            learn_metric(chains, draws, after, kind=self._kind, settles=settles, pools=self.pools, is_warm=is_warm)
+            learn_metric(
+                chains,
+                draws,
+                after,
+                kind=self._kind,
+                settles=settles,
+                pools=self.pools,
+                is_warm=is_warm,
+            )
             self._set_pace(chains, chains.state.pace.stride, self.max_tree_depth)
         return groups
 

@@ -31,7 +31,8 @@ class Lesson(NamedTuple):
 
 def step_cost(chains: Running) -> float:
     """About how many additions and products a leapfrog step takes."""
-    return 2.5 * (chains.density.work or _UNKNOWN_WORK) + 10 * chains.density.size + 200
+    density = chains.density
+    return (density.built_work or 2.5 * (density.work or _UNKNOWN_WORK)) + 10 * density.size + 200
 
 
 def learn_metric(
