@@ -222,10 +222,10 @@ def _worth_keeping(spectrum: _Spectrum, kind: Kind, step_cost: float) -> Tensor:
     if kind == "auto":
         choices.append((spectrum.steps(nothing) * step_cost / _WORTHWHILE, nothing))
     if kind == "auto" and 2 * count > size:
-        choices.append((spectrum.steps(everything) * (step_cost + 2 * price * size), everything))
+        choices.append((spectrum.steps(everything) * (step_cost + 1.5 * price * size), everything))
     for rank in (rank for rank in _RANKS if rank < count or rank == _RANKS[0]):
         wide = torch.arange(rank + 1)[:, None]
         splits = everything & ((places < wide) | (places >= count - rank + wide))
         steps, best = spectrum.steps(splits).min(0)
-        choices.append((steps * (step_cost + 4 * price * rank), splits[best]))
+        choices.append((steps * (step_cost + 2.5 * price * rank), splits[best]))
     return min(choices, key=lambda choice: choice[0])[1]
