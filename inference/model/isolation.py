@@ -1,9 +1,10 @@
 """Run Pyro code without touching, or being touched by, Pyro's and torch's global state."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import reduce
 
 import pyro
 import torch
@@ -16,6 +17,12 @@ _is_inside = ContextVar("is_inside", default=False)
 # A distribution that was built outside the model, or with validate_args=True, holds its own flag.
 # A property on the class hides that flag, and a plain attribute would not.
 _NEVER = property(lambda fn: False, lambda fn, flag: vars(fn).update(_validate_args=flag))
+
+
+def _broadcast_shapes(*shapes: Sequence[int] | int) -> torch.Size:
+    """Transforms call torch's own, which takes half a second to import SymPy."""
+    sizes = (torch.Size([shape] if isinstance(shape, int) else shape) for shape in shapes)
+    return reduce(torch._C._infer_size, sizes, torch.Size())
 
 
 @contextmanager
@@ -31,6 +38,7 @@ def isolated(*, validate: bool = False, seed: int | None = None) -> Iterator[Non
         token = _is_inside.set(True)
         handlers, flag = runtime._PYRO_STACK[:], vars(Distribution)["_validate_args"]
         runtime._PYRO_STACK.clear()
+        torchs_own, torch.broadcast_shapes = torch.broadcast_shapes, _broadcast_shapes
         try:
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
@@ -41,4 +49,5 @@ def isolated(*, validate: bool = False, seed: int | None = None) -> Iterator[Non
                 yield
         finally:
             runtime._PYRO_STACK[:], Distribution._validate_args = handlers, flag
+            torch.broadcast_shapes = torchs_own
             _is_inside.reset(token)

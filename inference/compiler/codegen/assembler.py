@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,7 +68,7 @@ class Code:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.prelude, self.lines, self.block = ["entry:"], list[str](), "entry"
-        self._known: ChainMap[str, str] = ChainMap()
+        self._known, self._at_entry = dict[str, str](), dict[str, str]()
 
     def name(self, prefix: str = "%v") -> str:
         return f"{prefix}{next(self.module.names)}"
@@ -89,10 +88,10 @@ class Code:
         return self._known[instruction]
 
     def at_entry(self, instruction: str) -> str:
-        if instruction not in self._known.maps[-1]:
-            self._known.maps[-1][instruction] = name = self.name()
+        if instruction not in self._at_entry:
+            self._at_entry[instruction] = name = self.name()
             self.prelude.append(f"{name} = {instruction}")
-        return self._known.maps[-1][instruction]
+        return self._at_entry[instruction]
 
     def slot(self, kind: str) -> str:
         """A variable, which LLVM keeps in a register."""
@@ -106,9 +105,10 @@ class Code:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        self._known = self._known.new_child()
+        outside = self._known
+        self._known = dict(outside)
         yield
-        self._known = self._known.parents
+        self._known = outside
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
@@ -201,8 +201,10 @@ class Code:
 
     def constant(self, number: float, dtype: str) -> Vec:
         if dtype in BYTES:
-            with np.errstate(over="ignore"):
-                text = "0x" + struct.pack(">d", float(np.array(number, dtype))).hex()
+            if dtype == "float32":
+                with np.errstate(over="ignore"):
+                    number = float(np.float32(number))
+            text = "0x" + struct.pack(">d", number).hex()
         else:
             text = str(int(number))
         return Vec(self, f"splat ({SCALARS[dtype]} {text})", dtype)

@@ -40,7 +40,8 @@ class Buffer:
             return sum(a * b for a, b in zip(step, self.strides, strict=True))
 
         strides = tuple(map(distance, indexing.steps))
-        return replace(self, offset=self.offset + distance(indexing.offset), strides=strides)
+        offset = self.offset + distance(indexing.offset)
+        return Buffer(self.base, offset, strides, self.stored, self.dtype, self.literal)
 
     def _address(self, code: Code, index: Sequence[Index]) -> str:
         base = table_entry(code, self.base, "ptr") if isinstance(self.base, int) else self.base

@@ -12,6 +12,7 @@ from .assembler import BYTES, Vec, select
 
 _LN2_HIGH = 0.693145751953125  # few digits, so that its whole multiples are exact
 _LN2_LOW = 1.42860682030941723212e-6
+_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)  # split likewise
 _PADE = (1, 1 / 2, 5 / 44, 1 / 66, 1 / 792, 1 / 15840, 1 / 665280)
 # tanh(x)/x as a ratio of polynomials in x², fitted for the least relative error on |x| ≤ 9.
 _TANH_TOP = (1.0, 0.1338398038, 0.003498996202, 2.066126468e-05, 1.341982495e-08)
@@ -136,6 +137,18 @@ def _or_rarely(usual: Vec, is_rare: Vec, rare: Callable[[], Vec]) -> Vec:
     return code.load(slot, usual.dtype)
 
 
+def _wave(name: str, x: Vec) -> Vec:
+    """sin or cos, by Taylor's series around the nearest multiple of π/2."""
+    shifted = x * (2 / math.pi) + _rounder(x)
+    r, quarter = x, _bits(shifted) + (name == "cos")
+    for part in _HALF_PI:
+        r = r - (shifted - _rounder(x)) * part
+    series = [(-1) ** (k // 2) / math.factorial(k) for k in range(18)]
+    is_odd, is_negative = ((quarter & bit).binary("icmp ne", 0, "bool") for bit in (1, 2))
+    y = select(is_odd, _polynomial(r * r, series[::2]), r * _polynomial(r * r, series[1::2]))
+    return _or_rarely(select(is_negative, -y, y), abs(x) > 1e5, lambda: _each_lane(name, x))
+
+
 def _lgamma(x: Vec) -> Vec:
     """Stirling's series from 10 up. Below, recurrence to 2 + t with |t| ≤ ½, and a series in t."""
     zetas = torch.special.zeta(torch.arange(2.0, 28.0, dtype=torch.float64), 2).tolist()
@@ -196,6 +209,7 @@ ELEMENTARY: dict[str, Callable[..., Vec]] = {f.__name__: f for f in (exp, expm1,
 FUNCTIONS: dict[str, Callable[..., Vec]] = {
     **ELEMENTARY,
     **{name: partial(_in_float64, name, partial(_each_lane, name)) for name in LIBM},
+    **{name: partial(_in_float64, name, partial(_wave, name)) for name in ("sin", "cos")},
     "lgamma": partial(_in_float64, "lgamma", _lgamma),
     "digamma": partial(_in_float64, "digamma", _digamma),
     "add": Vec.__add__,

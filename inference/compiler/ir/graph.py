@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ...model.sites import broadcast as broadcast_shapes
-from .indexing import Indexing, Shape, identity, unsqueezing, window
+from .indexing import Indexing, Shape, identity, rearranged, unsqueezing, window
 
 DType = Literal["bool", "float32", "float64"]
 
@@ -51,6 +51,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": np.divide,
     "neg": np.negative,
+    "log": np.log,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -129,15 +130,7 @@ class Array:
 
     def arrange(self, axes: Iterable[int | None], shape: Shape | None = None) -> Array:
         """Reorder axes. None is a new axis; an axis that is left out is read at index 0."""
-        axes = tuple(axes)
-        if shape is None:
-            shape = tuple(1 if k is None else self.shape[k] for k in axes)
-        still = (0,) * len(self.indexing.offset)
-        steps = tuple(
-            still if k is None or n == 1 else self.indexing.steps[k]
-            for k, n in zip(axes, shape, strict=True)
-        )
-        return Array(self.node, Indexing(shape, steps, self.indexing.offset))
+        return Array(self.node, rearranged(self.indexing, tuple(axes), shape))
 
     def expand(self, shape: Shape) -> Array:
         if shape == self.shape:
@@ -145,6 +138,8 @@ class Array:
         return self.arrange([*[None] * (len(shape) - self.ndim), *range(self.ndim)], shape)
 
     def squeeze(self) -> Array:
+        if 1 not in self.shape:
+            return self
         return self.arrange(k for k, n in enumerate(self.shape) if n != 1)
 
     def unsqueeze(self, axis: int) -> Array:
@@ -285,6 +280,8 @@ def data(values: np.ndarray, dtype: DType, *, may_change: bool = False) -> Array
 
 def spread(compact: Array, axes: Sequence[int], shape: Shape) -> Array:
     """Put the axes of `compact` at `axes` of `shape`, and repeat it along the others."""
+    if compact.shape == shape and list(axes) == list(range(len(shape))):
+        return compact
     return compact.arrange((axes.index(k) if k in axes else None for k in range(len(shape))), shape)
 
 
@@ -423,10 +420,10 @@ def _pointwise(
     args = broadcast(*args)
     shape = args[0].shape
     axes = [k for k in range(len(shape)) if any(arg.varies_along(k) for arg in args)]
-    args = [arg.arrange(axes) for arg in args]
+    args = args if len(axes) == len(shape) else [arg.arrange(axes) for arg in args]
     compact = args[0].shape
-    is_small = math.prod(compact) <= max(math.prod(arg.node.shape) for arg in args)
-    if op in _FOLDS and is_small and all(arg.is_constant for arg in args):
+    is_constant = op in _FOLDS and all(arg.is_constant for arg in args)
+    if is_constant and math.prod(compact) <= max(math.prod(arg.node.shape) for arg in args):
         with np.errstate(all="ignore"):
             values = np.asarray(_FOLDS[op](*(arg.numpy() for arg in args)))
         is_code = all(arg.node.op == "literal" for arg in args)

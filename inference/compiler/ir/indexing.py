@@ -56,6 +56,14 @@ def arrange(rank: int, axes: tuple[int | None, ...], shape: Shape) -> Indexing:
     return Indexing(shape, tuple(steps), (0,) * rank)
 
 
+@lru_cache(maxsize=4096)
+def rearranged(view: Indexing, axes: tuple[int | None, ...], shape: Shape | None) -> Indexing:
+    shape = tuple(1 if k is None else view.shape[k] for k in axes) if shape is None else shape
+    still = (0,) * len(view.offset)
+    steps = (still if k is None or n == 1 else view.steps[k] for k, n in zip(axes, shape, strict=True))
+    return Indexing(shape, tuple(steps), view.offset)
+
+
 def identity(shape: Shape) -> Indexing:
     return arrange(len(shape), tuple(range(len(shape))), shape)
 

@@ -67,13 +67,31 @@ def _div(a: Array, b: Operand, *, rounding_mode: str | None = None) -> Array:
     return where(eq(b, 0), apply("div", a, b), _round(apply("div", a - _remainder(a, b), b)))
 
 
+def _is_positive(x: Array, depth: int = 6) -> bool:
+    """Whether the way in which x is made shows that it is."""
+    if x.is_constant:
+        return bool(((x.node.detail > 0) & (x.node.detail < math.inf)).all())
+    if x.node.op in ("add", "mul", "div", "sqrt", "take") and depth:
+        return all(_is_positive(y, depth - 1) for y in x.node.args[x.node.op == "take" :])
+    return x.node.op == "exp"
+
+
+def _real_power(base: Operand, exponent: Operand) -> Array:
+    """The C library's `pow` takes one lane at a time. In float32, exp and log lose too much."""
+    exact = apply("pow", base, exponent)
+    x = exact.operands()[0]
+    if exact.dtype != "float64" or not _is_positive(x):
+        return exact
+    return faster(copied(exp(log(x) * exponent)), apply, "pow", base, exponent)
+
+
 def _pow(base: Operand, exponent: Operand) -> Array:
     if not isinstance(base, Array) or isinstance(exponent, Array):
-        return apply("pow", base, exponent)
+        return _real_power(base, exponent)
     if exponent in (0.5, -0.5):
         return sqrt(base) if exponent > 0 else 1 / sqrt(base)
     if exponent not in range(-4, 9):
-        return apply("pow", base, exponent)
+        return _real_power(base, exponent)
     power = reduce(mul, [base] * abs(int(exponent)), literal(1, base.dtype))
     if exponent in (-1, -2):
         return 1 / power

@@ -145,6 +145,36 @@ def _triangular_solve(
     return solution, a.expand(*solution.shape[:-2], -1, -1).clone()
 
 
+def _logit(p: Tensor, eps: float | None = None) -> Tensor:
+    p = p if eps is None else p.clamp(eps, 1 - eps)
+    return (p / (1 - p)).log()
+
+
+def _finite(
+    x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if not x.is_floating_point():
+        return x.clone()
+    limits = torch.finfo(x.dtype)
+    y = x.masked_fill(x.isnan(), nan or 0)
+    y = y.masked_fill(x == math.inf, limits.max if posinf is None else posinf)
+    return y.masked_fill(x == -math.inf, limits.min if neginf is None else neginf)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(x.reshape(-1), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % max(x.shape[dim], 1)
+        x = torch.cat(x.split([cut, x.shape[dim] - cut], dim)[::-1], dim)
+    return x
+
+
+def _multivariate_lgamma(x: Tensor, p: int) -> Tensor:
+    halves = torch.arange(p, dtype=x.dtype) / 2
+    return (x[..., None] - halves).lgamma().sum(-1) + p * (p - 1) / 4 * math.log(math.pi)
+
+
 def _pairwise(x: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1)
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
@@ -186,7 +216,14 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "ldexp": lambda x, exponent: x * 2.0 ** exponent.to(x.dtype),
     "signbit": lambda x: (x < 0) | (1 / x < 0),
     "round.decimals": lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals,
-    # Torch can decompose these too, but takes long to load its rules.
+    # Torch can decompose these too, but its rules take over a second to import.
+    "logit": _logit,
+    "nan_to_num": _finite,
+    "nansum": lambda x, *args, **options: x.masked_fill(x.isnan(), 0).sum(*args, **options),
+    "roll": _roll,
+    "trace": lambda x: x.diagonal().sum(),
+    "silu": lambda x: x * x.sigmoid(),
+    "mvlgamma": _multivariate_lgamma,
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "addcmul": lambda x, a, b, value=1: x + value * a * b,
     "addcdiv": lambda x, a, b, value=1: x + value * a / b,

@@ -95,6 +95,7 @@ CASES = {
         lambda x, y: [
             *(x**k for k in (0, 1, 2, 3, -1, -2, 9)),
             *(positive(x) ** k for k in (0.5, -0.5, 1.7, y)),
+            *((KNOTS[:4].exp() / x.exp()) ** y, x.exp() ** 1.7, x.roll((1, -5), (0, 1)), x.roll(2)),
             *(2**x, positive(x).sqrt(), positive(x).rsqrt(), x.exp2(), x.hypot(y)),
         ],
         PAIR,
