@@ -38,6 +38,11 @@ BACKENDS = ("auto", "native", "torch")
 _BLAS_SIDE, _BLAS_WORK = 256, 6e7
 _LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and in torch at 200
 _SIGN_TRIALS = 32
+_NOT_A_DERIVATIVE = (
+    "The backward pass of an autograd.Function in the model is not the derivative of its forward "
+    "pass. NUTS stays exact, though slower, but MAP and the approximations will be wrong. If that "
+    "is not meant, check the function with torch.autograd.gradcheck."
+)
 
 
 def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.device:
@@ -110,6 +115,14 @@ def _depends_on_free_signs(density: Density, value: Array, points: Tensor) -> bo
     return not all(torch.allclose(x, found[0], 1e-6, 1e-6) for x in found)
 
 
+def _has_own_backward(value: Array) -> bool:
+    """Whether a user's `autograd.Function` gives part of the gradient."""
+    nodes = ordered([value])
+    for node in nodes:  # the list grows by the body of each loop
+        nodes += node.detail.body if node.op == "scan" else ()
+    return any(node.op == "with_backward" and not node.detail.is_continuous for node in nodes)
+
+
 def build_density(function: Function, points: Tensor, backend: str) -> Density:
     """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
     reference, example = Reference(function, points), points[0]
@@ -126,6 +139,13 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
             raise NotLowerable(problem)
         density.work, density.source = cost, (function, points)
         density.looks_for_jump = looks_for_jump or density.looks_for_jump
+        if (
+            density.backend == "native"
+            and _has_own_backward(value)
+            and not reference.is_slope_of_values(density)
+        ):
+            warn(_NOT_A_DERIVATIVE)
+            density.looks_for_jump = lambda: True  # so that only an exact sampler runs
         return density
 
     try:

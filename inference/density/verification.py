@@ -44,6 +44,11 @@ class Reference:
             return "a gradient that differs from a finite difference of eager Pyro's values"
         return None
 
+    def is_slope_of_values(self, density: Density) -> bool:
+        """Autograd is no judge of a backward pass that the model wrote itself."""
+        gradient = density(self.points)[1][-1].double()
+        return not self.values[-1].isfinite() or self._matches_difference(gradient)
+
     def _matches_autograd(self, gradient: Tensor) -> bool:
         if (expected := self.gradient) is None:
             return False

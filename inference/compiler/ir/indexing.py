@@ -60,7 +60,9 @@ def arrange(rank: int, axes: tuple[int | None, ...], shape: Shape) -> Indexing:
 def rearranged(view: Indexing, axes: tuple[int | None, ...], shape: Shape | None) -> Indexing:
     shape = tuple(1 if k is None else view.shape[k] for k in axes) if shape is None else shape
     still = (0,) * len(view.offset)
-    steps = (still if k is None or n == 1 else view.steps[k] for k, n in zip(axes, shape, strict=True))
+    steps = (
+        still if k is None or n == 1 else view.steps[k] for k, n in zip(axes, shape, strict=True)
+    )
     return Indexing(shape, tuple(steps), view.offset)
 
 

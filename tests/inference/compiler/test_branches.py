@@ -159,7 +159,8 @@ def test_a_users_function_keeps_its_own_backward_pass():
         last, _ = pp.scan(lambda carry, x: (clipped(x - carry), None), z[0], z)
         return (step * product.sin()).sum() + (clipped(z) * z).sum() + last
 
-    density = build_density(function, Z[:3], "native")
+    with pytest.warns(UserWarning, match="not the derivative"):
+        density = build_density(function, Z[:3], "native")
     torch.testing.assert_close(density(Z), eager(function, Z))
     assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
 
