@@ -56,7 +56,7 @@ def stop_early(model: RowModel, fraction: float, starts: int, progress: bool) ->
         )
 
     density, z = small_starts(folds.model, engine, scales, starts, held, objective)
-    z = folds.training(z[:, None].expand(-1, turns, -1))
+    z = folds.starts(joint, z[:, None].expand(-1, turns, -1), held)
     best, winner, best_score, best_step, step = z, 0, -math.inf, 0, 0
     with progress_bar("early stopping", MOST_STEPS, progress) as bar:
         optimiser = Adam() if model.is_standardised else Lbfgs()

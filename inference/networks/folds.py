@@ -4,7 +4,7 @@ Each fold's rows are weighted by one more coordinate of z. A chain with a weight
 train on that fold, and the gradient by that weight is the fold's log likelihood.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..compiler.contract import Density
 from ..model.joint import LogJoint
+from ..model.starts import Start, prior_points
 from ..optimisers.curvature import evaluate
 from .row_model import RowModel
 from .rows import Weighted, row_weights
@@ -66,10 +67,24 @@ def _times_by_chance(cells: np.ndarray, first: np.ndarray, counts: np.ndarray) -
     if any(len(np.unique(x[first])) == len(first) >= _FEWEST_MEASURED for x in cells.T[:-1]):
         return np.ones_like(times)
     expected = np.full(len(first), counts.sum())
-    for column in cells.T:
-        _, value = np.unique(column[first], return_inverse=True)
+    for value in _variables(cells[first]):
         expected *= np.bincount(value, counts)[value] / counts.sum()
     return np.where(counts < _BEYOND_CHANCE * expected, times, 1)
+
+
+def _variables(cells: np.ndarray) -> list[np.ndarray]:
+    """Each column's values, numbered. A run of indicators that exclude each other is one column."""
+    found: list[np.ndarray] = []
+    follows_indicator = False
+    for column in cells.T:
+        value = np.unique(column, return_inverse=True)[1]
+        is_indicator = value.max() == 1
+        if is_indicator and follows_indicator and not found[-1][value > 0].any():
+            found[-1] += value * (found[-1].max() + 1)
+        else:
+            found.append(value)
+        follows_indicator = is_indicator
+    return found
 
 
 class ValidationFolds:
@@ -77,16 +92,31 @@ class ValidationFolds:
 
     def __init__(self, model: RowModel, joint: LogJoint, fraction: float, count: int) -> None:
         (x, c, *_), weights = joint.args, row_weights(joint)
-        weights = weights[:, None] * fold_shares(x, c, weights, fraction, count, model.seed)
+        self._shares = fold_shares(x, c, weights, fraction, count, model.seed)
+        weights = weights[:, None] * self._shares
         self.count, self.rows = count, weights.sum(0)[:count]
         self._values = float(self.rows.sum()) * c[0].numel()
         self._own = torch.eye(count, count + 1, dtype=torch.float64)
 
-        def start(seed: int) -> dict[str, Tensor]:
-            return {**(model.start(seed) if model.start else {}), FOLD_WEIGHTS: torch.ones(())}
-
         by_folds = partial(_by_folds, model.model, count)
+        start = partial(_with_fold_weights, model.start)
         self.model = replace(model, model=by_folds, rows=(x, c, weights), start=start)
+
+    def starts(self, joint: LogJoint, z: Tensor, held: Collection[str]) -> Tensor:
+        """`training(z)`, with what the model proposes taken from each fold's training rows alone.
+
+        A start that was fitted to all the rows would flatter the score on the held-out ones.
+        """
+        model, z = self.model, self.training(z)
+        if model.start is None or model.start_on is None:
+            return z
+        proposed = model.start(model.seed).keys() - {FOLD_WEIGHTS, *held}
+        for fold, points in enumerate(z.unbind(-2) if proposed else ()):
+            start = partial(_with_fold_weights, model.start_on(self._shares[:, fold] < 0.999))
+            own = prior_points(joint, points[..., 0].numel(), model.seed + fold, held, start)
+            for span in (joint.latents[name].span for name in proposed):
+                points[..., span] = own.view_as(points)[..., span]
+        return z
 
     def training(self, z: Tensor) -> Tensor:
         """The points, each without its own fold."""
@@ -126,6 +156,10 @@ class ValidationFolds:
 
     def _with_weights(self, z: Tensor, weights: Tensor) -> Tensor:
         return torch.cat([weights.to(z).expand(*z.shape[:-1], -1), self.plain(z)], -1)
+
+
+def _with_fold_weights(start: Start | None, seed: int) -> dict[str, Tensor]:
+    return {**(start(seed) if start else {}), FOLD_WEIGHTS: torch.ones(())}
 
 
 def _by_folds(

@@ -258,7 +258,8 @@ class _ScaleSearch:
 
     def best(self) -> tuple[Tensor, list[str]]:
         """The best rung of a ladder, and then the best move from there for as long as one pays."""
-        start = self.folds.training(self.climber.starts[: self.folds.count])
+        climber, folds = self.climber, self.folds
+        start = folds.starts(climber.joint, climber.starts[: folds.count], climber.held)
         rungs = torch.tensor(_LADDER if self._is_layer.any() else [0.0], dtype=torch.float64)
         z, scores = self._trained(start + rungs[:, None, None] * self._is_layer, _FIRST_ROUNDS)
         k = int((scores.sum(1) - _CLEAR_GAIN * (rungs != 0)).argmax())

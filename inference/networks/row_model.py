@@ -41,6 +41,7 @@ class RowModel:
     seed: int
     needs_float64: bool = False  # even so, as log factorials and marginal covariances do
     first_rows: tuple[Tensor, ...] | None = None  # easier ones, to train what `start` leaves open
+    start_on: Callable[[Tensor], Start] | None = None  # `start`, from the rows that a mask keeps
 
     def joint(self, noncentred: Collection[str] = ()) -> RowJoint:
         return RowJoint(holding(self.model, self.fixed), self.rows, self.options, noncentred)

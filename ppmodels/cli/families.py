@@ -52,10 +52,7 @@ def make_processes(
     if likelihood is not None:
         having = [process for process in processes.values() if "likelihood" in process.get_params()]
         if not having:
-            raise ValueError(
-                "--likelihood is for --model network or rbf. For a linear model with that "
-                "likelihood, use the network with --set 'hidden=()'."
-            )
+            raise ValueError("--likelihood is for --model network, rbf or linear.")
         for process in having:
             process.set_params(likelihood=str(likelihood))
     settings = {}

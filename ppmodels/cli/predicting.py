@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import typer
 from scipy.special import entr
@@ -16,7 +15,7 @@ from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import SequenceEncoding
 from ppmodels.estimators.inspection import encoding_of
 from ppmodels.estimators.loading import load, read_notes
-from ppmodels.estimators.uncertainty import probabilities_and_ignorance
+from ppmodels.estimators.uncertainty import moments_and_quantiles, probabilities_and_ignorance
 from ppmodels.inference.errors import warn
 from ppmodels.tables.cells import as_text
 from ppmodels.tables.columns import Column
@@ -92,8 +91,7 @@ def _classes(classifier: Any, X: Any) -> pd.DataFrame:
 
 
 def _quantities(regressor: Any, X: Any) -> pd.DataFrame:
-    mean, std = regressor.predict(X, return_std=True)
-    lower, upper = np.moveaxis(regressor.predict_quantiles(X, INTERVAL), -1, 0)
+    mean, std, lower, upper = moments_and_quantiles(regressor, X, INTERVAL)
     columns = {"prediction": mean, "std": std, "lower": lower, "upper": upper}
     if mean.ndim == 1:
         return pd.DataFrame(columns)

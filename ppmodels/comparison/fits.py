@@ -23,9 +23,9 @@ from ppmodels.estimators.fits import log_mean_exp
 from ppmodels.estimators.inspection import map_search_of, member_log_densities, predicts_counts
 from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.uncertainty import (
+    moments_and_quantiles,
     noise_and_ignorance,
     predictive_cdf,
-    predictive_quantiles,
 )
 from ppmodels.inference.errors import ConvergenceWarning, HeldWarning, held_warnings, warn
 from ppmodels.inference.parallel.progress import progress_bar, reporting_to
@@ -190,10 +190,10 @@ def predict_held_out(fitted: Any, X: Any, y: np.ndarray) -> Predictions:
     if is_classifier(fitted):
         found = class_predictions(fitted.predict_log_proba(X), y)
     else:
-        lower, upper = predictive_quantiles(fitted, X, INTERVAL)
+        mean, _, lower, upper = moments_and_quantiles(fitted, X, INTERVAL)
         found = Predictions(
             row_losses=-fitted.log_predictive(X, y),
-            predictions=fitted.predict(X),
+            predictions=mean,
             lower=lower,
             upper=upper,
             pit=predictive_cdf(fitted, X, y),

@@ -177,7 +177,7 @@ class Plan:
         options, data = self.options, self.data
         # It is settled once, since the rows of a fold could each tell otherwise.
         is_open = data.task == "regress" and has_default_likelihood(process)
-        if is_open and may_be_counts(data.y) and are_counts(data.y[: data.rows]):
+        if is_open and may_be_counts(data.y) and self._are_counts(slice(data.rows)):
             process = with_settings(process, likelihood="negative_binomial")
         elif is_open and self._would_mistake_for_counts:
             process = with_settings(process, likelihood="normal")
@@ -195,11 +195,12 @@ class Plan:
     @cached_property
     def _would_mistake_for_counts(self) -> bool:
         """Whether some fold trains on counts alone, though other rows are not counts."""
-        y, weights = self.data.y, self.data.sample_weight
-        return not may_be_counts(y) and any(
-            are_counts(y[rows], None if weights is None else weights[rows])
-            for rows, _ in self.data.splits
-        )
+        splits = self.data.splits
+        return not may_be_counts(self.data.y) and any(self._are_counts(rows) for rows, _ in splits)
+
+    def _are_counts(self, rows: Any) -> bool:
+        weights = self.data.sample_weight
+        return are_counts(self.data.y[rows], None if weights is None else weights[rows])
 
     def _settings(self) -> dict[str, Any]:
         """All that the scores depend on."""

@@ -8,7 +8,9 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ppmodels.estimators.reshaping import Warp, Widening
@@ -38,6 +40,7 @@ def learn_conditioning(
     scaling_of: Callable[[Tensor], Scaling],
     robust_to: Collection[str],
     target: Tensor | None = None,
+    weights: NDArray[np.float64] | None = None,
 ) -> tuple[Scaling, Conditioning]:
     """From the (rows, inputs) of training, and their target if that is known.
 
@@ -53,7 +56,7 @@ def learn_conditioning(
     is_whole = torch.ones(len(x), dtype=torch.bool)
     if "wild_cells" in robust_to:
         gap = _GAP_FOR_CLASSES if numbers is None else _GAP_FOR_NUMBERS
-        wild_cells = WildCells.of(x, _GAP_BEFORE_A_WARP if warps else gap, numbers)
+        wild_cells = WildCells.of(x, _GAP_BEFORE_A_WARP if warps else gap, numbers, weights)
         is_whole, x = ~wild_cells.finds(x).any(1), wild_cells(x)
     scaling = scaling_of(x)
     x = x.to(torch.float64, copy=True).sub_(scaling.mean).div_(scaling.scale)

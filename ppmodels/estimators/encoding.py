@@ -180,7 +180,7 @@ def _learn_table(
     # An input that is mixed with others could not be summed out when it is missing.
     robust_to = set(process.robust_to) - ({"collinearity"} if keep_missing else set())
     scaling, conditioning = learn_conditioning(
-        x, lambda x: Scaling.of_inputs(stand_in(x, weights)), robust_to, target
+        x, lambda x: Scaling.of_inputs(stand_in(x, weights)), robust_to, target, weights
     )
     return TableEncoding(Sizes(x.shape[-1]), scaling, columns, named, conditioning)
 

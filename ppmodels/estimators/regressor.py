@@ -14,7 +14,6 @@ from ppmodels.estimators.fits import log_mean_exp, summarise
 from ppmodels.estimators.target import Target, stated_likelihood
 from ppmodels.estimators.uncertainty import predictive_quantiles
 from ppmodels.inference.options import check_count
-from ppmodels.likelihoods.closed_form import mixture_moments
 from ppmodels.likelihoods.table import has_default_likelihood
 from ppmodels.process.contract import with_settings
 from ppmodels.processes.network import Network
@@ -55,13 +54,8 @@ class Regressor(RegressorMixin, Estimator):
         Example:
             mean, std = regressor.predict(X_new, return_std=True)
         """
-
-        def moments(outputs: Tensor) -> Tensor:
-            means, stds, origin, unit = self._target.moments(outputs)
-            mean, std = mixture_moments(means, stds)
-            return torch.stack([self._target.bend(origin + unit * mean), unit * std], -1)
-
-        mean, std = self._summarise_predictive(self._inputs(X), moments).unbind(-1)
+        x = self._inputs(X)
+        mean, std = self._summarise_predictive(x, self._target.mean_and_std).unbind(-1)
         return (mean.numpy(), std.numpy()) if return_std else mean.numpy()
 
     def predict_quantiles(self, X: Any, levels: Any) -> NDArray[np.float64]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.stand_ins import stand_in
-from ppmodels.likelihoods.table import has_default_likelihood, likelihood_of
+from ppmodels.likelihoods.closed_form import mixture_moments
+from ppmodels.likelihoods.table import has_default_noise, likelihood_of
 from ppmodels.process.contract import Process
 from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.sizes import Sizes
@@ -45,7 +46,7 @@ class Target:
             return cls(Scaling.none(y.shape[1]))
         values = stand_in(y.double().log() if likelihood.log_target else y, weights)
         scaling, least = Scaling.of(likelihood.typical(values)), y.amin(0).double()
-        if not (has_default_likelihood(process) and (least >= 0).any()):
+        if not (has_default_noise(process) and (least >= 0).any()):
             return cls(scaling, likelihood.log_target)
         knee = torch.where(least >= 0, least.minimum(scaling.scale), -math.inf)
         return cls(scaling, knee=knee)
@@ -105,6 +106,15 @@ class Target:
         variances = (unit * stds).square()
         means = (unit * means + variances / 2).exp()
         return means, means * variances.expm1().sqrt(), 0 * origin, origin.exp()
+
+    def mean_and_std(self, outputs: Tensor) -> Tensor:
+        """Of the members' mixture, in y's units, on a last axis.
+
+        The fit matched both to y's own, so the bend has no say but to keep the mean positive.
+        """
+        means, stds, origin, unit = self.moments(outputs)
+        mean, std = mixture_moments(means, stds)
+        return torch.stack([self.bend(origin + unit * mean), unit * std], -1)
 
 
 def stated_likelihood(process: Process) -> Likelihood:

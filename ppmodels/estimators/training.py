@@ -18,6 +18,7 @@ from ppmodels.inference.density.backends import check_backend
 from ppmodels.inference.methods.variational import COVARIANCES
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.model.isolation import isolated
+from ppmodels.inference.model.starts import Start
 from ppmodels.inference.networks.committee import SAMPLERS
 from ppmodels.inference.networks.row_model import RowModel
 from ppmodels.inference.networks.rows import Weighted
@@ -142,6 +143,7 @@ class Training:
             needs_float64=has_missing_inputs or not is_unit_target,
             # From the prior, unlabelled rows would pull half the starts to swapped classes.
             first_rows=self.labelled().rows if has_unlabelled else None,
+            start_on=self._start_on,
         )
 
     @cached_property
@@ -154,6 +156,9 @@ class Training:
     @cached_property
     def _stand_ins(self) -> tuple[Tensor, Tensor]:
         return stand_in_pairs(*self.rows)
+
+    def _start_on(self, rows: Tensor) -> Start:
+        return self.on_rows(rows)._start
 
     def _start(self, seed: int) -> Theta:
         with isolated(seed=seed):

@@ -15,6 +15,8 @@ from sklearn.base import is_classifier
 from torch import Tensor
 
 from ppmodels.estimators.fits import summarise
+from ppmodels.estimators.target import Target
+from ppmodels.likelihoods.closed_form import ClosedForm
 
 _LOG_OF_NOTHING = -700.0  # in place of −∞, which times a probability of 0 would be NaN
 
@@ -84,11 +86,29 @@ def predictive_quantiles(regressor: Any, X: Any, levels: Sequence[float]) -> NDA
     """(levels, rows): the quantiles of the predictive distribution, in y's units."""
     x = regressor._inputs(X)
     form, chunks = regressor._result.components(x)
+    found = summarise(chunks, partial(_quantiles, regressor._target, form, levels), len(x))
+    return found.movedim(-1, 0).numpy()
 
-    def quantiles(chunk: Tensor) -> Tensor:
-        if form is None:
-            found = np.quantile(chunk.numpy(), levels, axis=0, method="inverted_cdf")
-            return torch.from_numpy(found).movedim(0, -1)
-        return form.quantiles(levels, *chunk.movedim(-1, 0).contiguous())
 
-    return regressor._target.restore(summarise(chunks, quantiles, len(x)).movedim(-1, 0)).numpy()
+def moments_and_quantiles(regressor: Any, X: Any, levels: Sequence[float]) -> NDArray[np.float64]:
+    """(2 + levels, rows): the mean, the standard deviation and the quantiles, in one pass."""
+    x, target = regressor._inputs(X), regressor._target
+    form, chunks = regressor._result.components(x)
+
+    def summary(chunk: Tensor) -> Tensor:
+        return torch.cat([target.mean_and_std(chunk), _quantiles(target, form, levels, chunk)], -1)
+
+    if form is None:
+        moments = regressor.predict(X, return_std=True)
+        return np.concatenate([moments, predictive_quantiles(regressor, X, levels)])
+    return summarise(chunks, summary, len(x)).movedim(-1, 0).numpy()
+
+
+def _quantiles(
+    target: Target, form: ClosedForm | None, levels: Sequence[float], chunk: Tensor
+) -> Tensor:
+    if form is None:
+        found = torch.from_numpy(np.quantile(chunk.numpy(), levels, 0, method="inverted_cdf"))
+    else:
+        found = form.quantiles(levels, *chunk.movedim(-1, 0).contiguous()).movedim(-1, 0)
+    return target.restore(found).movedim(0, -1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppmodels.estimators.scaling import Scaling
 
-_MOST_WILD = 0.02  # of a column's cells, at each end
+_MOST_WILD = 0.02  # of a column's cells by weight, at each end
 _FEWEST_ROWS = 10
 _FEW_VALUES = 20  # with fewer distinct ones, wide gaps are ordinary
 _FURTHEST = 100  # ranges beyond those of training, to which a model may extrapolate
@@ -26,14 +26,16 @@ class WildCells:
     replacements: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, gap: float, target: Tensor | None) -> "WildCells":
+    def of(
+        cls, x: Tensor, gap: float, target: Tensor | None, weights: NDArray[np.float64] | None
+    ) -> "WildCells":
         """A few cells are wild if `gap` times the range of the others lies between them.
 
         They move to just beyond the others. A numeric `target`, of shape (rows, targets), may show
         that they are real and must stay, or that they mean nothing and are better at the median.
         """
-        columns = x.numpy().T
-        ends = np.transpose([_ordinary_range(_known(column), gap) for column in columns])
+        columns, weights = x.numpy().T, np.ones(len(x)) if weights is None else weights
+        ends = np.transpose([_ordinary_range(column, weights, gap) for column in columns])
         found = cls._around(columns, ends)
         is_suspect = found.finds(x).any(1)
         if target is None or not is_suspect.any() or (~is_suspect).sum() < _FEWEST_ROWS:
@@ -90,10 +92,19 @@ def _known(column: NDArray[np.floating]) -> NDArray[np.float64]:
     return known if len(known) else np.zeros(1)
 
 
-def _ordinary_range(values: NDArray[np.float64], gap: float) -> tuple[float, float]:
-    values, few = np.sort(values), int(_MOST_WILD * len(values)) + 1
-    core = values[few:-few]
-    if len(values) < _FEWEST_ROWS or core[0] == core[-1]:
+def _ordinary_range(
+    column: NDArray[np.floating], weights: NDArray[np.float64], gap: float
+) -> tuple[float, float]:
+    order = np.argsort(values := _known(column))
+    values = values[order]
+    if len(values) < _FEWEST_ROWS:
+        return values[0], values[-1]
+    weights = weights[~np.isnan(column)][order]
+    # One row of average weight may be wild, however short the table.
+    most = _MOST_WILD * weights.sum() + weights.mean() * (1 + 1e-9)
+    below, above = (int((each.cumsum() <= most).sum()) for each in (weights, weights[::-1]))
+    core = values[below : len(values) - above]
+    if core[0] == core[-1]:
         return values[0], values[-1]
     gap = max(gap, _FEW_VALUES / len(np.unique(core)))
 
@@ -102,7 +113,7 @@ def _ordinary_range(values: NDArray[np.float64], gap: float) -> tuple[float, flo
             is_gap = np.abs(np.diff(outwards)) > gap * np.abs(outwards[:-1] - other_end)
         return outwards[is_gap.argmax() if is_gap.any() else -1]
 
-    return end(values[few::-1], core[-1]), end(values[-few - 1 :], core[0])
+    return end(values[below::-1], core[-1]), end(values[-above - 1 :], core[0])
 
 
 def _linear_misfit(x: Tensor, target: Tensor) -> Callable[[Tensor, Tensor], Tensor]:

@@ -1,8 +1,10 @@
 """Numbers with occasional wild errors: q(c|x) = t(ν; outputs, σ)."""
 
 import math
+from functools import cache
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from scipy import special
@@ -16,6 +18,7 @@ from ppmodels.process.sites import draw
 from ppmodels.process.sizes import Sizes, Theta
 
 _TAIL = 0.1  # the share of the targets, on each side, that cannot stretch their scaling
+_FARTHEST, _BEND, _DEGREE = 80.0, 15.0, 13  # of the distribution function; see `_t_cdf`
 
 
 class StudentT(ClosedForm):
@@ -61,5 +64,29 @@ class StudentT(ClosedForm):
 
     def cdf(self, c: Tensor, *parameters: Tensor) -> Tensor:
         mean, std, df = parameters
-        distance = (c - mean) / std * (df / (df - 2)).sqrt()
-        return torch.from_numpy(special.stdtr(df.numpy(), distance.numpy()))
+        df = df[:, :1]  # a member has the same in every row
+        return _t_cdf((c - mean).div_(std).mul_((df / (df - 2)).sqrt()), df)
+
+
+def _t_cdf(t: Tensor, df: Tensor) -> Tensor:
+    """Φ(z), with z² = s g(s, ν)² and s = (ν − ½) log(1 + t²/ν). For ν > 2, g is nearly 1.
+
+    A polynomial stands for g, since the incomplete beta function would take ten times as long.
+    """
+    s = t.square().div_(df).log1p_().mul_(df - 0.5).clamp_(max=_FARTHEST)
+    u, powers = s / (s + _BEND), (2 / df[..., None]) ** torch.arange(_DEGREE + 1)
+    *rest, g = (powers @ _correction().T.to(t)).unbind(-1)
+    for coefficient in reversed(rest):
+        g = torch.addcmul(coefficient, g, u)
+    return s.div_(2).sqrt_().mul_(g).copysign_(t).neg_().erfc_().div_(2)
+
+
+@cache
+def _correction() -> Tensor:
+    """The coefficients of g in s / (s + bend) and 2 / ν, through its values at Chebyshev's nodes."""
+    nodes = (np.polynomial.chebyshev.chebpts1(_DEGREE + 1) + 1) / 2
+    u, df = nodes * _FARTHEST / (_FARTHEST + _BEND), 2 / nodes
+    s = (_BEND * u / (1 - u))[:, None]
+    g = -special.ndtri(special.stdtr(df, -np.sqrt(df * np.expm1(s / (df - 0.5))))) / np.sqrt(s)
+    in_u = np.linalg.solve(np.vander(u, increasing=True), g)
+    return torch.tensor(np.linalg.solve(np.vander(nodes, increasing=True), in_u.T).T)

@@ -42,10 +42,16 @@ def likelihood_of(process: Process, sizes: Sizes) -> Likelihood:
     return declared or _UNDECLARED[sizes.task]
 
 
+def has_default_noise(process: Process) -> bool:
+    """Whether the process takes a likelihood, and is normal only because it was told of none."""
+    settings = process.get_params(deep=False)
+    is_unset = settings.get("likelihood", "") is None and settings.get("noise_covariance") is None
+    return is_unset and isinstance(likelihood_of(process, Sizes(1)), Normal)
+
+
 def has_default_likelihood(process: Process) -> bool:
-    """Whether the process takes a likelihood and was given none, so that y may decide."""
-    is_unset = process.get_params(deep=False).get("likelihood", "") is None
-    return is_unset and type(likelihood_of(process, Sizes(1))) is Normal
+    """Whether y may choose another. A linear filter stays one, so it may not there."""
+    return has_default_noise(process) and type(likelihood_of(process, Sizes(1))) is Normal
 
 
 def task_of(theta: Theta) -> str:

@@ -73,7 +73,8 @@ class Gibbs(Process):
         """Q(x|c) = b(x) exp(tilt_c · U(x)) / Z(c)."""
         potentials, weight = self.potentials_at(theta), theta["weight_out"]
         if "weight_path" in theta:
-            potentials, weight = _with_path(potentials), torch.cat([weight, theta["weight_path"]])
+            potentials = _with_path(potentials)
+            weight = torch.cat([weight, PATH_REACH * theta["weight_path"]])
         if self._generative_task(theta) == "classify":
             return TiltedNormal(potentials, for_each_class(weight).T, c)
         noise = constant_noise(theta)
@@ -130,8 +131,10 @@ def _outputs(x: Tensor, U: Tensor, theta: Theta) -> Tensor:
 
 
 def _with_path(potentials: Potentials) -> Potentials:
-    def function(x: Tensor) -> Tensor:
-        return torch.cat([potentials.function(x), x.clamp(-PATH_REACH, PATH_REACH)], dim=-1)
+    """The inputs are in units of their reach, since all potentials share one pair of bounds."""
 
-    low, high = min(potentials.low, -PATH_REACH), max(potentials.high, PATH_REACH)
+    def function(x: Tensor) -> Tensor:
+        return torch.cat([potentials.function(x), (x / PATH_REACH).clamp(-1, 1)], dim=-1)
+
+    low, high = min(potentials.low, -1.0), max(potentials.high, 1.0)
     return replace(potentials, function=function, low=low, high=high)

@@ -13,7 +13,7 @@ from ppmodels.distributions.linear.filter import LinearFilter, mean_filter, thet
 from ppmodels.distributions.linear.posterior import LinearPosterior, linear_posterior
 from ppmodels.likelihoods.categorical import Categorical, for_each_class
 from ppmodels.likelihoods.multivariate_normal import MultivariateNormal, draw_root, normal_with_root
-from ppmodels.likelihoods.table import task_of
+from ppmodels.likelihoods.table import as_likelihood, task_of
 from ppmodels.process import rules
 from ppmodels.process.contract import Process, with_settings
 from ppmodels.process.fitted import Fitted
@@ -23,6 +23,7 @@ from ppmodels.process.sites import normal, spread
 from ppmodels.process.sizes import Sizes, Theta
 
 LIKELIHOODS = {"classify": Categorical(), "regress": MultivariateNormal()}
+_INVERTED = ("categorical", "normal", "multivariate_normal")
 BIAS_SCALE = 5.0
 SETTINGS = {"prior_scale": rules.scale, "x_distribution": rules.one_of(("standard", "learnt"))}
 
@@ -40,17 +41,18 @@ class Linear(Process):
         noise_covariance: A known C, a variance or a matrix, in y's units. None learns one.
         x_distribution: "standard" fixes x's mean and covariance (within a class, if c is one) at
             0 and I. "learnt" draws them, as the joint objective needs. The head ignores them.
+        likelihood: As for `Network`, which makes this a generalised linear model. Only the normal
+            and the categorical have a model of x, and so a joint objective and a filter.
 
     Example:
         regressor = pp.Regressor(pp.Linear()).fit(X, y)
         regressor.model_.gain  # L, in the units of X and y
     """
 
-    tasks = ("classify", "regress")
     vector_targets = True
     standardise_inputs = True
-    standardise_target = True
     robust_to = ("wild_cells", "collinearity")
+    likelihood: str | Likelihood | None = None
 
     def __init__(
         self,
@@ -58,10 +60,12 @@ class Linear(Process):
         prior_scale: float | None = None,
         noise_covariance: Any = None,
         x_distribution: str = "standard",
+        likelihood: str | Likelihood | None = None,
     ) -> None:
         self.prior_scale = prior_scale
         self.noise_covariance = noise_covariance
         self.x_distribution = x_distribution
+        self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
         rules.check_settings(self, SETTINGS)
@@ -77,10 +81,11 @@ class Linear(Process):
         return theta
 
     def head(self, x: Tensor, theta: Theta) -> Distribution:
-        return LIKELIHOODS[task_of(theta)].head(x @ theta["weight"] + theta["bias"], theta, x)
+        likelihood = self._other_likelihood or LIKELIHOODS[task_of(theta)]
+        return likelihood.head(x @ theta["weight"] + theta["bias"], theta, x)
 
     def cause(self, theta: Theta) -> Distribution:
-        L, (mean, root) = theta["weight"].T, _x_moments(theta)
+        L, (mean, root) = theta["weight"].T, self._x_moments(theta)
         a = L @ mean + theta["bias"]
         if task_of(theta) == "classify":  # the bias is log Q(c) − log Z(c)
             return dist.Categorical(logits=for_each_class(a + (L @ root).square().sum(-1) / 2))
@@ -88,7 +93,7 @@ class Linear(Process):
         return normal_with_root(a, torch.linalg.cholesky(A).reshape(theta["noise"].shape))
 
     def effect(self, c: Tensor, theta: Theta) -> Distribution:
-        L, (mean, root) = theta["weight"].T, _x_moments(theta)
+        L, (mean, root) = theta["weight"].T, self._x_moments(theta)
         X = _square(root)
         if task_of(theta) == "classify":
             S = X @ for_each_class(L.T)
@@ -107,7 +112,7 @@ class Linear(Process):
         """x ~ N(mean, X) and c = L x + bias + noise, so c given any of x is normal too."""
         if task_of(theta) == "classify":
             return super().marginalised(x, known, theta)
-        mean, root = _x_moments(theta)
+        mean, root = self._x_moments(theta)
         if known is None:
             return dist.MultivariateNormal(mean, scale_tril=root).log_prob(x), self.head(x, theta)
         given = GivenKnown.of(x - mean, _square(root), known)
@@ -119,7 +124,9 @@ class Linear(Process):
 
     def likelihood_for(self, sizes: Sizes) -> Likelihood:
         if self.noise_covariance is None:
-            return LIKELIHOODS[sizes.task]
+            return self._other_likelihood or LIKELIHOODS[sizes.task]
+        if self.likelihood is not None:
+            raise ValueError("noise_covariance sets the likelihood, so leave likelihood at None.")
         if sizes.task == "classify":
             raise ValueError("noise_covariance is for a continuous c; classes have no noise term.")
         root = known_root("noise_covariance", self.noise_covariance, sizes.targets or 1)
@@ -132,7 +139,7 @@ class Linear(Process):
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Round, wide covariances: from a far bias and a thin one, a chain can stall."""
         start = {"bias": x.new_zeros(self.likelihood_for(sizes).outputs(sizes))}
-        if sizes.task == "regress" and self.noise_covariance is None:
+        if sizes.task == "regress" and self.noise_covariance is None and not self._other_likelihood:
             start |= _round_root("noise", sizes.targets or 1)
         if self.x_distribution == "learnt":
             start |= {"x_mean": x.mean(0)} | _round_root("x", sizes.inputs)
@@ -170,15 +177,34 @@ class Linear(Process):
 
     def describe_fit(self, fitted: Fitted) -> LinearFilter | None:
         """The members' mean filter, in the user's units."""
-        return mean_filter(fitted) if fitted.sizes.task == "regress" else None
+        is_filter = fitted.sizes.task == "regress" and not self._other_likelihood
+        return mean_filter(fitted) if is_filter else None
 
+    @property
+    def tasks(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (as_likelihood(self.likelihood).task,) if self.likelihood else tuple(LIKELIHOODS)
 
-def _x_moments(theta: Theta) -> tuple[Tensor, Tensor]:
-    """The mean of x, and the Cholesky factor of its covariance (within a class)."""
-    if "x_root" in theta:
-        return theta["x_mean"], theta["x_root"]
-    ones = torch.ones_like(theta["weight"][:, 0])
-    return 0 * ones, ones.diag()
+    @property
+    def objectives(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("conditional",) if self._other_likelihood else Process.objectives
+
+    @property
+    def standardise_target(self) -> bool:  # type: ignore[override]
+        return (self._other_likelihood or LIKELIHOODS["regress"]).standardise_target
+
+    @property
+    def _other_likelihood(self) -> Likelihood | None:
+        given = self.likelihood
+        return None if given is None or given in _INVERTED else as_likelihood(given)
+
+    def _x_moments(self, theta: Theta) -> tuple[Tensor, Tensor]:
+        """The mean of x, and the Cholesky factor of its covariance (within a class)."""
+        if self._other_likelihood:
+            raise NotImplementedError(f"Only the likelihoods {_INVERTED} have a model of x.")
+        if "x_root" in theta:
+            return theta["x_mean"], theta["x_root"]
+        ones = torch.ones_like(theta["weight"][:, 0])
+        return 0 * ones, ones.diag()
 
 
 def _round_root(name: str, size: int) -> Theta:

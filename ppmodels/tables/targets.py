@@ -76,7 +76,9 @@ def are_counts(y: Any, weights: NDArray[np.float64] | None = None) -> bool:
     unequal, but they do not fall with the number, and the last few are not the rare ones.
     """
     y = np.asarray(y, dtype=float)
-    if y.ndim != 1 or y.min() != 0 or (y % 1).any():
+    if weights is not None:
+        y, weights = y[weights > 0], weights[weights > 0]
+    if y.ndim != 1 or not len(y) or y.min() != 0 or (y % 1).any():
         return False
     values, places = np.unique(y, return_inverse=True)
     if len(values) < _FEWEST_COUNTS:

@@ -176,7 +176,9 @@ def test_a_likelihood_and_weights_reach_the_fit_and_its_intervals():
     np.testing.assert_array_equal(found[["lower", "upper"]], expected)
     # A Poisson regression's residuals sum to zero, but for its prior.
     assert table["w"] @ (found["prediction"] - counts) == pytest.approx(0, abs=0.5)
-    refused = ppmodels("fit", "data.csv", "-o", "model", "--likelihood=poisson", *ONE_FIT, status=2)
+    refused = ppmodels(
+        "fit", "data.csv", "-o", "model", "--likelihood=poisson", "--model=mixture", status=2
+    )
     assert "--likelihood is for --model network" in refused.stderr
 
 

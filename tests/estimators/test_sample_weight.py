@@ -76,6 +76,17 @@ def test_other_weights_reach_the_scaling_the_imputation_and_the_defaults(handed_
     assert handed_over(pp.Classifier(), X, y > 0, 1.5 * w).process.hidden == (16,)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
+def test_weights_decide_which_cells_are_few_enough_to_be_wild(handed_over):
+    X, y = np.random.default_rng(0).normal(size=(200, 1)), np.arange(200) % 2
+    X[:20] = -9999
+    slight = np.where(np.arange(200) < 20, 0.01, 1)
+    assert handed_over(pp.Classifier(pp.Linear()), X, y, slight).x.min() > -5
+    X[1:20] = 0
+    heavy = handed_over(pp.Classifier(pp.Linear()), X, y, np.where(X[:, 0] < -99, 50.5, 1))
+    assert heavy.x[heavy.weights == 1].std() < 0.01  # as with fifty copies of that row
+
+
 def line(x, y=None):
     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
     with pyro.plate("data", len(x)):

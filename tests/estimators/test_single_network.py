@@ -38,6 +38,24 @@ def test_a_weight_gives_the_folds_of_so_many_copies():
         np.testing.assert_array_equal(repeated, shares(x, c, 1.0 * times).repeat(times, 0))
 
 
+def test_rows_that_recur_by_chance_in_one_hot_columns_are_dealt_out_singly():
+    cells = np.indices((3,) * 6).reshape(6, -1).T.repeat(4, 0)
+    x, c = np.eye(3)[cells].reshape(len(cells), -1), cells.sum(1) % 2
+    assert (shares(x, c).max(1) < 1).mean() > 0.9
+
+
+@pytest.mark.parametrize("method", ["early_stopping", pytest.param("map", marks=pytest.mark.slow)])
+def test_a_start_that_learns_the_rows_by_heart_does_not_flatter_the_validation(method):
+    class ByHeart(pp.Linear):
+        def start(self, x, c, sizes, seed):
+            weight = torch.linalg.pinv(x) @ (10.0 * c.double() - 5)[:, None]
+            return {"weight": weight, "bias": x.new_zeros(1)}
+
+    X, y = np.random.default_rng(0).normal(size=(40, 80)), np.arange(40) % 2
+    found = pp.Classifier(ByHeart(), method, num_chains=2, **QUIET).fit(X, y).posterior_.diagnostics
+    assert found["validation_log_loss"] > 0.5  # the labels are noise, of log 2 nats
+
+
 @pytest.mark.long
 def test_copied_rows_are_not_learnt_by_heart_but_a_pattern_that_recurs_is_learnt():
     rng = np.random.default_rng(0)

@@ -5,12 +5,17 @@ import pandas as pd
 import pytest
 import torch
 from scipy import optimize, stats
+from sklearn.linear_model import PoissonRegressor
 from torch.autograd.functional import jacobian, jvp
 
 import ppmodels as pp
 from ppmodels.estimators import methods
 from ppmodels.estimators.fits import Fit
-from ppmodels.estimators.uncertainty import noise_and_ignorance, predictive_cdf
+from ppmodels.estimators.uncertainty import (
+    moments_and_quantiles,
+    noise_and_ignorance,
+    predictive_cdf,
+)
 from ppmodels.likelihoods.table import as_likelihood
 from ppmodels.tables.targets import infer_task
 
@@ -77,6 +82,8 @@ def test_every_prediction_is_that_of_scipys_mixture(name, size, from_the_prior, 
     assert sum(noise_and_ignorance(fitted, row))[0] == pytest.approx(variance)
 
     quantiles = fitted.predict_quantiles(row, LEVELS)[0]
+    at_once = moments_and_quantiles(fitted, row, LEVELS)[:, 0]
+    np.testing.assert_allclose(at_once, np.r_[*fitted.predict(row, return_std=True), quantiles])
     reached = members.cdf(quantiles[:, None]) @ weights
     before = members.cdf(quantiles[:, None] - is_count) @ weights
     assert (before < LEVELS + 1e-7).all() and (reached > LEVELS - 1e-7).all()
@@ -240,6 +247,34 @@ def test_by_default_counts_are_negative_binomial_and_other_zeros_are_a_floor(fro
 def test_counts_are_told_from_numbered_classes(frequencies, task):
     found, note = infer_task(pd.Series(np.repeat(np.arange(len(frequencies)), frequencies)))
     assert found == task and ("counts" in note) == (task == "regress")
+
+
+def test_students_distribution_function_is_scipys():
+    df, t = 2 + np.geomspace(1e-4, 1e7, 60)[:, None], np.sinh(np.linspace(-14, 14, 501)) / 10
+    parameters = np.broadcast_arrays(t, 0 * df, np.sqrt(df / (df - 2)), df)
+    found = as_likelihood("student_t").cdf(*map(torch.tensor, parameters))
+    np.testing.assert_allclose(found, stats.t.cdf(t, df), rtol=1e-4, atol=1e-12)
+    np.testing.assert_allclose(found, stats.t.cdf(t, df), rtol=0, atol=2e-8)
+
+
+def test_linear_keeps_a_positive_target_positive_unless_told_otherwise():
+    X, y, _ = simulated("lognormal", 100)
+    default, normal = (
+        pp.Regressor(pp.Linear(likelihood=name), "map", **QUICK).fit(X, y)
+        for name in (None, "normal")
+    )
+    assert normal.predict_quantiles(X, 0.02).min() < 0 < default.predict_quantiles(X, 0.02).min()
+    np.testing.assert_array_equal(default.model_.gain, normal.model_.gain)
+
+
+def test_linear_with_a_poisson_likelihood_is_poisson_regression(tmp_path):
+    X, y, _ = simulated("poisson", 300)
+    process = pp.Linear(prior_scale=10.0, likelihood="poisson")
+    pp.Regressor(process, "map", num_chains=1, **QUICK).fit(X, y).save(tmp_path / "model")
+    expected = PoissonRegressor(alpha=0).fit(X, y).predict(X)
+    np.testing.assert_allclose(pp.load(tmp_path / "model").predict(X), expected, rtol=0.01)
+    with pytest.raises(ValueError, match="no objective 'joint'"):
+        pp.Regressor(process, objective="joint").fit(X, y)
 
 
 def test_levels_outside_zero_and_one_are_refused():

@@ -226,6 +226,11 @@ def test_vector_pairs_follow_the_head():
     assert np.ptp((log_joint - SMALL.head(x[:1], theta).log_prob(c[:5])).numpy()) < 1e-8
 
 
+def test_a_slight_linear_path_leaves_simulation_exact():
+    effect = SMALL.effect(torch.tensor([1.0]), CONTINUOUS | tensors(weight_path=[[0.01]]))
+    assert effect.method == "rejection"
+
+
 @pytest.mark.long
 def test_pairs_with_a_linear_path_match_quadrature():
     network = Network(hidden=2, prior_scale=1.0, noise="constant", linear_path=True)
