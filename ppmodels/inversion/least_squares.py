@@ -59,7 +59,7 @@ def fit_output_layer(
     noise = best.covariance.diagonal().sqrt().clamp(min=torch.finfo(x.dtype).eps)
     noise_scale = noise.log().mean().exp()
     theta |= {"weight_out": best.gain.T, "bias_out": best.offset, "noise_scale": noise_scale}
-    for name in theta.keys() & {"weight_noise", "weight_path"}:
+    for name in theta.keys() & {"weight_noise", "weight_path", "output_curve"}:
         theta[name] = torch.zeros_like(theta[name])
     return theta | ({"noise_ratio": noise / noise_scale} if "noise_ratio" in theta else {})
 

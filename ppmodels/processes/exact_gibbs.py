@@ -22,7 +22,10 @@ from ppmodels.processes.gibbs import Gibbs
 from ppmodels.processes.rbf import RBF
 
 # Z(c) cancels a bias, and Q(c) takes the place of the noise.
-UNUSED = ("bias_out", "noise_scale", "noise_ratio", "weight_noise", "scale_path", "weight_path")
+UNUSED = (
+    *("bias_out", "noise_scale", "noise_ratio", "weight_noise"),
+    *("scale_path", "weight_path", "output_curve"),
+)
 STANDARD_NORMALS = {1: dist.Normal(0.0, 1.0), 2: dist.Normal(torch.zeros(2), 1.0).to_event(1)}
 ROWS_CHECKED = 2000
 SETTINGS = {

@@ -33,7 +33,8 @@ class Gibbs(Process):
 
     A member of the family supplies the potentials U, and a prior that holds W as "weight_out",
     the bias as "bias_out", and the likelihood's own parameters. If it also holds "weight_path", the
-    inputs themselves are further potentials, with those weights.
+    inputs themselves are further potentials, with those weights. If it holds "output_curve", κ,
+    a continuous c has the mean a exp(κ tanh(a/3)) in place of a.
     """
 
     objectives = ("conditional",)
@@ -79,14 +80,14 @@ class Gibbs(Process):
             return TiltedNormal(potentials, for_each_class(weight).T, c)
         noise = constant_noise(theta)
         c = (c if noise.ndim else c.unsqueeze(-1)).to(weight.dtype)
-        if "weight_noise" not in theta:
+        if not theta.keys() & {"weight_noise", "output_curve"}:
             return TiltedNormal.of(potentials, (c / noise**2).to(weight.dtype) @ weight.T)
 
         def natural_parameters(x: Tensor) -> Tensor:
             a, noise = self._moments(x, theta)
             return torch.cat([a / noise**2, -0.5 / noise**2], dim=-1)
 
-        # If σ varies, the logit is no longer linear in U. It is in these, with the tilt (c, c²).
+        # If σ varies or a is curved, the logit is not linear in U. It is in these, tilted by (c, c²).
         potentials = replace(potentials, function=natural_parameters, low=-math.inf, high=math.inf)
         return TiltedNormal.of(potentials, torch.cat([c, c**2], dim=-1))
 
@@ -126,7 +127,9 @@ class Gibbs(Process):
 def _outputs(x: Tensor, U: Tensor, theta: Theta) -> Tensor:
     a = U @ theta["weight_out"] + theta["bias_out"]
     if "weight_path" in theta:
-        return a + x.clamp(-PATH_REACH, PATH_REACH) @ theta["weight_path"]
+        a = a + x.clamp(-PATH_REACH, PATH_REACH) @ theta["weight_path"]
+    if "output_curve" in theta:
+        a = a * (theta["output_curve"] * (a / 3).tanh()).exp()
     return a
 
 

@@ -30,6 +30,7 @@ SETTINGS = {
     "prior_scale": rules.scale,
     "noise": rules.one_of(("varying", "constant")),
     "linear_path": rules.optional(rules.flag),
+    "curved_output": rules.optional(rules.flag),
 }
 
 
@@ -53,6 +54,9 @@ class Network(Gibbs):
         linear_path: Whether the inputs also feed the outputs directly, by weights with a scale that
             can switch them off. None lets the estimators add it, if they choose `hidden` and no
             `prior_scale` is given.
+        curved_output: For regression: whether the output passes through a learnt curve, which can
+            stay straight or make effects multiply. None lets the estimators add it where they add
+            the linear path, if the likelihood is the normal or Student's t.
         likelihood: A `Likelihood`, or its name. None means "categorical" or "normal", by the task.
 
     Example:
@@ -67,6 +71,7 @@ class Network(Gibbs):
         prior_scale: float | None = None,
         noise: str = "varying",
         linear_path: bool | None = None,
+        curved_output: bool | None = None,
         likelihood: str | Likelihood | None = None,
     ) -> None:
         self.hidden = hidden
@@ -74,6 +79,7 @@ class Network(Gibbs):
         self.prior_scale = prior_scale
         self.noise = noise
         self.linear_path = linear_path
+        self.curved_output = curved_output
         self.likelihood = likelihood
 
     def prior(self, sizes: Sizes) -> Theta:
@@ -96,6 +102,8 @@ class Network(Gibbs):
             fan_in = width
         if self.linear_path:
             theta |= self._path(sizes, theta.get("input_scale", 1.0), layers["out"])
+        if self.curved_output and sizes.task == "regress":
+            theta["output_curve"] = normal("output_curve", 1.0, layers["out"])
         varies = self.noise == "varying" and len(layers) > 1
         return theta | self.likelihood_for(sizes).prior(sizes, len(theta["weight_out"]) * varies)
 
@@ -113,9 +121,9 @@ class Network(Gibbs):
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Every layer at one scale: a single network that starts with wider logits overfits."""
-        if sizes.task == "regress" or self.prior_scale is not None:
-            return {}
-        return {"scale_out": torch.tensor(0.5).exp()}
+        if sizes.task == "regress":
+            return {"output_curve": torch.zeros(())} if self.curved_output else {}
+        return {"scale_out": torch.tensor(0.5).exp()} if self.prior_scale is None else {}
 
     def potentials(self, x: Tensor, theta: Theta) -> Tensor:
         activation, _ = ACTIVATIONS[self.activation]
@@ -126,13 +134,16 @@ class Network(Gibbs):
         return x
 
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
-        hidden, linear_path = self.hidden, self.linear_path
-        if linear_path is None:
-            is_default = type(self) is Network and hidden is None and self.prior_scale is None
-            linear_path = is_default and self.activation != "sign"
-        if hidden is None:
-            hidden = (16, 16) if len(x) >= ROWS_FOR_TWO_LAYERS else DEFAULT_HIDDEN[sizes.task]
-        return with_settings(self, hidden=hidden, linear_path=linear_path)
+        is_default = type(self) is Network and self.hidden is None and self.prior_scale is None
+        is_default &= self.activation != "sign"
+        gives_a_mean = sizes.task == "regress" and self.likelihood in (None, "normal", "student_t")
+        defaults = {
+            "hidden": (16, 16) if len(x) >= ROWS_FOR_TWO_LAYERS else DEFAULT_HIDDEN[sizes.task],
+            "linear_path": is_default,
+            "curved_output": is_default and gives_a_mean,
+        }
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return with_settings(self, **unset)
 
     def log_equivalent_modes(self, sizes: Sizes) -> float:
         """The units of a layer can swap places, and a tanh unit can flip its sign."""
