@@ -229,18 +229,35 @@ def _by_folds(
     best, moves = search.best()
     starts = climber.starts if afresh else torch.cat([best[: (count + 1) // 2], climber.starts])
     whole = folds.whole(torch.where(climber.is_held, best.mean(0), starts[:count]))
-    # The folds train on beside the networks, to tell when to stop and how wide the noise then is.
-    climber.begin(torch.cat([best, whole])[None])
-    score = -math.inf
-    for done in range(_MOST_ROUNDS // 2):
-        z = climber.climb(_ROUND)[0][0]
-        honest = folds.with_honest_noise(climber.density, z[:parts], search.is_noise)
-        before, score = score, float(folds.log_likelihoods(climber.density, honest).sum())
-        if not (gain := score - before) > _CLEAR_GAIN and done >= (3 if afresh else 1):
-            break
+    z, score, gain = _trained_on(search, torch.cat([best, whole]), 4 if afresh else 2, len(moves) - 1)
     found = {"priors": BY_FOLDS, "folds": parts, "scale_moves": moves}
     found["validation_log_loss"] = -score / judged
-    return _Ends(climber, torch.where(search.is_noise, honest[0], z[parts:]), gain / 4, found)
+    return _Ends(climber, z, gain / 4, found)
+
+
+def _trained_on(
+    search: "_ScaleSearch", z: Tensor, least: int, moves: int
+) -> tuple[Tensor, float, float]:
+    """The networks after at least so many rounds, the folds' score, and any gain that was cut off.
+
+    z has the folds' networks first. They train on beside the others, to tell when to stop and how
+    wide the noise then is. Data with little noise improve for long and unevenly, so the wait for a
+    gain grows with the `moves` and the rounds that have paid so far.
+    """
+    climber, folds, is_noise = search.climber, search.folds, search.is_noise
+    climber.begin(z[None])
+    score, best, best_round = -math.inf, -math.inf, 0
+    for done in range(1, _MOST_ROUNDS + 1):
+        z = climber.climb(_ROUND)[0][0]
+        honest = folds.with_honest_noise(climber.density, z[: folds.count], is_noise)
+        before, score = score, float(folds.log_likelihoods(climber.density, honest).sum())
+        if score > best + _CLEAR_GAIN:
+            best, best_round = score, done
+        if done <= least or score > best - _CLEAR_GAIN:
+            kept = torch.where(is_noise, honest[0], z[folds.count :]), score
+        if done >= least and done - best_round > (moves + best_round) // 2:
+            return *kept, 0.0
+    return *kept, score - before if best_round == done else 0.0
 
 
 class _ScaleSearch:
