@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +17,13 @@ from ..results.runs import ChainRun, Judgement, check_size
 from ..samplers.base import Sampler
 from ..samplers.mclmc import Mclmc
 from ..samplers.nuts import Nuts
-from .chain_groups import ChainGroups
+from ..samplers.spread import spread
 from .row_model import RowModel, RowRun
 from .training import train, whitened
 
 MEMBERS = 1024
 _ENOUGH, _DOUBTFUL = 0.002, 0.01  # nats a row that are lost to Monte Carlo error
+_STILL = 0.03  # nats a training row, from one round to the next; new rows gain under half of that
 _MIXED, _APART = 1.1, 1.5  # R-hat. Past the latter, chains differ more than a chain's draws do.
 # Work is draws × a density's arithmetic, and not seconds, so that a seed gives one result.
 _LITTLE_WORK, _MOST_WORK = 1e8, 8e9  # about as long as compiling takes; and a minute or two
@@ -68,6 +69,7 @@ class CommitteeRun(RowRun, ChainRun):
                 *advice,
             ]
         found |= {"converged": r_hat < _MIXED and not advice, "monte_carlo_loss": loss}
+        found["training_loss"] = -float(log_q.mean())
         return {"draws": self.made, "r_hat": r_hat, "ess": ess, **found}, advice
 
 
@@ -109,19 +111,21 @@ def draw_committee(
         joint, trained = whitened(joint, trained)
     engine, density, starts = trained
     name, usual = _schedule(sampler, density)
-    chains = engine.chains(density, usual.sampler, starts)
-    groups: Any = ChainGroups(engine, chains, n_jobs)
+    chains = spread(engine.chains(density, usual.sampler, starts), n_jobs)
 
-    work, discarded = usual.draws * (density.work or 0), 0
+    work, discarded, last_loss = usual.draws * (density.work or 0), 0, math.inf
     first, last = _times_within(_LITTLE_WORK, work, 1, 2), _times_within(_MOST_WORK, work, 4, 16)
     if warmup is not None or draws is not None:
         first, last = 4, 0
     warmup, draws = first * usual.warmup if warmup is None else warmup, draws or first * usual.draws
-    with progress_bar("committee", warmup + draws, progress) as groups.bar:
+    with progress_bar("committee", warmup + draws, progress) as bar:
+        chains.bar = bar
         while True:
             thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
             kept = draws // thin
-            records = groups.run(kept, thin, ("position", *usual.sampler.statistics), warmup)
+            if warmup:
+                chains.sampler.warm_up(chains, warmup)
+            records = chains.run(kept, thin, ("position", *usual.sampler.statistics))
             statistics = {field: values.cpu() for field, values in records.items()}
             run = CommitteeRun(
                 joint,
@@ -130,18 +134,21 @@ def draw_committee(
                 statistics,
                 {"sampler": name, "warmup": discarded + warmup},
                 fixed=model.fixed,
-                chains=groups,
+                chains=chains,
                 thin=thin,
                 made=kept * thin,
                 progress=progress,
                 predictions=predictions,
             )
             found = (posterior := from_run(run)).diagnostics
-            is_settled = found["monte_carlo_loss"] < _ENOUGH and not found["advice"]
+            # Chains can stay a little apart for long after their fit has stopped moving.
+            is_still = abs(last_loss - found["training_loss"]) < _STILL
+            is_settled = (found["monte_carlo_loss"] < _ENOUGH or is_still) and not found["advice"]
             if is_settled or draws >= last * usual.draws:
                 return posterior
             discarded, warmup, draws = discarded + warmup + run.made, 2 * warmup, 2 * draws
-            groups.bar.total += warmup + draws
+            last_loss = found["training_loss"]
+            bar.total += warmup + draws
 
 
 def _schedule(sampler: str | Sampler, density: Density) -> tuple[str, Schedule]:

@@ -229,7 +229,9 @@ def _by_folds(
     best, moves = search.best()
     starts = climber.starts if afresh else torch.cat([best[: (count + 1) // 2], climber.starts])
     whole = folds.whole(torch.where(climber.is_held, best.mean(0), starts[:count]))
-    z, score, gain = _trained_on(search, torch.cat([best, whole]), 4 if afresh else 2, len(moves) - 1)
+    z, score, gain = _trained_on(
+        search, torch.cat([best, whole]), 4 if afresh else 2, len(moves) - 1
+    )
     found = {"priors": BY_FOLDS, "folds": parts, "scale_moves": moves}
     found["validation_log_loss"] = -score / judged
     return _Ends(climber, z, gain / 4, found)

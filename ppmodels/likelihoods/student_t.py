@@ -83,7 +83,7 @@ def _t_cdf(t: Tensor, df: Tensor) -> Tensor:
 
 @cache
 def _correction() -> Tensor:
-    """The coefficients of g in s / (s + bend) and 2 / ν, through its values at Chebyshev's nodes."""
+    """The coefficients of g in s / (s + bend) and 2 / ν, from its values at Chebyshev's nodes."""
     nodes = (np.polynomial.chebyshev.chebpts1(_DEGREE + 1) + 1) / 2
     u, df = nodes * _FARTHEST / (_FARTHEST + _BEND), 2 / nodes
     s = (_BEND * u / (1 - u))[:, None]

@@ -87,7 +87,7 @@ class Gibbs(Process):
             a, noise = self._moments(x, theta)
             return torch.cat([a / noise**2, -0.5 / noise**2], dim=-1)
 
-        # If σ varies or a is curved, the logit is not linear in U. It is in these, tilted by (c, c²).
+        # A varying σ or a curved a is not linear in U. The logit is in these, with tilt (c, c²).
         potentials = replace(potentials, function=natural_parameters, low=-math.inf, high=math.inf)
         return TiltedNormal.of(potentials, torch.cat([c, c**2], dim=-1))
 

@@ -242,6 +242,15 @@ def test_pairs_with_a_linear_path_match_quadrature():
     assert stats.kstest(z, "norm").pvalue > LEAST_P_VALUE
 
 
+def test_a_curved_output_is_the_head_and_the_inverse_of_its_gibbs_model():
+    theta = CONTINUOUS | tensors(output_curve=[0.8])
+    x, c = torch.tensor(GRID[::100, None]), torch.linspace(-1, 1, 5, dtype=torch.float64)
+    a = outputs(theta, GRID[::100])[:, 0]
+    np.testing.assert_allclose(SMALL.head(x, theta).mean, a * np.exp(0.8 * np.tanh(a / 3)))
+    log_joint = SMALL.cause(theta).log_prob(c) + SMALL.effect(c, theta).log_prob(x[-1:])
+    assert np.ptp((log_joint - SMALL.head(x[-1:], theta).log_prob(c)).numpy()) < 1e-8
+
+
 @pytest.mark.long
 def test_varying_noise_pairs_match_quadrature():
     network = Network(hidden=2, prior_scale=1.0)

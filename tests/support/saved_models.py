@@ -104,6 +104,8 @@ def cases():
             between,
         ),
         "network-path": (classifier(None, "committee"), frame, grade),
+        "network-curved": (regressor(None, "committee"), X, np.exp(number - 5).round(3)),
+        "linear-poisson": (regressor(pp.Linear(likelihood="poisson"), "map"), X, counts[:, 0]),
         "linear-awkward": (regressor(pp.Linear(), "committee"), awkward[:, 1:], between),
         "linear-incomplete": (
             regressor(pp.Linear(), "committee", objective="joint"),

@@ -36,6 +36,13 @@ def test_rounds_that_have_not_settled_become_warm_up(lengths):
     assert lengths() == ((2 + 4 + 8) * (10 + 16) + 16 * 10, 16 * 16)
 
 
+def test_a_run_stops_once_its_fit_is_still_though_some_error_is_left(monkeypatch, seed):
+    monkeypatch.setattr(committee, "_ENOUGH", 0)
+    X = np.random.default_rng(seed).normal(size=(60, 2))
+    fitted = pp.Classifier(pp.Linear(), progress=False, random_state=seed).fit(X, np.arange(60) % 2)
+    assert fitted.posterior_.diagnostics["draws"] == 512  # the second round, of four allowed
+
+
 def test_given_lengths_are_kept(lengths):
     assert lengths(num_warmup=20, num_samples=32) == (20, 32)
 
