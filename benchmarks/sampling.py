@@ -30,6 +30,7 @@ from torch.distributions import biject_to
 NUTPIE = ["nutpie", "nutpie_low_rank"]
 SAMPLERS = ["ours", *NUTPIE, "numpyro"]
 ORDINARY_SIZE = 20
+LEAST_ESS = 100  # chains that have not mixed have errors so wide that anything would agree
 CLOCK = int(len(harness.CORES) > 1)  # into (CPU seconds, wall seconds)
 
 
@@ -163,6 +164,8 @@ def main():
             error = worst_error(r, reference, results.get("numpyro"))
             if sampler == "ours" and error and not error[0] <= error[1]:
                 failed.append(f"{case} ({error[2]})")
+            elif sampler == "ours" and r["ess"] < LEAST_ESS:
+                failed.append(f"{case} (ESS {r['ess']:.0f})")
             print(
                 f"{case:18}{r['size']:5} {sampler + r.get('mark', ''):17}"
                 f"{r['chains']:6}{r['ess']:7.0f}{r['divergences']:11}{r['gradients']:12,.0f}"
@@ -184,7 +187,7 @@ def main():
             f"geometric mean {geometric_mean(each):.2f}, least {min(each):.2f}"
         )
     if failed:
-        sys.exit(f"Too far from the reference: {', '.join(failed)}")
+        sys.exit(f"Not shown to agree with the reference: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ Example:
 from ppmodels.inference.samplers.mams import Mams
 from ppmodels.inference.samplers.mclmc import Mclmc
 from ppmodels.inference.samplers.nuts import Nuts
+from ppmodels.inference.samplers.tuned_hmc import TunedHmc
 
-__all__ = ["Mams", "Mclmc", "Nuts"]
+__all__ = ["Mams", "Mclmc", "Nuts", "TunedHmc"]
 
 
 def __dir__() -> list[str]:

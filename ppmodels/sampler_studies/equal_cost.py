@@ -31,7 +31,7 @@ _CLOCK = threading.Lock()  # CPU time is counted for a whole process
 
 def samplers(
     targets: Any,
-    samplers: Any = ("nuts", "mclmc"),
+    samplers: Any = ("nuts", "mams", "mclmc"),
     *,
     gradients: int = 200_000,
     seed: int = 0,
