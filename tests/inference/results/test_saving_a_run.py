@@ -2,23 +2,26 @@
 
 import pickle
 from collections import namedtuple
+from pathlib import Path
 
 import joblib
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
+import saved_runs
 import torch
 from targets import assert_moments, linear, linear_data, regression
 
 import ppmodels as pp
-from ppmodels.inference.results import runs
+from ppmodels.inference.results import runs, storing
 from ppmodels.inference.samplers.driver import Chains
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 
 X, Y = linear_data(2, 6)
 SHORT = {"num_chains": 3, "num_warmup": 50, "num_samples": 12, "progress": False}
+KEPT = sorted((Path(__file__).parents[2] / "compatibility").glob("*/runs/*.safetensors"))
 Tuning = namedtuple("Tuning", "width")
 Walk = namedtuple("Walk", "position log_density tuning")
 
@@ -108,6 +111,28 @@ def test_a_loaded_run_exports_as_the_original(walked, saved):
     found, expected = pp.Posterior.load(saved, linear, X, Y).to_arviz(), walked.to_arviz()
     for group in ("posterior", "sample_stats", "log_likelihood", "observed_data"):
         assert found[group].equals(expected[group])
+
+
+@pytest.mark.parametrize("old", KEPT, ids=lambda old: f"{old.parents[1].name}/{old.stem}")
+def test_a_run_that_an_earlier_release_saved_opens_scores_and_goes_on(old):
+    loaded = pp.Posterior.load(old, saved_runs.model, saved_runs.Y)
+    expected = dist.Normal(loaded.samples["mean"], 2.0).log_prob(saved_runs.Y)
+    torch.testing.assert_close(loaded.log_likelihood()["y"], expected)
+    if old.stem != "smc":
+        effect = loaded.extended(8).samples["effect"]
+        torch.testing.assert_close(effect[:, :4], loaded.samples["effect"])
+        assert effect.abs().max() < 10 and (effect[:, 4:].std(1) > 0).all()
+
+
+def test_the_kept_runs_cover_every_sampler_and_the_manual_names_their_keys():
+    assert {old.stem for old in KEPT} >= {"nuts", "mams", "mclmc", "hmc", "smc"}
+    with storing.reading(next(old for old in KEPT if old.stem == "nuts")) as document:
+        run = document["run"]
+    parts = [document, run, run["model"], run["chains"], run["chains"]["snapshot"]]
+    page = (
+        (Path(__file__).parents[3] / "docs/saving.md").read_text().partition("## A saved post")[2]
+    )
+    assert [key for part in parts for key in part if f"`{key}`" not in page] == []
 
 
 def test_an_own_sampler_goes_on_as_its_warm_up_left_it(walked, saved, path):
