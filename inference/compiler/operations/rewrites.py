@@ -32,6 +32,23 @@ def _layer_norm(
     return y if bias is None else y + bias, mean, precision
 
 
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    places: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, mean, precision = _layer_norm(x.reshape(batch, groups, -1), [1], None, None, eps)
+    y = y.reshape(batch, channels, places)
+    y = y if weight is None else y * weight[:, None]
+    y = y if bias is None else y + bias[:, None]
+    return y.view(x.shape), mean[..., 0], precision[..., 0]
+
+
 def _variance_and_mean(
     x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -84,6 +101,23 @@ def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         return value.squeeze(0)
     return (value, place.clone()) if keepdim else (value.squeeze(dim), place.squeeze(dim).clone())
+
+
+def _median_of_numbers(x: Tensor) -> Tensor:
+    middle = ((~x.isnan()).sum() - 1).clamp(min=0) // 2
+    return x.reshape(-1).sort()[0].gather(0, middle[None])[0]
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return (
+        x.reshape(-1).index_put((index.reshape(-1),), source.reshape(-1), accumulate).view(x.shape)
+    )
+
+
+def _with_slice(x: Tensor, source: Tensor, *where: Any) -> Tensor:
+    result = x.clone()
+    torch.ops.aten.slice(result, *where).copy_(source)
+    return result
 
 
 def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
@@ -202,6 +236,12 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "topk": _top,
     "_is_all_true": torch.all,
     "_is_any_true": torch.any,
+    "nanmedian.default": _median_of_numbers,
+    "fmax": lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
+    "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
+    "put": _put,
+    "slice_scatter": _with_slice,
+    "native_group_norm": _group_norm,
     "kthvalue": _kth,
     "bincount": _weighted_counts,
     "masked_scatter": _masked_scatter,

@@ -314,6 +314,16 @@ CASES = {
         lambda x: [((1j * x).exp() / (1 + torch.complex(x, x * x) ** 2)).sum(0).abs()],
         MATRIX,
     ),
+    "rarities": (
+        lambda x, y: [
+            *(x.fmax(y), x.fmin(KNOTS[:4].log()), x.masked_fill(y > 0, torch.nan).nanmedian()),
+            *(x.put(INDEX[:2], y[0, :2]), F.group_norm(x, 2, y[0], y[1]), F.pdist(x), x.signbit()),
+            *(x.round(decimals=1), x.masked_fill(y > 0, torch.nan).nansum(1), x.ldexp(ORDER[0])),
+            x.slice_scatter(y[:, :2], 1, 1, None, 2),
+            torch.triangular_solve(y, lower(x[:, :3]), upper=False, transpose=True)[0],
+        ],
+        PAIR,
+    ),
     "pooling": (
         lambda x: [
             *(F.avg_pool1d(x, 2, 1), F.avg_pool2d(x[None], 2, 2, 1, count_include_pad=False)),
@@ -375,7 +385,7 @@ CASES = {
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.filterwarnings("ignore:index_reduce", "ignore:torch.triangular_solve")
 @pytest.mark.parametrize("name", CASES)
 def test_operations_match_torch(name):
     function, shapes = CASES[name]
@@ -431,7 +441,7 @@ def test_sparse_matrices_match_dense_ones():
     )
 
 
-@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.filterwarnings("ignore:index_reduce", "ignore:torch.triangular_solve")
 def test_every_rule_has_a_case(monkeypatch):
     used, lower = set(), Lowering.__call__
     monkeypatch.setattr(Lowering, "__call__", lambda *a: used.add(a[2]) or lower(*a))
