@@ -26,7 +26,7 @@ notebooks: .venv/has-dev
 	$(BIN)/python notebooks/refresh.py
 	$(BIN)/python docs/boundaries.py
 
-bench: .venv/has-laplace .venv-nutpie/has-nutpie
+bench: .venv/has-laplace .venv-nutpie/has-nutpie .venv-sbi/has-sbi
 	$(if $(DATA),,$(error name the data folder, as in make bench DATA=path; see benchmarks/README.md))
 	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/threads.py
@@ -46,6 +46,8 @@ bench: .venv/has-laplace .venv-nutpie/has-nutpie
 	$(BIN)/python benchmarks/hmm_gradients.py
 	$(BIN)/python benchmarks/hmm_scaling.py
 	$(BIN)/python benchmarks/version_space.py
+	$(BIN)/python benchmarks/inversion.py
+	$(BIN)/python benchmarks/inversion.py --rows 10000 --members 1
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -64,6 +66,12 @@ $(BIN)/python:
 .venv-nutpie/has-nutpie:
 	$(PYTHON) -m venv .venv-nutpie
 	.venv-nutpie/bin/python -m pip install nutpie==0.16.8 pymc==5.28.5 pytensor==2.38.3
+	touch $@
+
+# So has sbi, with the same torch as ours.
+.venv-sbi/has-sbi:
+	$(PYTHON) -m venv .venv-sbi
+	.venv-sbi/bin/python -m pip install torch==2.13.0 sbi==0.28.1
 	touch $@
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python

@@ -10,7 +10,7 @@ from torch import Tensor
 from ppmodels import limits
 from ppmodels.inference.errors import ConvergenceWarning, warn
 from ppmodels.inference.model.sites import unwrapped
-from ppmodels.inference.parallel.progress import progress_bar
+from ppmodels.inference.parallel.progress import progress_bar, reporting_to
 from ppmodels.inference.parallel.tasks import run_tasks
 from ppmodels.inference.parallel.threads import single_threaded
 from ppmodels.inversion.chain import Chain
@@ -74,8 +74,11 @@ def fit_chain(lesson: Lesson, method: str, n_jobs: int | None, progress: bool) -
             tasks.append(
                 partial(fit_factor, coordinate.kind, coordinate.classes, *rows, method, seed)
             )
-    with progress_bar(method, len(tasks), progress) as bar:
-        fitted = iter(run_tasks(tasks, n_jobs, lambda _: bar.update()))
+    with (
+        progress_bar("fitting", len(tasks), progress) as bar,
+        reporting_to(method, lambda share: bar.update(int(bar.n) + 0.99 * share - bar.n)),
+    ):
+        fitted = iter(run_tasks(tasks, n_jobs, lambda k: bar.update(k + 1 - bar.n)))
     factors = {c.name: tuple(next(fitted) for _ in c.coordinates) for c in chain.causes}
     for name, each in factors.items():
         if not (loss := max(factor.monte_carlo_loss for factor in each)) < _UNSETTLED:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
+from ppmodels.inference.results.diagnostics import from_groups
 from ppmodels.inversion import storing
 from ppmodels.inversion.chain import Chain
 from ppmodels.inversion.checks import GuideCheck, GuideVerdict, as_table, check_draws, judge
@@ -111,12 +112,21 @@ class Guide:
         levels = {f"{p:.0%}": table.quantile(p, interpolation="nearest") for p in (0.05, 0.5, 0.95)}
         return pd.DataFrame({"mean": table.mean(), "sd": table.std(), **levels})
 
+    def to_arviz(self, effects: Given, draws: int = 4000, *, seed: int = 0) -> Any:
+        """Draws for one observation, as a posterior of one chain.
+
+        Example:
+            arviz.plot_pair(guide.to_arviz({"x": observed}))
+        """
+        drawn = self.sample(self._one(effects), draws, seed=seed)
+        return from_groups({"posterior": {name: x[None].numpy() for name, x in drawn.items()}})
+
     def uncertainty(self, effects: Given, draws: int = 200, *, seed: int = 0) -> Tensor:
         """How unsure the guide is of its own answer: how far its members are from their vote.
 
         Returns:
-            Their mean relative entropy in nats, for each observation. It is about what more
-            simulations could still gain there, and 0 if the members agree.
+            Their mean relative entropy in nats, for each observation. It is 0 if they agree, and
+            it falls as simulations are added.
 
         Example:
             guide.uncertainty({"x": observed})

@@ -2,6 +2,7 @@
 
 from ppmodels.plots.calibration import reliability
 from ppmodels.plots.curves import learning_curves
+from ppmodels.plots.guides import corner, coverage, recovery
 from ppmodels.plots.regions import boundaries, boundary
 from ppmodels.plots.spread import bands, uncertainty
 from ppmodels.plots.topologies import evidence
@@ -11,9 +12,12 @@ __all__ = [
     "bands",
     "boundaries",
     "boundary",
+    "corner",
+    "coverage",
     "evidence",
     "learning_curves",
     "ranks",
+    "recovery",
     "reliability",
     "uncertainty",
 ]

@@ -157,8 +157,18 @@ def check_objective(page):
     assert G["too simple"] < -0.3
 
 
+def check_inversion(page):
+    assert page["draws"].abs().median() == pytest.approx(2**0.5, abs=0.05)
+    assert (page["draws"] > 0).float().mean() == pytest.approx(0.5, abs=0.1)
+    assert 5 < page["rough"].invalid["RuntimeError: the solver gave up"] < 40
+    assert page["check"].is_calibrated
+    assert -0.1 < page["corrected"].G.value < 0
+    assert page["posterior"].samples["c"].mean(1).sign().unique().tolist() == [-1, 1]
+
+
 CHECKS = {
     "decisions": check_decisions,
+    "inversion": check_inversion,
     "models": check_models,
     "objective": check_objective,
     "own_process": check_own_process,

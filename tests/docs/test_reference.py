@@ -22,6 +22,8 @@ RESULTS = {
     "inference.density.log_density": ["LogDensity"],
     "inference.networks.laplace": ["Evidence"],
     "distributions.hmm.fitted": ["FittedHMM"],
+    "inversion.checks": ["GuideCheck", "GuideVerdict"],
+    "inversion.correction": ["Corrected"],
     "process.simulated": ["Simulated"],
     "sampler_studies.calibration": ["Calibration"],
     "sampler_studies.result": ["SamplerStudy"],
