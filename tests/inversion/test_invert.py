@@ -18,16 +18,10 @@ def invert(model, *args, causes=("c",), effects=("x",), **options):
     return pp.invert(model, *args, causes=causes, effects=effects, progress=False, **options)
 
 
-def simulate(model, rows, seed=1):
+def simulate(model, rows):
     with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        return torch.vmap(lambda _: trace_values(model), randomness="different")(torch.ones(rows))
-
-
-def trace_values(model):
-    with pyro.validation_enabled(False):
-        nodes = pyro.poutine.trace(model).get_trace().nodes.items()
-    return {k: v["value"] for k, v in nodes if v["type"] == "sample" and k != "rows"}
+        torch.manual_seed(1)
+        return Predictive(model, num_samples=rows)()
 
 
 S = torch.tensor([[1.0, 0.9], [0.5, -0.2], [2.0, 2.1]])
@@ -285,7 +279,7 @@ def test_a_process_is_inverted_at_its_theta(seed):
 
 def test_an_observation_unlike_the_simulations_gets_a_warning():
     guide = invert(linear)
-    guide.log_prob(*[simulate(linear, 2000)] * 2)
+    guide.log_prob(*[simulate(linear, 500)] * 2)
     for x in ([50.0, 0.0, 0.0], [2.5, 0.0, -3.0]):  # the second is ordinary in each element alone
         with pytest.warns(UserWarning, match="unlike anything that was simulated"):
             assert guide.sample({"x": x})["c"].isfinite().all()
