@@ -65,6 +65,16 @@ def vectorised(function: Callable[..., Any], *batched: Any, together: int | None
     return tree_map(lambda *parts: torch.stack(parts), *_regular(results))
 
 
+def from_tape(function: Callable[..., Any], *batched: Any, together: int) -> Any:
+    """`vectorised`, by a tape alone: the function itself runs once, on ordinary tensors.
+
+    Raises NotTraceable if Python reads a value that differs between the rows.
+    """
+    leaves, layout = tree_flatten(batched)
+    taped = _taped(lambda *one: function(*tree_unflatten(one, layout)), [x[0] for x in leaves])
+    return _by_vmap(taped, leaves, together, False)
+
+
 def _by_vmap(
     function: Flat, leaves: Sequence[Tensor], together: int, branches: bool = False
 ) -> Any:

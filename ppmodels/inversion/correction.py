@@ -31,7 +31,7 @@ class Corrected:
         log_evidence: The log density of the observation, with its standard error.
         G: The guide's relative entropy at this observation: 0 at best. None if the model has other
             latents, whose noise in the weights would pass for the guide's error.
-        pareto_k: Above 0.7 the weights are not to be trusted.
+        pareto_k: Above 0.7 the weights are not to be trusted, unless they are nearly equal.
         effective_size: How many independent draws they are worth.
     """
 

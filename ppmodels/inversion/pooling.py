@@ -5,6 +5,7 @@ each row's is made without that row, so they see them as unreliable as they will
 """
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ _FEW_ROWS = 16  # values, up to which rows are also passed on, sorted
 _UNITS = 128
 _USEFUL, _AHEAD = 0.95, 0.8  # shares of a squared error
 _PENALTIES = torch.logspace(-10, 2, 25, dtype=torch.float64)  # for each row
-_FALSE_ALARMS = 1e-4
+_FALSE_ALARMS = 0.01
 
 
 class Bank(NamedTuple):
@@ -103,28 +104,30 @@ def fit_pooling(raw: Tensor, causes: Tensor, is_ordered: bool) -> tuple[Pooling,
 
 
 def is_exchangeable(raw: Tensor, causes: Tensor) -> bool:
-    """Whether a shuffle of the steps changes nothing: no value, square or autocorrelation, in its
-    mean or in its covariance with waves of a cause."""
+    """Whether no function of the steps' order can be told from what a shuffle makes of it.
+
+    The functions are each value, its square, and the autocorrelations of both. They are tested in
+    their mean, and in their covariance with the causes, with their squares, and with waves of them.
+    """
     raw, causes = raw[:2000], causes[:2000]
     values = torch.stack([levels(x.flatten()).view_as(x) for x in raw.unbind(2)], 2) - 0.5
     order = torch.rand(raw.shape[:2], generator=torch.Generator().manual_seed(0)).argsort(1)
-    shuffled = values.take_along_dim(order[..., None], 1)
-
-    def ordered(x: Tensor) -> list[Tensor]:
-        placed = [features.positions(each, each) for each in (x, x.square())]
-        return [*placed, *(features.autocorrelations(each).flatten(1) for each in (x, x.square()))]
-
-    partners = [torch.ones_like(causes[:, :1]), *(waves(levels(c), 12) for c in causes.unbind(1))]
-    partner, p_values = torch.cat(partners, 1), []
-    for before, after in zip(ordered(values), ordered(shuffled), strict=True):
-        change = before - after
-        squares = (change.T @ partner).square() / (change.square().T @ partner.square())
-        squares = squares.nan_to_num(0)
+    changes = []
+    for x in (values, values.square(), features.standardised(raw)):
+        centred, shuffled = x - x.mean(1, keepdim=True), x.take_along_dim(order[..., None], 1)
+        lagged = features.autocorrelations(x) - features.autocorrelations(shuffled)
+        changes += [features.positions(centred, centred), lagged.flatten(1)]
+    # Each cause less what the earlier ones tell of it, or their common part would hide the rest.
+    one = torch.ones_like(causes[:, :1])
+    basis, count = torch.linalg.qr(torch.cat([one, causes, causes.square()], 1)).Q, causes.shape[1]
+    partners = [*basis.tensor_split([1, 1 + count], 1), *(waves(levels(c), 12) for c in causes.T)]
+    p_values = []
+    for change, partner in product(changes, [each for each in partners if each.numel()]):
+        squares = (change.T @ partner).square() / (change.square().T @ partner.square() + 1e-20)
         p_values += [chi2.sf(float(squares.max()), 1) * squares.numel()]
         # The changes are correlated, so their sum is given twice the room.
-        excess = float(squares.sum(0).max() - len(squares))
-        p_values += [chi2.sf(len(squares) + excess / 2, len(squares)) * squares.shape[1]]
-    return min(p_values) > _FALSE_ALARMS
+        p_values += [chi2.sf((squares.numel() + float(squares.sum())) / 2, squares.numel())]
+    return min(p_values) * len(p_values) > _FALSE_ALARMS
 
 
 class _Regression(NamedTuple):

@@ -12,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.inference.model.batching import from_tape
 from ppmodels.inference.model.draws import DrawLatents
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.model.sites import Site, batch_shape
@@ -148,10 +149,9 @@ class Program:
         def one(_: Tensor, row: Values) -> Values:
             return request.read(self.once(request, row))
 
-        found = torch.vmap(one, randomness="different", chunk_size=_AT_ONCE)(
-            torch.empty(count), given
-        )
-        return {name: x.detach().contiguous() for name, x in found.items()}
+        # Under `vmap` itself, a simulator that catches errors would take ours for its own.
+        found = from_tape(one, torch.zeros(count), given, together=_AT_ONCE)
+        return {name: x.detach() for name, x in found.items()}
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -1,18 +1,20 @@
 """Seeds for the random numbers that a simulator takes from NumPy, SciPy or Python."""
 
 import gc
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
 
 _GENERATORS = np.random.BitGenerator, torch.Generator
-_DEEPEST, _MOST_PARTS = 8, 1000  # references to follow; past the latter an object holds data
+_PLAIN = str, int, float, bool, type(None), torch.Tensor, np.ndarray
+_MOST_OBJECTS, _MOST_PARTS = 2000, 1000  # to look at; past the latter an object holds data
 
 
 @contextmanager
@@ -29,7 +31,9 @@ def seeded(model: Any, seed: int) -> Iterator[Callable[[], bool]]:
         for each, own in zip(found, np.random.SeedSequence(seed).spawn(len(found)), strict=True):
             _restore(each, _fresh_state(each, int(own.generate_state(1, np.uint64)[0] // 2)))
         first = [_state(each) for each in found]
-        yield lambda: joblib.hash(first) != joblib.hash([_state(each) for each in found])
+        yield lambda: any(
+            pickle.dumps(a) != pickle.dumps(_state(b)) for a, b in zip(first, found, strict=True)
+        )
     finally:
         for each, state in zip(found, states, strict=True):
             _restore(each, state)
@@ -58,18 +62,16 @@ def _restore(generator: Any, state: Any) -> None:
 
 
 def _generators(roots: list[Any]) -> list[Any]:
-    """Those that the roots hold, close over or name, in an order that does not vary."""
-    found, seen = [], {id(torch.default_generator): torch.default_generator}
-    for _ in range(_DEEPEST):
-        fresh = {id(each): each for each in roots if id(each) not in seen}
-        seen |= fresh
-        roots = []
-        for each in fresh.values():
-            if type(each) is random.Random or issubclass(type(each), _GENERATORS):
-                found.append(each)
-            elif len(parts := _parts(each)) <= _MOST_PARTS:
-                roots += parts
-    return found
+    """Those that the roots hold, close over or name, nearest first."""
+    found, seen, queue = [], {id(torch.default_generator)}, [*roots]
+    for each in islice(queue, _MOST_OBJECTS):  # the queue grows as it is read
+        if type(each) is random.Random or issubclass(type(each), _GENERATORS):
+            found.append(each)
+        elif len(parts := _parts(each)) <= _MOST_PARTS:
+            fresh = {id(x): x for x in parts if id(x) not in seen and type(x) not in _PLAIN}
+            seen.update(fresh)
+            queue += fresh.values()
+    return list({id(each): each for each in found}.values())
 
 
 def _parts(thing: Any) -> list[Any]:

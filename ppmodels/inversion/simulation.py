@@ -22,7 +22,7 @@ from ppmodels.process.contract import Process
 from ppmodels.process.simulated import Simulated
 from ppmodels.process.sizes import Sizes
 
-_LOOPS, _BATCH = 64, 1000  # the tasks of a loop; the rows of a batch. Neither depends on n_jobs.
+_LOOPS, _BATCH = 64, 2000  # the tasks of a loop; the rows of a batch. Neither depends on n_jobs.
 _HOPELESS = 200  # runs that all raise an error
 _FACTORS = "\0factors"  # no site's name
 

@@ -72,7 +72,7 @@ def test_predictive_draws_from_the_guide(guide, parallel, count):
 def test_a_trace_scores_what_log_prob_does(guide):
     causes = {"mean": torch.tensor(0.3), "effect": torch.tensor([0.1, 0.5, 1.0])}
     trace = pyro.poutine.trace(pyro.condition(guide, causes)).get_trace(X)
-    assert trace.log_prob_sum() == pytest.approx(guide.log_prob(causes, {"x": X}), abs=1e-5)
+    assert abs(trace.log_prob_sum() - guide.log_prob(causes, {"x": X})) < 1e-5
 
 
 def test_chains_start_at_its_draws(guide):
@@ -119,7 +119,9 @@ def test_a_model_without_a_density_cannot_be_corrected():
 def test_a_poor_guide_is_doubted_by_its_weights(guide, tmp_path):
     def sharper(x=None):
         model()
-        pyro.sample("more", dist.Normal(pyro.sample("mean2", dist.Normal(0.0, 1.0)), 0.01), obs=X[2])
+        pyro.sample(
+            "more", dist.Normal(pyro.sample("mean2", dist.Normal(0.0, 1.0)), 0.01), obs=X[2]
+        )
 
     guide.save(tmp_path / "guide")
     with pytest.warns(pp.ConvergenceWarning, match="weights are unreliable"):
@@ -135,7 +137,9 @@ def test_the_plots_show_the_check_and_the_draws(guide):
     assert [ax.get_title() for ax in panels] == ["effect[0]", "effect[1]", "effect[2]"]
     assert np.corrcoef(panels[1].lines[0].get_xydata().T)[0, 1] > 0.6
     moved = guide.to_arviz({"x": X + 1})
-    axes = pp.plots.corner(guide, {"x": X}, truth={"mean": 0.3}, reference=moved, names=["mean", "effect[2]"])
+    axes = pp.plots.corner(
+        guide, {"x": X}, truth={"mean": 0.3}, reference=moved, names=["mean", "effect[2]"]
+    )
     ours, theirs, truth = axes[1, 0].lines
     assert ours.get_xdata().mean() == pytest.approx(MEAN, abs=0.1)
     assert theirs.get_xdata().mean() == pytest.approx(MEAN + 3 / 4.25, abs=0.1)

@@ -20,7 +20,9 @@ BUFFER = np.zeros(())
 
 def invert(model, *args, **options):
     usual = {"causes": ["c"], "effects": ["x"], "progress": False}
-    return pp.invert(model, *args, **usual | ({} if "pairs" in options else {"rows": 300}) | options)
+    return pp.invert(
+        model, *args, **usual | ({} if "pairs" in options else {"rows": 300}) | options
+    )
 
 
 def with_noise(noise):
@@ -69,6 +71,31 @@ def test_a_generator_that_is_made_in_each_run_gives_each_row_its_own_noise():
     assert_halved(invert(with_noise(lambda: np.random.default_rng(next(seeds)).normal())))
 
 
+def test_a_simulator_may_catch_its_own_errors():
+    def model():
+        c = pyro.sample("c", dist.Normal(0.0, 1.0))
+        try:
+            centre = math.fsum([c.item()])
+        except Exception:
+            centre = 0.0
+        pyro.sample("x", dist.Normal(centre, 1.0))
+
+    assert_halved(invert(model))
+
+
+def test_a_simulator_in_torch_is_run_a_few_times():
+    calls = []
+
+    def model():
+        calls.append(x := torch.zeros(1))
+        c = pyro.sample("c", dist.MultivariateNormal(torch.zeros(1), torch.eye(1)))
+        x[0] = c[0] + torch.randn(())
+        pyro.deterministic("x", x)
+
+    assert invert(model).summary({"x": [1.0]})["mean"].item() == pytest.approx(0.5, abs=0.2)
+    assert len(calls) < 20
+
+
 def test_a_simulator_may_reuse_its_array():
     def model():
         BUFFER[...] = pyro.sample("c", dist.Normal(0.0, 1.0)).item() + np.random.randn()
@@ -88,6 +115,7 @@ def test_workers_give_the_same_guide():
 def test_other_processes_do_not_repeat_the_noise_of_a_copied_generator():
     own = np.random.default_rng(0)
     guides = [invert(with_noise(lambda: own.normal()), n_jobs=n) for n in (None, 2)]
+    assert_halved(guides[1])
     assert guides[0].sample({"x": 1.0})["c"].equal(guides[1].sample({"x": 1.0})["c"])
 
 

@@ -1,6 +1,6 @@
 """Write a small guide with every kind of part, and its answers, for tests/compatibility.
 
-    python tests/support/saved_guides.py tests/compatibility/RELEASE/guides
+python tests/support/saved_guides.py tests/compatibility/RELEASE/guides
 """
 
 import json
@@ -30,9 +30,13 @@ def model():
 
 def main(folder):
     small = {"MEMBERS": 8, "HIDDEN": (2, 2)}
-    with patch.multiple("ppmodels.inversion.factors", **small):
-        with patch("ppmodels.inversion.effects._REMEMBERED", 40):
-            guide = pp.invert(model, causes=CAUSES, effects=EFFECTS, rows=200)
+    with (
+        patch.multiple("ppmodels.inversion.factors", **small),
+        patch("ppmodels.inversion.effects._REMEMBERED", 40),
+    ):
+        guide = pp.invert(model, causes=CAUSES, effects=EFFECTS, rows=200, progress=False)
+    for factor in (each for own in guide._chain.factors.values() for each in own):
+        factor.members.update({name: x[:2] for name, x in factor.members.items()})
     pairs = pyro.infer.Predictive(model, num_samples=4)()
     pairs = {name: x.tolist() for name, x in pairs.items()}
     folder.mkdir(parents=True, exist_ok=True)
