@@ -118,6 +118,17 @@ def check_sampling(page):
     assert page["log_predictive"].shape == (2,)
 
 
+def check_samplers(page):
+    for name, columns in (("posterior", 40), ("own", 1)):
+        x, y = page["x"][:, :columns].double().numpy(), page["y"].double().numpy()
+        covariance = np.linalg.inv(4 * x.T @ x + np.eye(columns) / 4)
+        mean, sd = 4 * covariance @ x.T @ y, np.sqrt(covariance.diagonal())
+        assert page[name].backend == "native" and page[name].diagnostics["converged"]
+        assert_moments(page[name].samples["weights"][..., :4], mean[:4], sd[:4])
+    assert page["posterior"].statistics["n_steps"].mean() < 12
+    assert page["posterior"].diagnostics["warmup"] < 400
+
+
 def check_models(page):
     assert (page["change"] == 3).double().mean() > 0.9
     assert page["smoothed"].diagnostics["converged"]
@@ -172,6 +183,7 @@ CHECKS = {
     "models": check_models,
     "objective": check_objective,
     "own_process": check_own_process,
+    "samplers": check_samplers,
     "sampling": check_sampling,
     "tutorial": check_tutorial,
 }
