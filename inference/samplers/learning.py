@@ -24,7 +24,7 @@ _LARGEST_SUBSPACE = 1024
 _WORTHWHILE = 1.15  # the least predicted gain over a diagonal metric
 _MOST_TURNS, _SCALES_AGREE = 3, 0.1
 _FEWEST_DRAWS = 16
-_RIDGE = 1e-4
+_RIDGE = 1e-4  # it stands in for the directions that the draws do not span
 _COMPARED_DRAWS = 16
 
 
@@ -185,7 +185,7 @@ def _principal_axes(x: Tensor, g: Tensor) -> Tensor:
     if 2 * draws < size:
         basis, coordinates = torch.linalg.qr(torch.cat([x, g]).T)
         return _principal_axes(*coordinates.T.chunk(2)) @ basis.T
-    ridge = _RIDGE * torch.eye(size, dtype=x.dtype)
+    ridge = (_RIDGE if draws < 2 * size else _RIDGE**2) * torch.eye(size, dtype=x.dtype)
     lower = torch.linalg.cholesky(g.T @ g / draws + ridge)
     values, vectors = torch.linalg.eigh(lower.T @ (x.T @ x / draws + ridge) @ lower)
     root = torch.linalg.solve_triangular(lower.T, vectors * values.abs() ** 0.25, upper=True)

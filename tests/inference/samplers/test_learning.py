@@ -63,6 +63,7 @@ def test_chains_share_a_metric_unless_they_lie_apart_and_see_other_curvature(see
     parts = [gaussian(each, 1, 40, seed + k) for k, each in enumerate(roots)]
     z, gradient = map(torch.cat, zip(*parts, strict=True))
     z = z + torch.tensor(centres)[:, None, None]
-    assert (groups := modes(z, gradient)) == [[0, 2, 3], [1, 4]]
+    groups = modes(z, gradient)
+    assert groups == [[0, 2, 3], [1, 4]]
     metric = learn(z, gradient, groups)
     assert all(condition(metric, each, k) < 1.1 for k, each in enumerate(roots))

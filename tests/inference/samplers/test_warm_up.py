@@ -25,7 +25,7 @@ def collinear(x, y=None):
 )
 def test_each_metric_is_exact_and_correlations_shorten_the_trees(full_mass, least, most, seed):
     posterior = sample(collinear, X, Y, full_mass=full_mass, seed=seed)
-    covariance = np.linalg.inv(100 * X.T @ X + torch.eye(12) / 9)
+    covariance = np.linalg.inv(100 * (X.T @ X).numpy() + np.eye(12) / 9)
     mean, sd = covariance @ (100 * X.T @ Y).numpy(), np.sqrt(covariance.diagonal())
     assert_moments(posterior.samples["w"][..., :3], mean[:3], sd[:3])
     steps, found = posterior.statistics["n_steps"], posterior.diagnostics
@@ -93,5 +93,7 @@ def test_each_metric_is_calibrated(full_mass):
             pyro.sample("y", dist.Bernoulli(logits=scale * x @ w), obs=y)
 
     method = pp.samplers.Nuts(full_mass=full_mass)
-    result = pp.studies.calibration(logistic, X[:, :6], Y.gt(0).double(), method=method, progress=False)
+    result = pp.studies.calibration(
+        logistic, X[:, :6], Y.gt(0).double(), method=method, progress=False
+    )
     assert result.is_calibrated
