@@ -26,6 +26,7 @@ def columns(chains, length):
     return x
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero:RuntimeWarning:arviz_stats")
 @pytest.mark.parametrize("shape", [(5, 4), (4, 5), (3, 7), (4, 10), (2, 13), (3, 101), (8, 1000)])
 def test_the_figures_are_arvizs(shape):
     x = columns(*shape)

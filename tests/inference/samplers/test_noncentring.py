@@ -135,6 +135,35 @@ def test_a_funnel_whose_neck_is_narrower_than_rounding(dtype):
     assert_moments(posterior.samples["v"][..., None].double(), -20, 15)
 
 
+def nested_slopes(effects):
+    """Eight units in two regions, each with a correlated pair of effects, measured once."""
+    y = torch.stack([EFFECTS, ERRORS - 12], -1) / 10
+    scales = pyro.sample("scales", dist.HalfNormal(1.0).expand([3]).to_event(1))
+    factor = scales[:2, None] * pyro.sample("correlation", dist.LKJCholesky(2, 3.0))
+    with pyro.plate("regions", 2):
+        region = effects("region", torch.zeros(2), scales[2] * torch.eye(2))
+    with pyro.plate("units", 8):
+        unit = effects("unit", region[torch.arange(8) // 4], factor)
+        pyro.sample("y", dist.Normal(unit, 1.0).to_event(1), obs=y)
+
+
+@pytest.mark.long
+def test_nested_correlated_effects_agree_with_those_non_centred_by_hand():
+    def centred(name, mean, factor):
+        return pyro.sample(name, dist.MultivariateNormal(mean, scale_tril=factor))
+
+    def by_hand(name, mean, factor):
+        return mean + pyro.sample(name, dist.Normal(torch.zeros(2), 1.0).to_event(1)) @ factor.T
+
+    ours = pp.sample(nested_slopes, centred, progress=False)
+    known = pp.sample(
+        nested_slopes, by_hand, num_samples=10_000, target_accept_prob=0.95, progress=False
+    )
+    assert ours.diagnostics["converged"] and list(ours.diagnostics["noncentred"]) == ["region", "unit"]
+    exact = known.samples["scales"].double().log()
+    assert_moments(ours.samples["scales"].double().log(), exact.mean((0, 1)), exact.std((0, 1)))
+
+
 def every_family():
     loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
     scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
