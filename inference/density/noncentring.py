@@ -27,6 +27,7 @@ from ..model.location_scale import LocationScale, location_scale
 from ..model.sites import Site, is_masked, is_weighted
 
 _FEW_SITES = 50
+_WRITTEN_OUT_UP_TO = 4  # unknowns; many small systems are slow to solve by a library call
 _NUDGE = 1e-3  # of u, to take the slope of its prior
 
 
@@ -178,7 +179,14 @@ class NoncentredJoint(LogJoint):
 
 
 def _solved(triangle: Tensor, x: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(triangle, x[..., None], upper=False)[..., 0]
+    if x.shape[-1] > _WRITTEN_OUT_UP_TO:
+        return torch.linalg.solve_triangular(triangle, x[..., None], upper=False)[..., 0]
+    found: list[Tensor] = []
+    for k, rest in enumerate(x.unbind(-1)):
+        for j, known in enumerate(found):
+            rest = rest - triangle[..., k, j] * known
+        found.append(rest / triangle[..., k, k])
+    return torch.stack(found, -1)
 
 
 def _effects(z: Tensor, prior: LocationScale | None = None, u: Tensor | None = None) -> Effects:

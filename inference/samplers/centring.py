@@ -21,6 +21,7 @@ Map = Callable[[Tensor, Tensor], Any]  # from w and what was learnt
 
 _ALWAYS_UNTIL = 100  # draws; a later change must be worth the delay to the warm-up
 _WORTH_A_CHANGE = 0.02  # the share of the old coordinates' variance that is not linear in the new
+_WORTH_A_TAPE = 2**18  # numbers; fewer are converted before a leaner tape is recorded
 _ROUNDING = 1e-5  # a smaller share of a gradient may be nothing else
 _FURTHEST = 3  # standard deviations between the draws and the observation
 
@@ -33,7 +34,9 @@ class Centring:
 
     def to_model(self, records: dict[str, Tensor]) -> dict[str, Tensor]:
         """The chains' records, with the model's own "position" and "log_density"."""
-        z, log_jacobian = self._mapped(self._without_effects, records["position"])
+        is_large = records["position"].numel() > _WORTH_A_TAPE
+        to_model = self._without_effects if is_large else self._in_full
+        z, log_jacobian = self._mapped(to_model, records["position"])[:2]
         position = z.to(records["position"].dtype)
         return records | {
             "position": position,

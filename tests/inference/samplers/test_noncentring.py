@@ -113,6 +113,11 @@ def test_a_loaded_run_goes_on_in_the_same_coordinates(fitted, tmp_path):
     assert torch.equal(unconstrained(in_one), unconstrained(in_two))
 
 
+def test_a_long_run_is_converted_as_a_short_one_is(fitted):
+    short, long = fitted.extended(10), fitted.extended(4000)
+    assert torch.equal(unconstrained(short), unconstrained(long)[:, :1010])
+
+
 def test_a_warm_start_takes_over_the_coordinates(fitted):
     assert_right_on_eight_schools(pp.sample(schools, warm_start=fitted, seed=1, progress=False))
 
@@ -180,6 +185,7 @@ def every_family():
             "Multivariate", dist.MultivariateNormal(loc[:, None].expand(2, 3), scale_tril=factor)
         )
         pyro.sample("y", dist.Normal(x.sum(-1), 1.0), obs=torch.ones(2))
+    pyro.sample("process", dist.MultivariateNormal(torch.zeros(5), torch.eye(5) + scale[0]))
 
 
 def test_the_density_is_the_models_times_the_jacobian_in_every_family():
