@@ -21,7 +21,7 @@ from .metric import DiagonalMetric, Metric
 from .nuts import Nuts
 
 # At a constant speed an unstable trajectory cannot run away, so its energy error stays modest.
-_DIVERGES_ABOVE, _STRAINED_ABOVE = 20.0, 8.0
+_DIVERGES_ABOVE, _STRAINED_ABOVE = 20.0, 6.0
 _MOST_STEPS = 512  # of two gradients each
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples cover (0, 1) evenly
 _ROUNDS, _ROUND_DRAWS = 3, 20
@@ -130,7 +130,7 @@ class Mams(Sampler):
         self._take_over(chains, each, settles=False)
 
     def settle(self, chains: Running, most: int) -> None:
-        self._lend(chains).settle(chains, most - 2 * _ROUNDS * _ROUND_DRAWS)
+        self._lend(chains).settle(chains, most - 3 * _ROUNDS * _ROUND_DRAWS)
         self._take_over(chains, _ROUND_DRAWS, settles=True)
 
     def retune(self, chains: Running, draws: int | None) -> None:
@@ -159,7 +159,9 @@ class Mams(Sampler):
         for _ in range(_ROUNDS if draws else 0):
             self._tune(chains, draws, least=step_size.cpu() / 4)
         for _ in range(_ROUNDS if draws else 0):
-            errors = chains.run(draws, fields=("energy_error",))["energy_error"]
+            errors = chains.run(draws * (2 if settles else 1), fields=("energy_error",))[
+                "energy_error"
+            ]
             is_strained = (errors.isfinite() & (errors > _STRAINED_ABOVE)).any()
             if is_strained and self.target_accept_prob is None:
                 chains.set_in("adaptation", step_size=0.7 * chains.state.adaptation.step_size)

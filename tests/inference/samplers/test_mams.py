@@ -79,5 +79,7 @@ def test_a_centred_hierarchy_is_calibrated(method):
             effect = pyro.sample("effect", dist.Normal(centre, spread))
             pyro.sample("y", dist.StudentT(5.0, effect, 1.0), obs=y)
 
-    result = pp.studies.calibration(hierarchy, torch.zeros(5), method=method, seed=1, progress=False)
+    result = pp.studies.calibration(
+        hierarchy, torch.zeros(5), method=method, seed=1, progress=False
+    )
     assert result.is_calibrated

@@ -164,7 +164,10 @@ def test_nested_correlated_effects_agree_with_those_non_centred_by_hand():
     known = pp.sample(
         nested_slopes, by_hand, num_samples=10_000, target_accept_prob=0.95, progress=False
     )
-    assert ours.diagnostics["converged"] and list(ours.diagnostics["noncentred"]) == ["region", "unit"]
+    assert ours.diagnostics["converged"] and list(ours.diagnostics["noncentred"]) == [
+        "region",
+        "unit",
+    ]
     exact = known.samples["scales"].double().log()
     assert_moments(ours.samples["scales"].double().log(), exact.mean((0, 1)), exact.std((0, 1)))
 
