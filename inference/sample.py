@@ -18,8 +18,8 @@ from .methods.mcmc import MamsMethod, MclmcMethod, NutsMethod, method_of
 from .methods.pathfinder import Pathfinder
 from .methods.smc import Smc
 from .methods.variational import Variational
+from .model.arguments import joint_on_copies
 from .model.init_values import InitValues, values_by_chain
-from .model.joint import LogJoint
 from .options import check_count
 from .parallel.tasks import worker_count
 from .parallel.threads import single_threaded
@@ -123,7 +123,7 @@ def sample(
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
     like = torch.empty(0, dtype=dtype, device=check_backend(backend, device))
 
-    joint = LogJoint(model, args, model_kwargs)
+    joint = joint_on_copies(model, args, model_kwargs)
     check_size(joint, num_chains, options.num_samples, thin, options.num_warmup)
     values = values_by_chain(joint, init_values, num_chains, int(seed))
     engine = Engine(joint, like, backend, int(seed), values, n_jobs)

@@ -42,9 +42,19 @@ class Mcmc(Method):
     def sampler_for(self, density: Density, options: Options) -> Sampler:
         return self.sampler
 
-    def noncentres(self, options: Options) -> bool:
-        """Whether the warm-up is of a kind, and a length, to learn other coordinates."""
-        has_time = options.num_warmup >= _NONCENTRES_FROM or options.warm_start is not None
+    def noncentres(self, options: Options, earlier: WarmStart | None) -> bool:
+        """Whether the warm-up is of a kind, and a length, to learn other coordinates.
+
+        An earlier run's metric and step size hold only in its coordinates, so those are kept.
+        """
+        if earlier:
+            if earlier.snapshot.noncentred and not options.noncentre:
+                raise ValueError(
+                    "warm_start was non-centred, so its adaptation is of no use with "
+                    "noncentre=False. Leave out one of the two."
+                )
+            return bool(earlier.snapshot.noncentred)
+        has_time = options.num_warmup >= _NONCENTRES_FROM
         return options.noncentre and has_time and self.sampler.learns_coordinates
 
     def start(self, engine: Engine, chains: Chains) -> None:
@@ -63,8 +73,8 @@ class Mcmc(Method):
 
     def run(self, engine: Engine, options: Options) -> Run:
         joint, noncentred = engine.joint, None
-        earlier = options.warm_start and WarmStart(options.warm_start, joint)
-        if self.noncentres(options):
+        earlier = WarmStart(options.warm_start, joint) if options.warm_start else None
+        if self.noncentres(options, earlier):
             noncentred = engine.noncentre(earlier.snapshot.noncentred if earlier else None)
         places: Any = options.num_chains
         if earlier and not engine.init_values:

@@ -37,11 +37,7 @@ _SATURATED = 10.0  # past this sum of |z|, an event loses digits that Pyro's den
 
 def check_model(joint: LogJoint, z: Tensor, scored: Trace) -> None:
     """`scored` is the joint's trace at z, where its density is finite."""
-    for site in joint.sites.values():
-        if is_data(site) or is_factor(site):
-            _check_broadcasting(site)
-        elif is_deterministic(site):
-            _check_point_mass(site)
+    check_shapes(joint)
     for piece in joint.pieces():
         ours = scored if piece is joint else piece.scored(z, seed=2)
         if (fault := _difference(piece, ours) or _enumeration_fault(piece, z, ours)) is None:
@@ -52,6 +48,15 @@ def check_model(joint: LogJoint, z: Tensor, scored: Trace) -> None:
                 "random numbers outside pyro.sample (dropout, say), or keeps state between runs."
             )
         raise fault
+
+
+def check_shapes(joint: LogJoint) -> None:
+    """That broadcasting counts no term of the density several times."""
+    for site in joint.sites.values():
+        if is_data(site) or is_factor(site):
+            _check_broadcasting(site)
+        elif is_deterministic(site):
+            _check_point_mass(site)
 
 
 def _check_broadcasting(site: Site) -> None:

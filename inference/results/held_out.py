@@ -5,6 +5,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ..errors import warn
+from ..model.checks import check_shapes
 from ..model.joint import LogJoint
 from ..model.sites import Site, is_enumerated
 from .pointwise import Pointwise
@@ -16,7 +17,7 @@ def log_likelihood(inputs: AtInputs, z: Tensor, seed: int) -> Values:
     z = z.double()
     joint = inputs.fitted if inputs.is_as_fitted else _HeldOut(inputs, z[0])
     with joint.context(seed=0):
-        pointwise = Pointwise(joint, z[0])
+        pointwise = Pointwise(joint, z[0], takes_total=True)
     if not (arrays := pointwise(z, stream(seed))):
         raise ValueError(
             " ".join(pointwise.caveats) or "The model observes nothing at these inputs."
@@ -38,6 +39,7 @@ class _HeldOut(LogJoint):
             self._known = _Known(self._values(example))
             inputs.check()
             super().__init__(self._known(twin.model), twin.args, twin.kwargs)
+        check_shapes(self)
         unnamed = [k for k in inputs.summed if k in self._known.met]
         unnamed = [k for k in unnamed if not inputs.renewal.names(inputs.summed[k])]
         if unnamed and inputs.has_new_values():

@@ -95,6 +95,14 @@ class Renewing(Messenger):
             self.renewal.renew(msg, self.given)
 
 
+def shrunk(name: str, old: torch.Size, shape: torch.Size) -> ValueError:
+    return ValueError(
+        f"The site {name!r} had shape {tuple(old)}, and has {tuple(shape)} at these inputs. For "
+        "groups that were fitted, let it keep its fitted size, even if some have no rows here. For "
+        f"other groups or rows altogether, pass redraw=[{name!r}], which uses none of the old."
+    )
+
+
 def _listed(names: Names) -> list[str]:
     listed = [names] if isinstance(names, str) else list(names or ())
     if not all(isinstance(name, str) for name in listed):
@@ -107,11 +115,7 @@ def _grown(name: str, fn: Any, old: Tensor) -> Tensor:
     shape, base = fn.shape(), unwrapped(fn)
     old = old.reshape((1,) * (len(shape) - old.ndim) + old.shape)
     if old.ndim != len(shape) or any(a > b for a, b in zip(old.shape, shape, strict=True)):
-        raise ValueError(
-            f"The site {name!r} had shape {tuple(old.shape)}, and has {tuple(shape)} at these "
-            "inputs. `new` keeps every old element, and draws those after them. To draw them all "
-            f"afresh, pass redraw=[{name!r}]."
-        )
+        raise shrunk(name, old.shape, shape)
     widths = [n for a, b in zip(old.shape[::-1], shape[::-1], strict=True) for n in (0, b - a)]
     is_old, padded = pad(torch.ones(old.shape, dtype=torch.bool), widths), pad(old, widths)
     if not any(widths[: 2 * len(base.event_shape)]):  # the new elements are independent of the old

@@ -29,10 +29,13 @@ class Pointwise:
 
     An array is named after its observed site. A `factor` is added to the site whose plates it
     shares, and in a plate of its own keeps its name. `caveats` says what is in no array.
+
+    A summed-out latent may tie all the observations together. Their one value is of no use for
+    leaving some out, and is given only if `takes_total`.
     """
 
-    def __init__(self, joint: LogJoint, example: Tensor) -> None:
-        self._joint = joint
+    def __init__(self, joint: LogJoint, example: Tensor, takes_total: bool = False) -> None:
+        self._joint, self._takes_total = joint, takes_total
         conditioned = [k for k, site in joint.sites.items() if is_conditioned(site)]
         parents = joint.parents() if conditioned else {}
         unknown = joint.summed_out | set(joint.latents)
@@ -58,7 +61,7 @@ class Pointwise:
         of_factors: dict[str, _Term] = {}
         for term in _terms(joint, z):
             data = [s for s in term.sites if is_data(s) and s["name"] not in self._constants]
-            if data and not _is_separable(term, data, joint):
+            if data and not _is_separable(term, data, joint, self._takes_total):
                 return {}, [
                     "The log likelihood is left out: summing out the discrete latents ties the "
                     "observations together, so they have none of their own."
@@ -108,9 +111,9 @@ def _terms(joint: LogJoint, z: Tensor) -> list[_Term]:
     return terms
 
 
-def _is_separable(term: _Term, data: list[Site], joint: LogJoint) -> bool:
+def _is_separable(term: _Term, data: list[Site], joint: LogJoint, takes_total: bool) -> bool:
     if len(term.sites) == 1:
         return True
     is_one_observation = sum(batch_shape(joint.sites[s["name"]]).numel() for s in data) == 1
     has_prior = any(site["name"] in joint.latents for site in term.sites)
-    return (bool(term.frames) or is_one_observation) and not has_prior
+    return (bool(term.frames) or is_one_observation or takes_total) and not has_prior

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import advise, warn
-from ..model.joint import LogJoint
+from ..model.arguments import joint_on_copies
 from ..model.sites import is_deterministic
 from ..options import check_count
 from ..parallel.threads import single_threaded
@@ -151,7 +151,7 @@ class Posterior:
         if model is None:
             posterior._saved_run = record
         else:
-            joint = LogJoint(model, args, model_kwargs)
+            joint = joint_on_copies(model, args, model_kwargs)
             posterior._run = storing.restored_run(Path(path), document, joint, sampler)
         return posterior
 

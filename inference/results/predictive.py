@@ -12,7 +12,7 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from ..errors import warn
 from ..model.batching import map_rows
@@ -32,7 +32,7 @@ from ..model.sites import (
     sample_sites,
     with_shapes,
 )
-from .new_elements import Renewal, Renewing
+from .new_elements import Renewal, Renewing, shrunk
 
 Values = dict[str, Tensor]
 
@@ -82,10 +82,19 @@ class AtInputs:
     def check(self) -> None:
         """After a run of the model at these inputs."""
         self.renewal.check()
+        shapes = {site["value"].shape for site in self.fitted.sites.values() if is_data(site)}
+
+        def is_of_rows(site: Site) -> bool:
+            """With no plate, as under `to_event` or in a Gaussian process, its shape must tell."""
+            shape = site["value"].shape
+            if plates(site):
+                return plates(site) in self._rows
+            return shape.numel() > 1 and shape in shapes
+
         of_rows = [
             name
             for name, site in self.fitted.sites.items()
-            if name in self.fitted.latents and plates(site) in self._rows
+            if name in self.fitted.latents and is_of_rows(site)
             if not (name.endswith("_unobserved") or self.renewal.names(site))
         ]
         if of_rows and self.has_new_values():
@@ -126,6 +135,8 @@ def traced_with(
             return missing(site)
         if _fits(site, given[name]):
             return given[name].reshape(shape)
+        if shape.numel() < given[name].numel():
+            raise shrunk(name, given[name].shape, shape)
         raise ValueError(
             f"The site {name!r} has shape {tuple(shape)} at these inputs, but its draws have "
             f"{tuple(given[name].shape)}: they belong to the old rows. Pass new=[{name!r}] to keep "
@@ -204,24 +215,31 @@ def with_inputs(
 
 
 def _same_inputs(one: LogJoint, other: LogJoint) -> bool:
-    first, second = (
-        {key: id(x) for key, x in (*enumerate(joint.args), *joint.kwargs.items())}
-        for joint in (one, other)
+    (first, layout), (second, others_layout) = (
+        tree_flatten((joint.args, sorted(joint.kwargs.items()))) for joint in (one, other)
     )
-    return first == second
+    return layout == others_layout and all(map(_is_equal, first, second))
 
 
 def _has_new_values(twin: LogJoint, fitted: LogJoint) -> bool:
     """Whether some argument is neither None nor equal to one of those that were fitted."""
-
-    def is_equal(*pair: Any) -> bool:
-        a, b = (np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x) for x in pair)
-        return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
-
     new, old = (tree_leaves((joint.args, dict(joint.kwargs))) for joint in (twin, fitted))
     pairs = zip_longest(new, old)  # most are where they were
-    others = [x for x, y in pairs if x is not None and x is not y and not is_equal(x, y)]
-    return not all(any(is_equal(x, y) for y in old) for x in others)
+    others = [x for x, y in pairs if x is not None and not _is_equal(x, y)]
+    return not all(any(_is_equal(x, y) for y in old) for x in others)
+
+
+def _is_equal(*pair: Any) -> bool:
+    """Numbers, text and arrays of them are compared by value, and other objects by identity."""
+    if pair[0] is pair[1]:
+        return True
+    if not all(np.isscalar(x) or hasattr(x, "__array__") for x in pair):
+        return False
+    if not np.array_equal(np.ma.getmask(pair[0]), np.ma.getmask(pair[1])):
+        return False
+    a, b = (x.to_dense().numpy(force=True) if torch.is_tensor(x) else np.asarray(x) for x in pair)
+    kinds = {a.dtype.kind, b.dtype.kind}
+    return "O" not in kinds and np.array_equal(a, b, equal_nan=kinds == {"f"})
 
 
 def _latents(joint: LogJoint, z: Tensor, discrete: bool = True) -> Values:

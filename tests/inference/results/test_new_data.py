@@ -79,6 +79,7 @@ def test_redraw_keeps_nothing_and_new_says_when_it_has_drawn_nothing(fitted, see
     [
         (MORE, {}, r"Pass new=\['effect'\]"),
         (GROUP[:3], {"new": ["effect"]}, r"had shape \(3,\), and has \(2,\).*redraw"),
+        (GROUP[:3], {}, r"has \(2,\).*keep its fitted size"),
         (GROUP, {"new": ["efect"]}, "no latent site 'efect'"),
         (GROUP, {"new": ["y"]}, "no latent site 'y'"),
         (MORE, {"new": ["effect"], "redraw": ["effect"]}, "both"),
@@ -131,6 +132,46 @@ def test_held_out_rows_are_scored_in_old_and_new_groups(fitted):
     assert abs(errors.mean()) < 4.5 * errors.std() / DRAWS**0.5
     with pytest.raises(ValueError, match="'y' has no draws, and is not observed"):
         fitted.log_likelihood(GROUP)
+
+
+def test_a_column_of_held_out_data_is_not_scored_against_every_row(fitted):
+    with pytest.raises(ValueError, match="squeeze the column"):
+        fitted.log_likelihood(GROUP, Y[:, None])
+
+
+def test_equal_copies_of_the_fitted_inputs_are_the_fitted_inputs():
+    y = torch.tensor([[0.0, 1.0], [20.0, 19.0]]).double()
+    posterior = anywhere(clusters, torch.arange(2), y, draws=4)
+    assert_close(posterior.predictive(torch.arange(2), y.clone()), posterior.predictive())
+    assert "outlier" not in posterior.predictive(torch.arange(2), y + 1)
+
+
+def test_a_masked_array_with_another_mask_is_other_data():
+    y = np.ma.array(Y.numpy(), mask=[0, 1, 0, 0])
+    found = anywhere(groups, GROUP, y, draws=2).log_likelihood(GROUP, np.ma.masked_less(y, 0))["y"]
+    assert (found[0, 0] == 0).tolist() == [False, True, True, False]
+
+
+def test_as_many_new_rows_do_not_take_an_unplated_latents_old_values_in_silence():
+    def process(x):
+        f = pyro.sample("f", dist.MultivariateNormal(x, torch.eye(len(x))))
+        pyro.sample("y", dist.Normal(f, 1.0).to_event(1), obs=Y)
+
+    with pytest.warns(UserWarning, match="'f' has one value for each fitted row"):
+        anywhere(process, Y, draws=2).predictive(Y + 1)
+
+
+def test_rows_that_all_share_a_summed_out_latent_are_scored_together():
+    def model(y):
+        gap = pyro.sample("gap", dist.Normal(0.0, 1.0))
+        kind = pyro.sample("kind", dist.Bernoulli(0.5))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(gap * kind, 1.0), obs=y)
+
+    posterior = anywhere(model, Y, draws=4)
+    gap = posterior.samples["gap"][..., None]
+    either = sum(dist.Normal(gap * k, 1.0).log_prob(Y[:3]).sum(-1).exp() / 2 for k in (0, 1))
+    assert_close(posterior.log_likelihood(Y[:3], redraw="kind"), {"y": either.log()})
 
 
 def test_a_support_that_depends_on_the_data_does_not_move_the_draws():

@@ -185,6 +185,19 @@ def test_another_model_or_other_data_are_refused(saved, arguments, message):
         pp.Posterior.load(saved, *arguments)
 
 
+def test_data_that_are_edited_after_the_fit_do_not_change_the_run(walked, path):
+    def model(x, data):
+        linear(x, data["y"])
+
+    x, data = X.clone(), {"y": Y}
+    posterior = pp.sample(model, x, data, method=RandomWalk(), **SHORT)
+    x += 1
+    data["y"] = -Y
+    assert torch.equal(posterior.log_likelihood()["y"], walked.log_likelihood()["y"])
+    posterior.save(path)
+    assert_same(pp.Posterior.load(path, linear, X, Y), walked)
+
+
 def test_the_same_model_in_other_words_is_accepted(walked, saved):
     assert_same(pp.Posterior.load(saved, variant(), X, Y), walked)
 
@@ -281,19 +294,27 @@ def test_a_run_that_died_goes_on_from_its_checkpoint(walked, stop_after, path, m
     assert path.read_bytes() == before
 
 
+def hierarchy(y):
+    spread = pyro.sample("spread", dist.HalfNormal(1.0))
+    with pyro.plate("groups", len(y)):
+        pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, spread)), 3), obs=y)
+
+
+def test_a_warm_start_keeps_the_coordinates_in_which_its_adaptation_was_learnt():
+    centred, noncentred = (pp.sample(hierarchy, Y, noncentre=k, **SHORT) for k in (False, True))
+    assert "noncentred" not in pp.sample(hierarchy, Y, warm_start=centred, **SHORT).diagnostics
+    with pytest.raises(ValueError, match="was non-centred"):
+        pp.sample(hierarchy, Y, warm_start=noncentred, noncentre=False, **SHORT)
+
+
 @pytest.mark.long
 def test_a_hierarchical_run_goes_on_from_its_checkpoint_on_workers(path):
-    def model(y):
-        spread = pyro.sample("spread", dist.HalfNormal(1.0))
-        with pyro.plate("groups", len(y)):
-            pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, spread)), 3), obs=y)
-
-    whole = pp.sample(model, Y, **SHORT)
+    whole = pp.sample(hierarchy, Y, **SHORT)
     assert whole.diagnostics["noncentred"]
     with joblib.parallel_config(backend="threading"):
         for draws in (1, 12):
             options = SHORT | {"num_samples": draws, "checkpoint": path, "n_jobs": 2}
-            resumed = pp.sample(model, Y, **options)
+            resumed = pp.sample(hierarchy, Y, **options)
     assert_same(resumed, whole)
 
 
