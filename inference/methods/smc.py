@@ -162,7 +162,11 @@ class Tempering:
             state.position[:, :-1].unflatten(0, (self.populations, -1)).cpu(),
             self.chains.density.backend,
             {"log_density": state.log_density.view(self.populations, -1).cpu()},
-            {"temperatures": temperatures, "move_correlation": self.correlation},
+            {
+                "temperatures": temperatures,
+                "move_correlation": self.correlation,
+                "gradients": self.chains.density.gradients,
+            },
             advice,
             float(log_evidence),
             error,

@@ -116,6 +116,7 @@ class SamplerStudy:
             "Not converged": ~table["converged"],
             "Further from the reference than chance allows, with no warning": table["biased"]
             & table["converged"],
+            "Not tested for bias, for lack of a reference or of draws": table["worst_z"].isna(),
         }
         for title, is_so in kinds.items():
             runs = table[is_so].reset_index().groupby("sampler", sort=False)["target"]

@@ -90,6 +90,7 @@ def test_reference_draws_bring_their_own_error_and_a_bare_model_has_none():
     table = study.to_frame().xs("Autoregressive(correlation=0.1)", level="sampler")
     assert list(table.index) == ["own_model", "own_model (2)"]
     assert table["error"].isna().tolist() == [False, True] and not table["biased"].any()
+    assert repr(study).endswith("of draws: Autoregressive(correlation=0.1) on own_model (2).")
     assert study.moments["monte_carlo_error"].iloc[0] == pytest.approx(1 / 20, rel=0.25)
 
 
@@ -127,3 +128,4 @@ def test_nuts_finds_the_exact_answers_of_the_standard_targets(seed):
     ]
     table = pd.concat([study.to_frame() for study in studies])
     assert not table["biased"].any() and (table["monte_carlo_error"] < 0.03).all()
+    assert (table["gradients"] > 8 * 1000).all()
