@@ -7,7 +7,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 demo: .venv/has-package
 	$(BIN)/ppmodels demo --report report.html
 
+# Many tests start a new Python, which need not compile the source again.
 test: .venv/has-dev
+	$(BIN)/python -m compileall -q ppmodels inference
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 quick: .venv/has-dev

@@ -65,9 +65,10 @@ def by_cost(fit):
     name, method, _ = fit
     is_study = method in ("ensemble", "early_stopping", "variational") and name not in (
         "network-classes",
-        "linear-classes",
         "perceptron-hard",
     )
+    # A second case checks the other kind of target, for which one method is enough.
+    is_study |= name in SECOND_CASES and method != "laplace" and name != "hmm-symbols"
     return pytest.param(*fit, marks=[pytest.mark.slow] * is_study)
 
 
@@ -220,9 +221,11 @@ def as_table(X, y):
     ("name", "settings"),
     [
         ("network-classes", ["hidden=3"]),
-        ("rbf-number", ["units=3"]),
+        pytest.param("rbf-number", ["units=3"], marks=pytest.mark.slow),
         ("linear-classes", []),
-        ("mixture-classes", ["components=3", "covariance=spherical"]),
+        pytest.param(
+            "mixture-classes", ["components=3", "covariance=spherical"], marks=pytest.mark.slow
+        ),
         ("hmm-numbers", ["states=2"]),
         ("perceptron-noisy", []),
     ],

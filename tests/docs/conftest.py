@@ -9,7 +9,7 @@ from ppmodels.inference.networks import committee
 def lengths(request, monkeypatch):
     """Examples run twice: with shorter defaults in `make test`, and as they are in `make studies`.
 
-    This is the only place where they are shortened. What an example sets for itself is kept.
+    Only this file shortens them. What an example sets for itself is kept.
     """
     if request.param == "short":
         monkeypatch.setattr(committee, "_LITTLE_WORK", 0)
@@ -21,6 +21,17 @@ def lengths(request, monkeypatch):
         monkeypatch.setitem(pp.studies.calibration.__kwdefaults__, "runs", 2)
         monkeypatch.setitem(pp.studies.samplers.__kwdefaults__, "gradients", 60_000)
     return request.param
+
+
+@pytest.fixture
+def roughly(lengths, monkeypatch):
+    """Shorter still, for an example that only has to run."""
+    if lengths == "short":
+        monkeypatch.setattr(committee, "MEMBERS", 64)
+        monkeypatch.setattr("ppmodels.estimators.methods.CHAINS", 4)
+        monkeypatch.setattr("ppmodels.estimators.methods.RESTARTS", 2)
+        monkeypatch.setattr("ppmodels.inference.networks.modes._MOST_MOVES", 1)
+        monkeypatch.setattr("ppmodels.inference.networks.modes._MOST_ROUNDS", 2)
 
 
 @pytest.fixture

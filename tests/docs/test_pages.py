@@ -192,7 +192,9 @@ CHECKS = {
 @pytest.mark.long
 @pytest.mark.filterwarnings("error::ppmodels.FallbackWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_page_runs(page, fresh_start):
+def test_the_page_runs(page, fresh_start, request):
+    if page.stem not in CHECKS:
+        request.getfixturevalue("roughly")
     run(page, fresh_start)
     if page.stem in CHECKS:
         CHECKS[page.stem](fresh_start)

@@ -145,7 +145,9 @@ def test_bad_settings_are_named(process, targets, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*R-hat")
-@pytest.mark.parametrize("method", ["map", "ensemble", "committee"])
+@pytest.mark.parametrize(
+    "method", ["map", *(pytest.param(m, marks=pytest.mark.slow) for m in ("ensemble", "committee"))]
+)
 @pytest.mark.long
 def test_fits_come_close_to_the_true_head(method, seed):
     process, theta = ExactGibbs(TANH, TWO_MODES, draws=256), one_tanh(1.0)

@@ -225,7 +225,7 @@ def test_narrow_states_far_from_zero_keep_their_digits_in_float32():
     ("kind", "options"),
     [
         ("symbols", {"position_dependent": True, "normalised": False}),
-        ("diagonal", {}),
+        pytest.param("diagonal", {}, marks=pytest.mark.slow),
         ("full", {"topology": "left_to_right", "position_dependent": True}),
     ],
 )

@@ -149,7 +149,9 @@ def test_the_closed_form_is_gaussian_conditioning(seed):
 
 
 @pytest.mark.parametrize("method", ["nuts", "mclmc", "smc"])
-@pytest.mark.parametrize("noise", [0.3, OTHER_C], ids=["scalar", "vector"])
+@pytest.mark.parametrize(
+    "noise", [0.3, pytest.param(OTHER_C, marks=pytest.mark.slow)], ids=["scalar", "vector"]
+)
 @pytest.mark.long
 def test_samplers_reproduce_the_closed_form(method, noise, seed):
     x, c = map(torch.tensor, pairs(12, seed))

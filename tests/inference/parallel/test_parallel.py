@@ -323,7 +323,7 @@ def own_network(note, doomed=()):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("work", [ranked, swept, committee])
+@pytest.mark.parametrize("work", [ranked, pytest.param(swept, marks=pytest.mark.slow), committee])
 def test_a_cluster_gives_the_serial_results(work, client, tmp_path):
     expected = work(own_network(tmp_path), None)
     with joblib.parallel_config(backend="dask", client=client):
