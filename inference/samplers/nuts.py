@@ -128,9 +128,10 @@ class Nuts(Sampler):
         self._try_out(chains, trial)
 
     def settle(self, chains: Running, most: int) -> None:
+        end = chains.draws + most
         with self._tuning(chains):
-            self._tune_step(chains, _LAST_WINDOW, self._learn(chains, most * 2 // 3, settles=True))
-        self._try_out(chains, None)
+            self._tune_step(chains, _LAST_WINDOW, self._learn(chains, most * 9 // 10, settles=True))
+        self._try_out(chains, (end - chains.draws) // _TRIALS, settles=True)
 
     def retune(self, chains: Running, draws: int | None) -> None:
         """Given a length, it tunes only the step size. Otherwise it also tries a new metric."""
@@ -140,7 +141,7 @@ class Nuts(Sampler):
         with self._tuning(chains):
             groups = self._learn(chains, 600 if draws is None else 0, settles=True, is_warm=True)
             self._tune_step(chains, _LAST_WINDOW if draws is None else draws, groups)
-        self._try_out(chains, None if draws is None else 0)
+        self._try_out(chains, 100 if draws is None else 0, settles=True)
 
     @contextmanager
     def _tuning(self, chains: Running) -> Iterator[None]:
@@ -218,15 +219,15 @@ class Nuts(Sampler):
     def _tries_shorter_steps(self) -> bool:
         return self.target_accept_prob is None and self.adapt_step_size
 
-    def _try_out(self, chains: Running, draws: int | None) -> None:
+    def _try_out(self, chains: Running, draws: int, *, settles: bool = False) -> None:
         """Shorten the steps while trial runs diverge. At a wall that is no help, and is undone.
 
-        With no length given, trials are longer where draws are cheap, and end with a clean one.
+        If it `settles`, trials are shorter where draws are costly, and end with a clean one.
         """
-        ends_early, count = draws is None, len(chains.state.position)
-        if draws is None:
+        count = len(chains.state.position)
+        if settles:
             cost = step_cost(chains) * float(chains.state.statistics.n_steps.mean())
-            draws = min(max(int(_TRIAL_WORK / cost), 20), 100) * self._tries_shorter_steps
+            draws = min(max(int(_TRIAL_WORK / cost), 20), 100, draws) * self._tries_shorter_steps
 
         def pooled(values: Tensor) -> Tensor:
             sets = values.split(count if self.pools else _POOLED)
@@ -241,7 +242,7 @@ class Nuts(Sampler):
             chains.run(draws)
             counts.append(pooled(chains.state.statistics.divergences))
             step_size = where(counts[-1] > allowed, _SHORTER * step_size, step_size)
-            if ends_early and not (counts[-1] > allowed).any():
+            if settles and not (counts[-1] > allowed).any():
                 break
         if counts:
             is_at_wall = counts[-1] > (counts[0] / 2).clamp(min=10)

@@ -78,7 +78,8 @@ def learn_metric(
         retune(Lesson(number, statistics, groups, ratio))
 
         has_learnt = inherited is not None or done >= min(max(_LEAST_POOLED / count, 100), 400)
-        if settles and has_learnt and is_steady and efficiency < 1.3 * max(efficiencies[-2:]):
+        is_calm = is_steady and not _has_straggler(log_density, z.shape[-1])
+        if settles and has_learnt and is_calm and efficiency < 1.3 * max(efficiencies[-2:]):
             return
         efficiencies.append(efficiency)
 
@@ -117,14 +118,15 @@ def _leaders(window: Window, metric: Metric) -> Tensor:
     """For each chain itself, or another if it is stranded where there is no mass to speak of.
 
     The mass around a chain is about its density times the volume that it moves in. That is compared
-    with the median, so that one chain in a spike cannot draw the others in.
+    with the upper quartile, so that one chain in a spike cannot draw the others in.
     """
     z, gradient, log_density = (x[:, x.shape[1] // 2 :] for x in window)
     widths = DiagonalMetric(metric.scale.cpu().double()).fitted(z, gradient).root
     log_mass = log_density.mean(1) + widths.log().sum(-1)
     leaders, order = torch.arange(len(z)), log_mass.argsort(descending=True)
-    is_stranded = log_mass < log_mass[order[(len(z) - 1) // 2]] - 15 - 2 * z.shape[-1]
-    leaders[is_stranded] = order[: int(is_stranded.sum())]
+    is_stranded = log_mass < log_mass[order[(len(z) - 1) // 4]] - 15 - 2 * z.shape[-1]
+    free = order[~is_stranded[order]]
+    leaders[is_stranded] = free[torch.arange(int(is_stranded.sum())) % len(free)]
     return leaders
 
 
@@ -133,6 +135,13 @@ def _is_steady(log_density: Tensor, size: int) -> bool:
     early, late = log_density.chunk(2, dim=1)
     jitter = log_density.diff(dim=1).abs().median(1).values.clamp(min=math.sqrt(size / 2))
     return bool(((late.mean(1) - early.mean(1)) < 3 * jitter + 1).all())
+
+
+def _has_straggler(log_density: Tensor, size: int) -> bool:
+    """Whether a chain is far below the rest. It may be on a plateau that it will leave in time."""
+    means = log_density.mean(1)
+    gaps = means.median() - means
+    return bool(gaps.max() > max(8 + math.sqrt(2 * size), 6 * float(gaps.abs().median())))
 
 
 def _stiffness(metric: Metric, gradient: Tensor) -> Tensor:
