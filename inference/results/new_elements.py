@@ -1,7 +1,6 @@
 """Latent values that a fit has not seen, such as a new group's effect, drawn from the model."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
@@ -13,7 +12,7 @@ from torch.nn.functional import pad
 from ..errors import warn
 from ..model.draws import draw
 from ..model.joint import LogJoint
-from ..model.sites import Site, is_data, is_deterministic, is_enumerated, unwrapped
+from ..model.sites import Site, is_counted, is_data, is_deterministic, is_enumerated, unwrapped
 
 Names = str | Collection[str]
 
@@ -42,11 +41,13 @@ class Renewal:
             return
         self._met.update(names)
         if name not in given or any(k in self.redraw for k in names):
-            given[name] = draw(fn)
+            given[name] = drawn_from_prior(site)
         elif (old := self.fitted.sites[name]["fn"].shape()).numel() != fn.shape().numel():
-            given[name] = _grown(name, fn, given[name].reshape(old))
+            given[name] = _grown(site, given[name].reshape(old))
         else:
             return
+        if name in self.fitted.latents:
+            check_proper(self.fitted.sites[name])
         self.drawn.add(name)
         self._of_use.update(names)
 
@@ -95,6 +96,20 @@ class Renewing(Messenger):
             self.renewal.renew(msg, self.given)
 
 
+def drawn_from_prior(site: Site) -> Tensor:
+    try:
+        return draw(site["fn"])
+    except (NotImplementedError, AssertionError) as error:  # as an HMM with no `duration` does
+        raise ValueError(
+            f"The site {site['name']!r} cannot be drawn: it is improper, or has no sampler."
+        ) from error
+
+
+def check_proper(site: Site) -> None:
+    if not is_counted(site).any():
+        raise ValueError(f"The site {site['name']!r} cannot be drawn: its mask makes it improper.")
+
+
 def shrunk(name: str, old: torch.Size, shape: torch.Size) -> ValueError:
     return ValueError(
         f"The site {name!r} had shape {tuple(old)}, and has {tuple(shape)} at these inputs. For "
@@ -110,16 +125,16 @@ def _listed(names: Names) -> list[str]:
     return listed
 
 
-def _grown(name: str, fn: Any, old: Tensor) -> Tensor:
+def _grown(site: Site, old: Tensor) -> Tensor:
     """The old elements first, and the others drawn given them."""
-    shape, base = fn.shape(), unwrapped(fn)
+    name, shape, base = site["name"], site["fn"].shape(), unwrapped(site["fn"])
     old = old.reshape((1,) * (len(shape) - old.ndim) + old.shape)
     if old.ndim != len(shape) or any(a > b for a, b in zip(old.shape, shape, strict=True)):
         raise shrunk(name, old.shape, shape)
     widths = [n for a, b in zip(old.shape[::-1], shape[::-1], strict=True) for n in (0, b - a)]
     is_old, padded = pad(torch.ones(old.shape, dtype=torch.bool), widths), pad(old, widths)
     if not any(widths[: 2 * len(base.event_shape)]):  # the new elements are independent of the old
-        fresh = draw(fn)
+        fresh = drawn_from_prior(site)
     elif isinstance(base, MultivariateNormal) and not any(widths[2:]):
         root = base.scale_tril
         white = torch.linalg.solve_triangular(root, (padded - base.loc)[..., None], upper=False)

@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from ..errors import warn
 from ..model.batching import map_rows
 from ..model.dependencies import finding_parents
-from ..model.draws import draw
 from ..model.enumeration import Elimination
 from ..model.joint import LogJoint
 from ..model.sites import (
@@ -32,7 +31,7 @@ from ..model.sites import (
     sample_sites,
     with_shapes,
 )
-from .new_elements import Renewal, Renewing, shrunk
+from .new_elements import Renewal, Renewing, drawn_from_prior, shrunk
 
 Values = dict[str, Tensor]
 
@@ -147,15 +146,6 @@ def traced_with(
     joint.model = Renewing(renewal, given)(joint.model)
     with _Given(given):
         return sample_sites(joint.run(choose))
-
-
-def drawn_from_prior(site: Site) -> Tensor:
-    try:
-        return draw(site["fn"])
-    except (NotImplementedError, AssertionError) as error:  # as an HMM with no `duration` does
-        raise ValueError(
-            f"The site {site['name']!r} cannot be drawn: it is improper, or has no sampler."
-        ) from error
 
 
 def in_pyros_dtype(joint: LogJoint, samples: Values) -> Values:

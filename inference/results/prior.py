@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..model.batching import map_rows
 from ..model.joint import LogJoint
-from ..model.sites import Site, is_counted, is_enumerated, sample_sites
+from ..model.sites import Site, is_enumerated, sample_sites
 from ..options import check_count
-from .predictive import Forward, drawn_from_prior, stream
+from .new_elements import check_proper, drawn_from_prior
+from .predictive import Forward, stream
 from .runs import check_size
 
 
@@ -40,10 +41,9 @@ def simulated(
     check_count("num_samples", number, 1)
     check_count("seed", seed, 0)
     check_size(joint, 1, number)
-    for name, site in joint.sites.items():
-        is_latent = not (site["is_observed"] or is_enumerated(site))
-        if is_latent and not is_counted(site).any():
-            raise ValueError(f"The site {name!r} cannot be drawn: its mask makes it improper.")
+    for site in joint.sites.values():
+        if not (site["is_observed"] or is_enumerated(site)):
+            check_proper(site)
     forward = Forward(joint, None, {})
     if not keeps_pinned:
         forward.pinned = set()

@@ -237,6 +237,18 @@ def test_a_flat_prior_cannot_be_drawn():
         pp.prior_predictive(lambda: pyro.sample("w", dist.Normal(0.0, 1.0).mask(False)))
 
 
+@pytest.mark.parametrize(
+    "flat", [dist.Normal(0.0, 1.0).mask(False), dist.ImproperUniform(dist.constraints.real, (), ())]
+)
+def test_a_new_group_cannot_be_drawn_from_a_flat_prior(flat):
+    def model(size):
+        with pyro.plate("groups", size):
+            pyro.sample("effect", flat)
+
+    with pytest.raises(ValueError, match="'effect' cannot be drawn"):
+        anywhere(model, 2, draws=2).predictive(3, new="effect")
+
+
 def test_arviz_gets_labels_and_names_for_every_group(fitted):
     coords = {"groups": ["a", "b", "c"], "pupil": np.array([11, 12, 13, 14])}
     data = fitted.to_arviz(coords=coords, dims={"y": ["pupil"]})
