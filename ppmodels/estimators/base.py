@@ -172,7 +172,7 @@ class Estimator(BaseEstimator):
 
     @property
     def relevance_(self) -> "pd.Series[float]":
-        """Each column's share of the prediction's slope, once the evidence has set every scale."""
+        """Each column's share of the prediction's slope, at the MAP network of a Laplace fit."""
         check_is_fitted(self)
         if self._result.relevance is None:
             raise AttributeError(

@@ -12,6 +12,7 @@ from ppmodels.processes.network import Network
 
 _HARMLESS = 1.05  # times that the average case counts
 _FEWEST_CASES = 10  # so few must recur
+_NEAR = 0.15  # of the distance between neighbours, if the targets' rows were spread evenly
 
 
 def with_copies_discounted(training: Training) -> Training:
@@ -27,17 +28,26 @@ def with_copies_discounted(training: Training) -> Training:
         if len(c.unique(dim=0)) == len(c):
             return training
         weights = torch.ones(len(c), dtype=torch.float64)
-    total, cases = float(weights.sum()), _separate_cases(training.x, c, weights)
+    total, cases = float(weights.sum()), _separate_cases(_gathered(training.x, c), c, weights)
     if cases < _FEWEST_CASES or total <= _HARMLESS * cases:
         return training
     warn(
-        f"Through exact copies or sample_weight, {cases:.0f} separate rows count as {total:.0f}. A "
+        f"Through copied rows or sample_weight, {cases:.0f} separate rows count as {total:.0f}. A "
         "network would take that to mean that there is no noise, so the committee counts them as "
         f"{cases:.0f} in all, each with its share. If the shares are very unequal, its intervals "
         "may still be too narrow. Drop copies that are accidents (drop_duplicates), and divide "
         "sample_weight by its mean."
     )
     return replace(training, weights=weights * cases / total)
+
+
+def _gathered(x: Tensor, c: Tensor) -> Tensor:
+    """Rows with one target become exact copies, if all their inputs are nearly the same."""
+    _, which, sizes = c.unique(dim=0, return_inverse=True, return_counts=True)
+    centres = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, which, x) / sizes[:, None]
+    scatter = which.bincount((x - centres[which]).square().sum(1)) / sizes
+    spacing = x.var(0, correction=0).sum().sqrt() * len(sizes) ** (-1 / x.shape[1])
+    return torch.where((scatter.sqrt() < _NEAR * spacing)[which, None], centres[which], x)
 
 
 def _separate_cases(x: Tensor, c: Tensor, weights: Tensor) -> float:

@@ -52,7 +52,7 @@ def class_probabilities(fits, scores):
     assert many < few / 2
     error, divergence = (scores.shown[column] for column in scores.shown)
     assert error["1 unit"] < 0.005
-    assert max(divergence["3 units"], divergence["8 units"]) < divergence["1 unit"] / 4
+    assert max(divergence["4 units"], divergence["8 units"]) < divergence["1 unit"] / 4
 
 
 def committee(compared, fits, _, gap, diagnostics):

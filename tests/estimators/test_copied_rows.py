@@ -47,12 +47,21 @@ def test_large_weights_keep_their_shares():
     torch.testing.assert_close(found.weights, weights / 1000)
 
 
+def test_rows_with_one_target_and_jittered_inputs_are_copies():
+    X, y = (each.repeat(3, 0) for each in noisy_sine(40, 0))
+    X += 0.02 * np.random.default_rng(1).normal(size=X.shape)
+    with pytest.warns(UserWarning, match="40 separate rows count as 120"):
+        with_copies_discounted(training(pp.Network(4), X, y))
+
+
 def test_chance_agreement_a_stray_copy_and_linear_models_are_left_alone():
     rng, (X, y) = np.random.default_rng(0), noisy_sine(40, 0)
     cells, grades = rng.integers(3, size=(400, 3)), rng.integers(4, size=400)
+    stairs = rng.random(400)
     for each in (
         training(pp.Network(4), cells.astype(float), grades.astype(float)),
         training(pp.Network(4), np.r_[X, X[:1]], np.r_[y, y[:1]]),
+        training(pp.Network(4), stairs[:, None], (30 * stairs).round()),
         training(pp.Network(()), np.r_[X, X], np.r_[y, y]),
     ):
         assert with_copies_discounted(each) is each
