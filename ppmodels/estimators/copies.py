@@ -10,7 +10,7 @@ from ppmodels.estimators.training import Training
 from ppmodels.inference.errors import warn
 from ppmodels.processes.network import Network
 
-_HARMLESS = 1.05  # times that the average case counts
+_HARMLESS, _WORTH_TELLING = 1.05, 1.15  # times that the average case counts
 _FEWEST_CASES = 10  # so few must recur
 _NEAR = 0.15  # of the distance between neighbours, if the targets' rows were spread evenly
 
@@ -31,13 +31,14 @@ def with_copies_discounted(training: Training) -> Training:
     total, cases = float(weights.sum()), _separate_cases(_gathered(training.x, c), c, weights)
     if cases < _FEWEST_CASES or total <= _HARMLESS * cases:
         return training
-    warn(
-        f"Through copied rows or sample_weight, {cases:.0f} separate rows count as {total:.0f}. A "
-        "network would take that to mean that there is no noise, so the committee counts them as "
-        f"{cases:.0f} in all, each with its share. If the shares are very unequal, its intervals "
-        "may still be too narrow. Drop copies that are accidents (drop_duplicates), and divide "
-        "sample_weight by its mean."
-    )
+    if total > _WORTH_TELLING * cases:
+        warn(
+            f"Through copied rows or sample_weight, {cases:.0f} separate rows count as "
+            f"{total:.0f}. A network would take that to mean that there is no noise, so the "
+            f"committee counts them as {cases:.0f} in all, each with its share. If the shares are "
+            "very unequal, its intervals may still be too narrow. Drop copies that are accidents "
+            "(drop_duplicates), and divide sample_weight by its mean."
+        )
     return replace(training, weights=weights * cases / total)
 
 

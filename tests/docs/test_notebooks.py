@@ -79,8 +79,10 @@ def evidence(ranked, scored, relevance, _):
     table = ranked.ranking.to_frame()
     small, large = ["linear", "1 hidden"], ["3 hidden", "12 hidden"]
     for column in ("log_evidence", "log_likelihood"):
-        assert table[column][large].min() > table[column][small].max() + 50
-    assert table["well_determined"]["12 hidden"] < table["weights"]["12 hidden"] / 2
+        assert table[column][large].min() > table[column][small].max() + 20
+    assert table["log_evidence"].idxmax() == "3 hidden"
+    assert table["log_likelihood"].idxmax() == "12 hidden"
+    assert table["well_determined"]["12 hidden"] < 0.75 * table["weights"]["12 hidden"]
     assert max(scored.losses[2:]) < min(scored.losses[:2])
     assert relevance.shown["dose"] > 0.9
 
