@@ -53,7 +53,10 @@ def origin(error: BaseException) -> TracebackType:
 
 
 def _is_machinery(place: TracebackType) -> bool:
-    return place.tb_frame.f_globals.get("__name__", "").startswith(("ppmodels.", "pyro.poutine"))
+    """What torch raises in Python is about shapes and types, unless it validates values."""
+    module = place.tb_frame.f_globals.get("__name__", "")
+    is_validation = module == "torch.distributions.distribution"
+    return module.startswith(("ppmodels.", "pyro.poutine", "torch.")) and not is_validation
 
 
 def is_rejection(error: BaseException) -> bool:

@@ -21,7 +21,6 @@ from torch.distributions import AffineTransform, Transform
 from ..errors import NotTraceable, Rejections
 from .bijections import bijection, free_shape, support_of
 from .branchless import branchless_densities
-from .cholesky import Cholesky, Rehearsal, error_on_failure, nan_on_failure
 from .counting import LimitedGraph
 from .dependencies import Parents, finding_parents
 from .draws import draw_unconstrained
@@ -152,24 +151,16 @@ class LogJoint:
         self.sites: dict[str, Site] = {}
         self.summed_out: set[str] = set()  # with the deterministic sites that depend on them
         self.spanning: set[str] = set()  # latents whose bounds depend on a summed-out site
-        self._cholesky: Cholesky = nan_on_failure
         self._find_sites()
 
     def _find_sites(self) -> None:
-        def again(cholesky: Cholesky) -> None:
-            self._cholesky = cholesky
-            with self.context(seed=0):
-                self.run(lambda site: self.sites[site["name"]]["value"])
-
         rejections = Rejections()
         for attempt in range(_FIRST_RUNS):
-            self._cholesky = rehearsal = Rehearsal()
             with rejections:
                 self.sites = self._first_run(attempt)
                 break
         else:
             raise rejections[0]
-        self._cholesky = error_on_failure if rehearsal.finds_retry(again) else nan_on_failure
         if not self.size and not any(
             is_enumerated(s) or is_collapsed(s) for s in self.sites.values()
         ):
@@ -282,7 +273,7 @@ class LogJoint:
             isolated(validate=validate, seed=seed),
             branchless_densities(),
             pyro.get_param_store().scope(self._parameters) as self._parameters,
-            Promotion(dtype, device, self._cholesky) if promote else nullcontext(),
+            Promotion(dtype, device) if promote else nullcontext(),
         ):
             yield
 
@@ -327,6 +318,8 @@ class LogJoint:
                 if is_deterministic(site) and getattr(site["fn"], "_mask", None) is False:
                     trace.remove_node(name)
                     continue
+                if is_enumerated(site) and not self.enumerates:  # it has been drawn at random
+                    raise _changing_sites(name)
                 mask = site["mask"] if site["is_observed"] else None
                 free = None if name in self.spanning else site.get("z")
                 try:

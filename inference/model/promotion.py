@@ -10,7 +10,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .cholesky import Cholesky, nan_on_failure
+from .cholesky import cholesky
 from .indexing import has_lone_index, index_by_tensors
 
 _FACTORIES = {
@@ -60,11 +60,9 @@ def _as_data(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 class Promotion(TorchFunctionMode):
     """Unlike a default dtype, this holds for one thread, and covers tensors made earlier."""
 
-    def __init__(
-        self, dtype: torch.dtype, device: torch.device, cholesky: Cholesky = nan_on_failure
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self.dtype, self.device, self.cholesky = dtype, device, cholesky
+        self.dtype, self.device = dtype, device
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def promote(self, x: Any) -> Any:
@@ -99,9 +97,9 @@ class Promotion(TorchFunctionMode):
         if func in (Tensor.float, Tensor.double):
             return args[0].to(self.dtype)
         if func is torch.linalg.cholesky:
-            return self.cholesky(*args, **kwargs)
+            return cholesky(*args, **kwargs)
         if func in (torch.cholesky, Tensor.cholesky):  # the older spelling
-            return self.cholesky(args[0], upper=any([*args[1:], kwargs.get("upper")]))
+            return cholesky(args[0], upper=any([*args[1:], kwargs.get("upper")]))
         if func is torch.cdist:  # by a matrix product, small distances lose their digits
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
         if func in _RANDOM_FACTORIES and kwargs.get("generator") is not None:

@@ -155,7 +155,8 @@ def _qr(a: Array, mode: str = "reduced") -> tuple[Array, Array]:
 def _exponential(a: Array, direction: Sequence[Array] = ()) -> list[Array]:
     """exp(a), and its derivative in a direction, by scaling, Taylor's series and squaring.
 
-    It squares exp(a) − I, so that slow rates keep their digits beside fast ones.
+    A diagonal entry near 1 is carried as its excess over 1, so that slow rates keep their digits
+    beside fast ones. The others are carried as they are, so that what has decayed keeps its own.
     """
     norm = largest(total(abs(a), [a.ndim - 2]), [a.ndim - 1])
     halvings = where((norm > 0.5) & (norm < math.inf), floor(log(norm) / math.log(2)) + 2, 0)
@@ -166,11 +167,20 @@ def _exponential(a: Array, direction: Sequence[Array] = ()) -> list[Array]:
         slopes = (matmul(p, y[0]) + matmul(x[0], q) for p, q in zip(x[1:], y[1:], strict=True))
         return [matmul(x[0], y[0]), *slopes]
 
-    def square(left: Array, *parts: Array) -> tuple[list[Array], Array]:
-        pairs = zip(parts, product(parts, parts), strict=True)
-        return [left - 1, *(where(left > 0, 2 * x + y, x) for x, y in pairs)], everywhere(
-            [left < 2]
-        )
+    is_diagonal = data(np.eye(a.shape[-1]), "bool")
+
+    def square(left: Array, excess: Array, *parts: Array) -> tuple[list[Array], Array]:
+        power, *slopes = product(parts, parts)
+        returns = total(where(is_diagonal, 0, parts[0] * parts[0].T), [a.ndim - 1])
+        near = excess * (2 + excess) + returns
+        is_near = abs(near) < 0.5
+        after = [
+            where(is_near, near, _diagonal(power).unsqueeze(-1) - 1),
+            where(is_diagonal & is_near, 1 + near, power),
+            *slopes,
+        ]
+        kept = (where(left > 0, y, x) for x, y in zip((excess, *parts), after, strict=True))
+        return [left - 1, *kept], everywhere([left < 2])
 
     slots, factor = [placeholder(a.shape, a.dtype) for _ in small], placeholder((), a.dtype)
     carries = [
@@ -178,9 +188,9 @@ def _exponential(a: Array, direction: Sequence[Array] = ()) -> list[Array]:
         for slot, x, y in zip(slots, small, product(small, slots), strict=True)
     ]
     factors = data(1 / np.arange(_TAYLOR_TERMS, 0, -1), a.dtype)
-    series, _ = scan(_TAYLOR_TERMS, carries, [(factor, factors)], [])
-    _, excess, *slopes = iterate(square, [halvings, *series], np.finfo(a.dtype).maxexp + 2)
-    return [eye + excess, *slopes]
+    (excess, *slopes), _ = scan(_TAYLOR_TERMS, carries, [(factor, factors)], [])
+    starts = [halvings, _diagonal(excess).unsqueeze(-1), eye + excess, *slopes]
+    return iterate(square, starts, np.finfo(a.dtype).maxexp + 2)[2:]
 
 
 def _matrix_exp(matrix: Array) -> Array:

@@ -3,12 +3,12 @@
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
 from ...errors import NotTraceable
+from ...model.callers import Call, model_calls, model_may_catch
 from ..ir.graph import Array
 
 _MOST_DECISIONS = 5000
@@ -17,7 +17,8 @@ _MOST_DECISIONS = 5000
 class Decision(NamedTuple):
     condition: Array
     answer: bool
-    place: tuple[tuple[CodeType, int], ...]  # the stack of calls that asked
+    place: tuple[Call, ...]  # the stack of calls that asked
+    asker: Call | None  # the model's innermost, unless the model may catch an error there
     is_in_scan: bool
 
     @property
@@ -37,12 +38,13 @@ class Decisions:
             if (count := len(self.made)) == _MOST_DECISIONS:
                 raise NotTraceable("Python branches on latent values too often")
             answer = self._forced[count] if count < len(self._forced) else at_example
-            self.made.append(Decision(condition, answer, _stack(), is_in_scan))
+            asker = None if model_may_catch() else next(model_calls(), None)
+            self.made.append(Decision(condition, answer, _stack(), asker, is_in_scan))
             self._known[condition] = self.made[-1]
         return self._known[condition]
 
 
-def _stack() -> tuple[tuple[CodeType, int], ...]:
+def _stack() -> tuple[Call, ...]:
     """The calls in progress, as far out as the search for paths."""
     frame, calls = inspect.currentframe(), []
     while frame is not None and frame.f_globals.get("__name__") != f"{__package__}.paths":

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...errors import NotTraceable, is_rejection, origin
-from ...model.cholesky import error_on_failure
+from ...model.cholesky import cholesky
 from ...model.isolation import isolated
 from ..ir.graph import Array, by_path, literal, placeholder
 from .backward import users_backward
@@ -54,7 +54,7 @@ def trace_paths(function: Function, example: Tensor) -> tuple[Array, Array]:
             waiting.append([*made[:k], made[k]._replace(answer=not made[k].answer)])
         if isinstance(outcome, Exception):
             rejections.append(outcome)
-            if made and _raises_at_once(made[-1], outcome):
+            if made and _raises_at_once(made, outcome):
                 plain_checks.add((made[-1].place, made[-1].answer))
         else:
             answers = ((step.place, step.answer) for step in made if step.is_in_scan)
@@ -106,17 +106,22 @@ def _is_ruled_out(made: Sequence[Decision], error: Exception) -> bool:
     """A model whose every retry of a factorisation has failed may stop with any error."""
     if not made:
         return False
-    is_factor = any(code is error_on_failure.__code__ for code, _ in made[-1].place)
+    is_factor = any(code is cholesky.__code__ for code, _ in made[-1].place)
     return is_rejection(error) or (is_factor and made[-1].answer)
 
 
-def _raises_at_once(decision: Decision, error: Exception) -> bool:
-    """Whether the code goes straight from the question to the `raise`, and so always will."""
+def _raises_at_once(made: Sequence[Decision], error: Exception) -> bool:
+    """Whether the code goes straight from the last answer to the `raise`, and so always will."""
+    *earlier, last = made
     end = origin(error)
-    asked = [at for code, at in decision.place if code is end.tb_frame.f_code]
-    between = (
-        step
-        for step in dis.get_instructions(end.tb_frame.f_code)
-        if asked[0] <= step.offset < end.tb_lasti
+    if last.asker is None or last.asker[0] is not end.tb_frame.f_code:
+        return False
+    if any((step.place, step.answer) == (last.place, last.answer) for step in earlier):
+        return False  # as in `assert any(...)`
+    code, at = last.asker
+    between = [step for step in dis.get_instructions(code) if at <= step.offset < end.tb_lasti]
+    jumps = [k for k, step in enumerate(between) if step.opcode in dis.hasjrel]
+    return len(jumps) == 1 and all(
+        step.offset == at or step.opname in ("TO_BOOL", "EXTENDED_ARG")
+        for step in between[: jumps[0]]
     )
-    return len(asked) == 1 and sum(step.opcode in dis.hasjrel for step in between) == 1

@@ -80,9 +80,8 @@ class Selections:
             return _ENDINGS[name](args[0], mask.view(-1, *[1] * (rank - 1))), None
         is_aligned = all(x.ndim == rank if _storage(x) in masks else x.ndim < rank for x in tensors)
         is_squeeze = name == "view" and mask.numel() == 1  # torch's own, before an assignment
-        if is_aligned and (
-            torch.Tag.pointwise in func.tags or name in _KEEP_ELEMENTS or is_squeeze
-        ):
+        is_pointwise = torch.Tag.pointwise in func.tags and name != "equal"
+        if is_aligned and (is_pointwise or name in _KEEP_ELEMENTS or is_squeeze):
             return func(*args, **kwargs), mask
         raise NotTraceable(REASON)
 

@@ -199,6 +199,8 @@ class Tracer(DispatchMode):
         if may_skip and (skipped := _without_running(func, args, kwargs, lower)):
             self.memory.write(*skipped)
             return skipped[0]
+        if name == "_linalg_eigh":  # it refuses NaN, which the example may give on another's branch
+            args = [args[0].nan_to_num(0, 0, 0), *args[1:]]
         result = func(*args, **kwargs)
         written = args[0] if result is None and is_in_place else result
         outputs = [x for x in _items(written) if isinstance(x, Tensor)]

@@ -41,7 +41,24 @@ def retries(z):
     return factor.sum()
 
 
-@pytest.mark.parametrize("function", [branches, branches_rarely, compares, retries])
+def decomposes_rarely(z):
+    return (
+        torch.linalg.eigvalsh(torch.eye(3).double() + (z[0] - 2).sqrt())[-1]
+        if z[0] > 2
+        else z.sum()
+    )
+
+
+def checks_two_answers(z):
+    first, second = bool(z[0] > 0.5), bool(z[1] > 0.5)
+    assert first == second
+    return z.sin().sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [branches, branches_rarely, compares, retries, decomposes_rarely, checks_two_answers],
+)
 def test_each_chain_takes_its_own_branch(function):
     density = native(function, Z[1])  # and no warning comes from a branch that was only explored
     with warnings.catch_warnings(action="ignore"):
@@ -113,7 +130,24 @@ def counts_up(z):
     return z.sum()
 
 
-@pytest.mark.parametrize("function", [has_a_broken_branch, chooses_in_a_scan, counts_up])
+def misuses_torch_in_a_branch(z):
+    return torch.distributions.Categorical(logits=z[0]).entropy() if z[0] > 2 else z.sum()
+
+
+def compares_selections(z):
+    return z.sum() if torch.equal(z[z > 2], z[z > 2].abs()) else z.prod()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        has_a_broken_branch,
+        misuses_torch_in_a_branch,
+        compares_selections,
+        chooses_in_a_scan,
+        counts_up,
+    ],
+)
 def test_a_branch_that_cannot_be_followed_is_not_taken_for_a_rejection(function):
     with pytest.raises(NotTraceable):
         native(function, Z[1])
