@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from pyro.distributions import SineBivariateVonMises, SineSkewed, constraints
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, OneHotCategorical, VonMises
+from torch.distributions import (
+    AffineTransform,
+    Bernoulli,
+    Categorical,
+    OneHotCategorical,
+    TransformedDistribution,
+    VonMises,
+)
 
 from ppmodels.inference.model.bijections import support_of
 from ppmodels.inference.model.sites import Site, is_deterministic, unwrapped
@@ -63,12 +70,24 @@ def limits_of(site: Site) -> Limits:
         chances = _of_both(fn) if isinstance(fn, Bernoulli) else fn.probs
         shape = shape[:-1] if kind == "one_hot" else shape
         return Limits(torch.zeros(shape), (chances > 0).double().expand(*shape, -1))
-    is_angle = isinstance(fn, VonMises | SineBivariateVonMises | SineSkewed)
-    support: Any = constraints.interval(-math.pi, math.pi) if is_angle else support_of(fn)
-    ends = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
-    if kind == "count" and support is constraints.boolean:
-        ends = 0, 1
-    return Limits(*(torch.as_tensor(end, dtype=torch.float64).expand(shape) for end in ends))
+    return Limits(*(torch.as_tensor(end, dtype=torch.float64).expand(shape) for end in _ends(fn)))
+
+
+def _ends(fn: Any) -> tuple[Any, Any]:
+    """Of the values that it can take. A log-uniform prior itself only claims to be positive."""
+    if isinstance(fn, VonMises | SineBivariateVonMises | SineSkewed):
+        return -math.pi, math.pi
+    if (support := support_of(fn)) is constraints.boolean:
+        return 0, 1
+    if type(fn).support is TransformedDistribution.support and all(
+        each.bijective and (each.domain.event_dim == 0 or isinstance(each, AffineTransform))
+        for each in fn.transforms
+    ):
+        first, second = (1.0 * torch.as_tensor(end) for end in _ends(unwrapped(fn.base_dist)))
+        for each in fn.transforms:
+            first, second = each(first), each(second)
+        return first.minimum(second), first.maximum(second)
+    return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
 
 
 def read_off(values: Tensor) -> tuple[str, Limits]:

@@ -201,6 +201,28 @@ def test_draws_keep_to_the_support_and_follow_the_density(prior, filters_only, s
     assert ratios.mean() == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.parametrize(
+    ("base", "transform", "lower", "upper"),
+    [
+        (dist.Uniform(-1.0, 1.0), dist.transforms.ExpTransform(), 1 / math.e, math.e),
+        (dist.Beta(1.0, 2.0), dist.transforms.AffineTransform(2.0, 3.0), 2, 5),
+        (dist.Exponential(1.0), dist.transforms.AffineTransform(2.0, -1.0), -math.inf, 2),
+    ],
+)
+def test_a_transformed_prior_keeps_the_limits_of_its_base(
+    base, transform, lower, upper, filters_only
+):
+    def model():
+        c = pyro.sample("c", dist.TransformedDistribution(base, [transform]))
+        pyro.sample("x", dist.Normal(c, 1.0))
+
+    guide = invert(model, rows=200)
+    draws = guide.sample({"x": 2.0})["c"]
+    assert lower < draws.min() and draws.max() < upper
+    log_q = guide.log_prob({"c": [upper - 0.01, upper + 0.01]}, {"x": 2.0})
+    assert log_q.isfinite().tolist() == [True, False]
+
+
 def test_limits_may_follow_another_cause(filters_only, tmp_path):
     def model():
         pyro.sample("x", dist.Normal(hierarchy(), 1.0))
