@@ -43,7 +43,7 @@ def ours(task, rows, seed):
     trained = time.process_time()
     guide.sample({"x": test["x"][0]}, 10_000)
     drawn = time.process_time()
-    check = guide.check(test, draws=999)
+    check = guide.check(test)
     return {
         "seconds": trained - started,
         "drawing": drawn - trained,

@@ -148,11 +148,13 @@ class Guide:
         Example:
             guide.correct({"x": observed}).log_evidence
         """
-        program, values = self._model("correct").program, self._observed(self._one(effects))[0]
-        inputs = self._effects.inputs(values)
+        simulator, values = self._model("correct"), self._observed(self._one(effects))[0]
+        inputs, sites = self._effects.inputs(values), simulator.first_sites()
+        for name in values.keys() & sites.keys():  # plain numbers take the model's own dtype
+            values[name] = values[name].to(as_tensor(sites[name]["value"]).dtype)
         drawn = {name: x[:, 0] for name, x in self._draw(inputs, draws, seed).items()}
         log_q = self._chain.log_prob(inputs.expand(draws, -1), drawn)
-        return correct(program, drawn, log_q, values, seed)
+        return correct(simulator.program, drawn, log_q, values, seed)
 
     def starts(self, effects: Given, num_chains: int = 8, *, seed: int = 0) -> list[Values]:
         """A draw of the continuous causes for each chain of `pp.sample`.

@@ -82,6 +82,8 @@ def _limits(
     name = site["name"]
     request, some = _asking(name, list(earlier)), {k: x[:256] for k, x in earlier.items()}
     first, second = (program.many(request, some, min(rows, 256), seed) for seed in (1, 2))
+    if not first.ended:
+        raise first.errors[0]
     usual = Limits(**first.values)
     if all((end == end[0]).all() for end in usual):
         return (fixed := Limits(*(end[0].clone() for end in usual))), fixed

@@ -117,6 +117,6 @@ def envelope(usual: Limits, extreme: Limits) -> Limits:
 
 def _of_both(fn: Any) -> Tensor:
     """From the logits, if those were given: a probability near 1 may have been rounded to it."""
-    if fn._is_logits:
+    if fn._param is vars(fn).get("logits"):
         return torch.stack([fn.logits < math.inf, fn.logits > -math.inf], -1)
     return torch.stack([1 - fn.probs, fn.probs], -1)

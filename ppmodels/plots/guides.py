@@ -127,7 +127,7 @@ def corner(
                 _density(ax, table[across].to_numpy(), color=colour, label=label)
             elif column < row and across in table and up in table:
                 some = table.iloc[:: math.ceil(len(table) / _MOST_POINTS)]
-                ax.plot(some[across], some[up], ".", color=colour, ms=2, alpha=0.4, mew=0)
+                ax.plot(some[across], some[up], ".", color=colour, ms=3.5, alpha=0.4, mew=0)
         if across in true:
             ax.axvline(true[across][0], color="k", lw=0.8, label="truth")
         if column < row and up in true:

@@ -16,7 +16,15 @@ import ppmodels as pp
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 # These take 5 to 10 s each.
-STUDIES = ("committee", "evidence", "learning_curves", "missing_values", "real_data", "samplers")
+STUDIES = (
+    "committee",
+    "evidence",
+    "inversion",
+    "learning_curves",
+    "missing_values",
+    "real_data",
+    "samplers",
+)
 NOTEBOOKS = [
     pytest.param(path.stem, marks=pytest.mark.slow if path.stem in STUDIES else ())
     for path in sorted(FOLDER.glob("*.ipynb"))
@@ -105,6 +113,17 @@ def hmm(_, fitted, states):
     staying = states.shown.diagonal(axis1=1, axis2=2)
     np.testing.assert_allclose(staying, [[0.85, 0.85], [0.4, 0.4]], atol=0.1)
     np.testing.assert_allclose(np.sort(states.levels), [-1, 1], atol=0.2)
+
+
+def inversion(simulated, fitted, _, checked, __, again, strange):
+    for name, value in simulated.truth.items():
+        assert abs(fitted.shown["mean"][name] - value) < 3 * fitted.shown["sd"][name]
+    table = checked.check.to_frame()
+    assert table["within_90"].between(0.85, 0.97).all()
+    assert table["error"]["length"] < 0.1 < table["error"]["drag"] < 0.6
+    assert (abs(again.films.mean(0) - again.observed["film"]) < 3 * again.films.std(0)).all()
+    assert "unlike anything" in str(strange.caught[0].message)
+    assert strange.nats["pushed"] > 2 * strange.nats["real"]
 
 
 def learning_curves(theory, trained, queried):

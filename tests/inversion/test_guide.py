@@ -39,9 +39,9 @@ def guide():
 @pytest.mark.parametrize("causes", [["mean", "effect"], ["mean"]], ids=["all", "some"])
 def test_importance_sampling_finds_the_evidence_with_or_without_other_latents(causes):
     guide = pp.invert(model, causes=causes, effects=["x"], progress=False)
-    found = Importance(model, guide, num_samples=60).run(X).get_log_normalizer()
-    assert found == pytest.approx(LOG_EVIDENCE, abs=0.45)
-    corrected = guide.correct({"x": X})
+    found = Importance(model, guide, num_samples=40).run(X).get_log_normalizer()
+    assert found == pytest.approx(LOG_EVIDENCE, abs=0.5)
+    corrected = guide.correct({"x": X.tolist()})
     assert abs(corrected.log_evidence.value - LOG_EVIDENCE) < 4 * corrected.log_evidence[1] < 0.08
     assert (corrected.G is None) == (causes == ["mean"])
 

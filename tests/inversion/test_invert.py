@@ -86,6 +86,23 @@ def test_discrete_causes_match_enumeration(seed):
     assert guide.log_prob(outside, {"x": x}).tolist() == [-math.inf] * 3
 
 
+@pytest.mark.long
+def test_flags_and_indicators_are_causes_too(monkeypatch, seed):
+    monkeypatch.setattr("ppmodels.inversion.factors._DRAWS", 32)
+
+    def model():
+        flag = pyro.sample("flag", dist.Bernoulli(0.3))
+        which = pyro.sample("which", dist.OneHotCategorical(torch.ones(3)))
+        pyro.sample("x", dist.Normal(torch.stack([flag, which[0]]), 0.5).to_event(1))
+
+    guide = invert(model, causes=["flag", "which"], rows=400, seed=seed)
+    draws = guide.sample({"x": [0.5, 0.5]}, 4000)  # which favours nothing, and so leaves the prior
+    assert draws["flag"].mean() == pytest.approx(0.3, abs=0.12)
+    assert draws["which"].mean(0).tolist() == pytest.approx([1 / 3] * 3, abs=0.12)
+    every = {"flag": [0] * 3 + [1] * 3, "which": torch.eye(3).repeat(2, 1)}
+    assert guide.log_prob(every, {"x": [1.0, 0.0]}).exp().sum() == pytest.approx(1)
+
+
 def two_modes(x=None):
     share = pyro.sample("c", dist.Beta(2.0, 1.0))
     pyro.sample("x", dist.Normal((4 * share - 2) ** 2, 0.2), obs=x)
