@@ -27,6 +27,14 @@ class DiagonalMetric(NamedTuple):
     def force(self, gradient: Tensor) -> Tensor:
         return self.root * gradient
 
+    def whitened(self, z: Tensor) -> Tensor:
+        """The inverse of `velocity`."""
+        return z / self.root
+
+    def log_volume(self) -> Tensor:
+        """The root's log determinant."""
+        return self.root.log().sum(-1)
+
     def fitted(self, z: Tensor, gradient: Tensor) -> "DiagonalMetric":
         """The geometric mean of var(z) and 1 / var(∇log p), as in nutpie.
 
@@ -57,8 +65,10 @@ class LowRankMetric(NamedTuple):
         return self._stretched(self.scale * gradient)
 
     def whitened(self, z: Tensor) -> Tensor:
-        """The inverse of `velocity`."""
         return self._replace(stretches=1 / (1 + self.stretches) - 1)._stretched(z / self.scale)
+
+    def log_volume(self) -> Tensor:
+        return self.scale.log().sum(-1) + self.stretches.log1p().sum(-1)
 
     def dense(self) -> "DenseMetric":
         shape = (self.directions.mT * self.stretches[..., None, :]) @ self.directions
@@ -84,6 +94,12 @@ class DenseMetric(NamedTuple):
 
     def force(self, gradient: Tensor) -> Tensor:
         return gradient @ self.root
+
+    def whitened(self, z: Tensor) -> Tensor:
+        return torch.linalg.solve_ex(self.root.mT, z, left=False).result
+
+    def log_volume(self) -> Tensor:
+        return self.root.slogdet().logabsdet
 
     def fitted(self, z: Tensor, gradient: Tensor) -> "DenseMetric":
         """The geometric mean of cov(z) and cov(∇log p)⁻¹."""

@@ -121,13 +121,23 @@ def _leaders(window: Window, metric: Metric) -> Tensor:
     with the upper quartile, so that one chain in a spike cannot draw the others in.
     """
     z, gradient, log_density = (x[:, x.shape[1] // 2 :] for x in window)
-    widths = DiagonalMetric(metric.scale.cpu().double()).fitted(z, gradient).root
-    log_mass = log_density.mean(1) + widths.log().sum(-1)
+    volumes = map(_log_volume, _each_chains(metric), centred(z), gradient)
+    log_mass = log_density.mean(1) + torch.stack(list(volumes))
     leaders, order = torch.arange(len(z)), log_mass.argsort(descending=True)
     is_stranded = log_mass < log_mass[order[(len(z) - 1) // 4]] - 15 - 2 * z.shape[-1]
     free = order[~is_stranded[order]]
     leaders[is_stranded] = free[torch.arange(int(is_stranded.sum())) % len(free)]
     return leaders
+
+
+def _log_volume(metric: Metric, z: Tensor, gradient: Tensor) -> Tensor:
+    """Of one chain's draws. Widths along the plain axes would overrate a thin, slanting mode."""
+    rest = DiagonalMetric.identity(z[0]).fitted(metric.whitened(z), metric.force(gradient))
+    return metric.log_volume() + rest.log_volume()
+
+
+def _each_chains(metric: Metric) -> list[Metric]:
+    return [type(metric)(*own) for own in zip(*(x.cpu().double() for x in metric), strict=True)]
 
 
 def _is_steady(log_density: Tensor, size: int) -> bool:
@@ -146,8 +156,8 @@ def _has_straggler(log_density: Tensor, size: int) -> bool:
 
 def _stiffness(metric: Metric, gradient: Tensor) -> Tensor:
     """(Σ curvature²)^(1/4) for each chain, to which the step size is inversely proportional."""
-    parts = zip(*(x.cpu().double() for x in metric), gradient[:, -32:], strict=True)
-    force = torch.stack([type(metric)(*own).force(g) for *own, g in parts])
+    parts = zip(_each_chains(metric), gradient[:, -32:], strict=True)
+    force = torch.stack([own.force(g) for own, g in parts])
     return torch.linalg.matrix_norm(force @ force.mT).sqrt()
 
 

@@ -60,6 +60,22 @@ def test_chains_in_modes_of_equal_mass_stay_there_and_learn_their_own_widths(see
     assert run.statistics["n_steps"].mean(1).max() < 7
 
 
+def test_a_thin_slanting_mode_does_not_draw_chains_from_a_round_one_of_equal_mass(seed):
+    size, width = 10, 1e-6
+    far, radius = torch.arange(size) % 2 * 2.0 - 1, width ** (1 - 1 / size)
+
+    def model():
+        x = pyro.sample("x", dist.ImproperUniform(dist.constraints.real_vector, (), (size,)))
+        thin = size * x.mean() ** 2 + ((x - x.mean()) / width).square().sum()
+        ball = ((x - far) / radius).square().sum()
+        pyro.factor("modes", torch.logaddexp(-thin / 2, -ball / 2))
+
+    starts = {"x": torch.cat([torch.zeros(4, size), far.expand(4, size)])}
+    with pytest.warns(pp.ConvergenceWarning):
+        run = pp.sample(model, init_values=starts, num_samples=50, seed=seed, progress=False)
+    assert torch.allclose(run.samples["x"][4:].float(), far, atol=1e-3)
+
+
 def test_chains_in_a_mode_with_no_mass_are_brought_out(seed):
     posterior = sample(two_modes, -40.0, 1e-4, init_values=STARTS, seed=seed)
     assert_moments(posterior.samples["x"], 0, 1)
