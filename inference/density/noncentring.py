@@ -59,8 +59,7 @@ def hierarchical_sites(joint: LogJoint, points: Tensor) -> list[str]:
     """The sites that can be non-centred, and whose prior's scale differs between two points."""
     if joint.spanning:
         return []
-    sites = [joint.sites[name] for name in joint.latents][1:]
-    names = [s["name"] for s in sites if not (is_masked(s) or is_weighted(s))]
+    names = list(joint.latents)[1:]
     first, second = (_scales(joint, z, names) if names else {} for z in points[:2])
     names = [k for k, scale in first.items() if k in second and not scale.equal(second[k])]
     if names and joint.enumerates:
@@ -69,12 +68,17 @@ def hierarchical_sites(joint: LogJoint, points: Tensor) -> list[str]:
     return names
 
 
+def _plain_prior(site: Site) -> LocationScale | None:
+    """Asked in every run of the model, since a branch may mask or scale the site."""
+    return None if is_masked(site) or is_weighted(site) else location_scale(site["fn"])
+
+
 def _scales(joint: LogJoint, z: Tensor, names: Collection[str]) -> dict[str, Tensor]:
     found = {}
 
     def note(site: Site) -> Tensor:
         value = joint.part(site, z)
-        if site["name"] in names and value.numel() and (prior := location_scale(site["fn"])):
+        if site["name"] in names and value.numel() and (prior := _plain_prior(site)):
             found[site["name"]] = prior.scale
         return value
 
@@ -115,7 +119,7 @@ class NoncentredJoint(LogJoint):
             return prior.location + prior.scale * u
         return prior.location + (prior.factor * u[..., None, :]).sum(-1)
 
-    def __call__(self, z: Tensor) -> Tensor:
+    def _log_density(self, z: Tensor) -> Tensor:
         """These priors are taken from u, since a narrow one's z has lost the digits."""
         trace = self.scored(z)
         total = self.total(trace, lambda site: "noncentred" not in site)
@@ -175,7 +179,7 @@ class NoncentredJoint(LogJoint):
         return tracer.operations > MAX_OPERATIONS
 
     def _prior(self, site: Site) -> LocationScale | None:
-        return location_scale(site["fn"]) if site["name"] in self.spans else None
+        return _plain_prior(site) if site["name"] in self.spans else None
 
 
 def _solved(triangle: Tensor, x: Tensor) -> Tensor:
@@ -190,7 +194,7 @@ def _solved(triangle: Tensor, x: Tensor) -> Tensor:
 
 
 def _effects(z: Tensor, prior: LocationScale | None = None, u: Tensor | None = None) -> Effects:
-    """Flattened. Without a prior, Python has chosen another family than before."""
+    """Flattened. Without a prior, Python has taken another branch than before."""
     if prior is None or u is None:
         return Effects(*[torch.full((z.numel(),), torch.nan)] * 4)
     location = prior.location if prior.factor is None else z - prior.scale * u

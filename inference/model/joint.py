@@ -353,8 +353,11 @@ class LogJoint:
 
     def __call__(self, z: Tensor) -> Tensor:
         with nullcontext() if is_being_recorded(z) else Rejections():  # a tracer follows those
-            return self.total(self.scored(z))
+            return self._log_density(z)
         return 0 * z.sum(dtype=torch.float64) - torch.inf
+
+    def _log_density(self, z: Tensor) -> Tensor:
+        return self.total(self.scored(z))
 
     def constrain(self, z: Tensor) -> dict[str, Tensor]:
         """The latent and the deterministic sites at z, but for those that are summed over."""

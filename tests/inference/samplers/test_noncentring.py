@@ -225,6 +225,21 @@ def test_a_negative_scale_is_still_a_wall():
     assert joint(torch.tensor([-1.0, 0.3]).double()) == -math.inf
 
 
+def test_a_branch_may_scale_the_site_or_rule_the_point_out():
+    def model():
+        v = pyro.sample("v", dist.Normal(0.0, 1.0))
+        assert v < 2
+        with pyro.poutine.scale(scale=4.0 if v < 0 else 1.0):
+            pyro.sample("x", dist.Normal(0.0, v.exp()))
+
+    joint = LogJoint(model, ())
+    other = NoncentredJoint(joint, ["x"], EFFECTS)
+    for w in torch.tensor([[-1.0, 0.7], [1.0, 0.7]]).double():
+        z, log_jacobian, _ = other.to_model(w, other.learnt)
+        assert other(w) == pytest.approx(joint(z).item() + log_jacobian.item())
+    assert other(torch.tensor([3.0, 0.7]).double()) == -math.inf
+
+
 def test_sites_that_are_left_as_written():
     class Tilted(dist.Normal):
         def log_prob(self, value):
