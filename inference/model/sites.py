@@ -129,10 +129,14 @@ def is_counted(site: Site) -> Tensor:
     return counted
 
 
+def masks(site: Site) -> list[Any]:
+    """Those that may hide some of the site."""
+    own = [layer._mask for layer in layers(site["fn"]) if isinstance(layer, MaskedDistribution)]
+    return [mask for mask in (site["mask"], *own) if mask is not None and mask is not True]
+
+
 def is_masked(site: Site) -> bool:
-    """Whether a mask may hide some of the site."""
-    masks = [layer._mask for layer in layers(site["fn"]) if isinstance(layer, MaskedDistribution)]
-    return any(mask is not None and mask is not True for mask in (site["mask"], *masks))
+    return bool(masks(site))
 
 
 def is_weighted(site: Site) -> bool:

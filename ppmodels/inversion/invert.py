@@ -13,6 +13,7 @@ from ppmodels.inversion.factors import METHODS
 from ppmodels.inversion.fitting import FEWEST_PAIRS, fit_chain, prepare
 from ppmodels.inversion.guide import Guide
 from ppmodels.inversion.simulation import ProcessSimulator, checked_pairs, simulator_for, stream
+from ppmodels.inversion.weighting import check_weighting
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel
 from ppmodels.process.sizes import Sizes
@@ -86,6 +87,7 @@ def invert(
         limits.check_table(rows, 1)
     sites = simulator.first_sites(up_to_causes=pairs is not None) if simulator else {}
     if simulator and rows:
+        check_weighting(simulator.program, causes, effects, sites)
         made = simulator.pairs(rows, stream(seed, _TRAINING), n_jobs, progress)
     else:
         made = checked_pairs(pairs, [*causes, *effects])

@@ -158,6 +158,17 @@ def test_the_data_of_a_model_are_drawn_afresh_in_their_own_shape():
     assert guide.summary({"x": [0.5, 1.5]})["mean"]["c"] == pytest.approx(0.5, abs=0.2)
 
 
+def test_data_that_the_guide_would_ignore_get_a_warning():
+    def model(u, y=None):
+        c = pyro.sample("c", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.Normal(c * pyro.sample("u", dist.Normal(0.0, 1.0), obs=u), 1.0))
+        pyro.sample("y", dist.Normal(c, 1.0), obs=y)
+
+    assert_halved(invert(model, torch.ones(())))  # a covariate says nothing of the cause
+    with pytest.warns(UserWarning, match="observes 'y', which is not among the effects"):
+        invert(model, torch.ones(()), torch.ones(()))
+
+
 def test_pairs_are_taken_with_or_without_a_prior():
     rng = np.random.default_rng(0)
     pairs = {"c": (c := rng.uniform(size=300)), "x": c + rng.normal(size=300)}
@@ -179,6 +190,11 @@ def ragged():
 def weighted():
     pyro.factor("pull", pyro.sample("c", dist.Normal(0.0, 1.0)))
     pyro.sample("x", dist.Normal(0.0, 1.0))
+
+
+def padded():
+    c, length = pyro.sample("c", dist.Normal(0.0, 1.0)), torch.randint(1, 5, ())
+    pyro.sample("x", dist.Normal(c.expand(4), 1.0).mask(torch.arange(4) < length).to_event(1))
 
 
 def of_prior(prior):
@@ -205,6 +221,8 @@ PLAIN = with_noise(NOISES["torch"])
         (with_noise(lambda: 1 / 0), {}, ZeroDivisionError, "in each of 200 simulations"),
         (with_noise(lambda: math.nan), {}, ValueError, "All 300 simulations were invalid"),
         (ragged, {}, ValueError, "'x' changes shape"),
+        (padded, {}, ValueError, "'x' is masked"),
+        (pyro.poutine.scale(of_prior(dist.Gamma(2, 1)), 3.0), {}, ValueError, "'c' is scaled"),
         (weighted, {}, ValueError, "has a pyro.factor"),
         (of_prior(dist.Multinomial(5, torch.ones(3))), {}, ValueError, "is a Multinomial"),
         (of_prior(dist.Delta(torch.tensor(0.5))), {}, ValueError, "the same in every pair"),
