@@ -9,7 +9,8 @@ from types import CodeType
 Call = tuple[CodeType, int]  # a function, and the instruction that it is at
 
 _COMPILER = "ppmodels.inference.compiler."
-_IN_BETWEEN = ("torch.", "pyro.poutine.", "ppmodels.inference.model.cholesky", _COMPILER)
+_HELPERS = [f"{__package__}.{name}" for name in ("callers", "cholesky", "indexing", "isolation")]
+_IN_BETWEEN = ("torch.", "pyro.poutine.", _COMPILER, *_HELPERS)  # these do not run the model
 
 
 def model_calls() -> Iterator[Call]:
@@ -20,7 +21,7 @@ def model_calls() -> Iterator[Call]:
         if module == f"{_COMPILER}trace.paths":
             return
         is_hook = frame.f_code.co_name == "__torch_function__"
-        if not (is_hook or module == __name__ or module.startswith(_IN_BETWEEN)):
+        if not (is_hook or module.startswith(_IN_BETWEEN)):
             if module.startswith("ppmodels."):
                 return
             yield frame.f_code, frame.f_lasti

@@ -11,12 +11,18 @@ import torch
 from pyro.poutine import runtime
 from torch.distributions import Distribution
 
+from .callers import model_may_catch
+
 _LOCK = threading.RLock()
 _is_inside = ContextVar("is_inside", default=False)
 
 # A distribution that was built outside the model, or with validate_args=True, holds its own flag.
-# A property on the class hides that flag, and a plain attribute would not.
-_NEVER = property(lambda fn: False, lambda fn, flag: vars(fn).update(_validate_args=flag))
+# A property on the class hides that flag, and a plain attribute would not. It counts only where
+# the model may catch the error, since elsewhere an invalid value has a density of zero anyway.
+_IF_CAUGHT = property(
+    lambda fn: vars(fn).get("_validate_args") is True and model_may_catch(),
+    lambda fn, flag: vars(fn).update(_validate_args=flag),
+)
 
 
 def _broadcast_shapes(*shapes: Sequence[int] | int) -> torch.Size:
@@ -45,7 +51,7 @@ def isolated(*, validate: bool = False, seed: int | None = None) -> Iterator[Non
                 for gpu in gpus:
                     torch.cuda.default_generators[gpu].manual_seed(seed)
             with pyro.validation_enabled(validate):
-                Distribution._validate_args = True if validate else _NEVER  # type: ignore[assignment]
+                Distribution._validate_args = True if validate else _IF_CAUGHT  # type: ignore[assignment]
                 yield
         finally:
             runtime._PYRO_STACK[:], Distribution._validate_args = handlers, flag

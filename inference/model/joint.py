@@ -318,8 +318,7 @@ class LogJoint:
                 if is_deterministic(site) and getattr(site["fn"], "_mask", None) is False:
                     trace.remove_node(name)
                     continue
-                if is_enumerated(site) and not self.enumerates:  # it has been drawn at random
-                    raise _changing_sites(name)
+                self._check_room_for_states(site)
                 mask = site["mask"] if site["is_observed"] else None
                 free = None if name in self.spanning else site.get("z")
                 try:
@@ -330,6 +329,17 @@ class LogJoint:
                     raise ValueError(f"At the site {name!r}: {error}") from None
                 site["log_prob"] = scale_and_mask(log_prob, site["scale"], site["mask"])
         return trace
+
+    def _check_room_for_states(self, site: Site) -> None:
+        """The axes of the states were settled in the first run, which took one branch."""
+        if self.batch_dims is None:
+            if is_enumerated(site):  # it has been drawn at random
+                raise _changing_sites(site["name"])
+        elif min(plates(site), default=0) < -self.batch_dims:
+            raise ValueError(
+                f"The site {site['name']!r} has a plate that the model's first run did not reach. "
+                "For discrete sites to be summed out, every run needs the same plates."
+            )
 
     def total(
         self,

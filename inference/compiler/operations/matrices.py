@@ -105,8 +105,15 @@ def _eliminate(a: Array, b: Array) -> tuple[Array, Array]:
     return solution, pivots.select(-1, 0).select(-1, 0)
 
 
-def _inverse(a: Array, *, check_errors: bool = False) -> tuple[Array, None]:
-    return _eliminate(a, data(np.eye(a.shape[-1]), a.dtype))[0], None
+def _first_zero_pivot(a: Array) -> Array:
+    """Counted from 1, or 0 if there is none: LAPACK's report of a singular matrix."""
+    order = positions(a.shape[-1], a.ndim - 2) + 1
+    first = reduction(smallest)(where(eq(_pivots(a), 0), order, math.inf), 0)
+    return where(first < math.inf, first, 0)
+
+
+def _inverse(a: Array) -> Array:
+    return _eliminate(a, data(np.eye(a.shape[-1]), a.dtype))[0]
 
 
 def _solve(
@@ -116,13 +123,13 @@ def _solve(
         solution = _solve_matrices(a if left else a.T, b.unsqueeze(-1)).select(-1, 0)
     else:
         solution = _solve_matrices(a, b) if left else _solve_matrices(a.T, b.T).T
-    return solution, None, None, None
+    return solution, None, None, _first_zero_pivot(a)
 
 
 def _solve_matrices(a: Array, b: Array) -> Array:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if batch != a.shape[:-2] or b.shape[-1] > a.shape[-1]:
-        return matmul(_inverse(a)[0], b)
+        return matmul(_inverse(a), b)
     return _eliminate(a, b)[0]
 
 
@@ -148,7 +155,7 @@ MATRICES = on_graph(
         "linalg_solve_triangular": _solve_triangular,
         "cholesky_inverse": _cholesky_inverse,
         "cholesky_solve": _cholesky_solve,
-        "linalg_inv_ex": _inverse,
+        "linalg_inv_ex": lambda a, check_errors=False: (_inverse(a), _first_zero_pivot(a)),
         "_linalg_solve_ex": _solve,
         "_linalg_det": lambda a: (reduction(product)(_pivots(a), 0), None, None),
         "_linalg_slogdet": _log_determinant,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import NotLowerable
+from ...errors import NotLowerable, NotTraceable
+from ...model.callers import model_may_catch
 from ..ir.exactness import decide_on
 from ..ir.graph import Array, Operand, literal
 from ..ir.integers import EXACT_UP_TO, Magnitudes
@@ -62,7 +63,10 @@ class Lowering:
             lists = (arg for arg in args if isinstance(arg, list | tuple))
             if any(x is not None and x.dtype == torch.uint8 for xs in lists for x in xs):
                 raise NotLowerable("a mask of bytes")
-            self.requirements += operation.in_range(*operands, **options)
+            checks = operation.in_range(*operands, **options)
+            if not all(check.is_constant for check in checks) and model_may_catch():
+                raise NotTraceable("it may catch the error of a latent index that is out of range")
+            self.requirements += checks
         if name in COMPARISONS and _is_integer(working):
             operands = [self._as_integer(x, working) for x in operands]
         if name in COMPARISONS:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...errors import NotLowerable, NotTraceable
+from ...model.callers import model_may_catch
 from ...model.indexing import has_lone_index, index_by_tensors
 from ...model.tape import DispatchMode
 from ..ir.exactness import decide_on
@@ -160,7 +161,7 @@ class Tracer(DispatchMode):
         if name in PASSES_ENTRIES or (is_view and not is_sparse(args[0])):
             return func(*args, **kwargs)
         if name == "_linalg_check_errors" and args[0] in self.memory:
-            return None  # a failed factorisation gives NaN instead
+            return self._check_factorisation(args[0])
         if not is_random and (reads_shape_only or not any(x in self.memory for x in flat)):
             return func(*args, **kwargs)
         if any(map(is_sparse, flat)) or "sparse" in name:
@@ -218,6 +219,14 @@ class Tracer(DispatchMode):
             unknown = Unknown(reason, is_real and not operation.has_steps)
             self.memory.write(output, value or opaque(unknown, shape, dtype, arrays.values()))
         return result
+
+    def _check_factorisation(self, failed: Tensor) -> None:
+        """A failure gives NaN in place of an error, unless the model may catch that."""
+        if model_may_catch():
+            with self:
+                has_failed = failed.any()
+            if self.decide(has_failed):
+                raise torch.linalg.LinAlgError("The matrix is singular.")  # type: ignore[attr-defined]
 
     def _in_parts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """The graph holds a complex tensor as the pairs of real numbers that are in its memory."""

@@ -41,6 +41,20 @@ def suppresses(z):
     return z.sum()
 
 
+def catches_a_singular_matrix(z):
+    try:
+        return torch.linalg.solve(EYE * (z[0] + 3).relu(), z).sum()
+    except RuntimeError:
+        return z.sum()
+
+
+def catches_an_invalid_argument(z):
+    try:
+        return dist.Normal(0.0, z[0] + 3, validate_args=True).entropy()
+    except ValueError:
+        return z.sum()
+
+
 def assert_agrees(function, reference):
     values, gradients = pp.log_density(model, function, backend="native")(Z)
     leaf = Z.clone().requires_grad_()
@@ -49,8 +63,17 @@ def assert_agrees(function, reference):
     torch.testing.assert_close(gradients, torch.autograd.grad(expected.sum(), leaf)[0])
 
 
-@pytest.mark.parametrize("function", [retries_for_each_group, retries_in_a_branch, suppresses])
-def test_a_failed_factorisation_is_retried_wherever_the_model_says(function):
+@pytest.mark.parametrize(
+    "function",
+    [
+        retries_for_each_group,
+        retries_in_a_branch,
+        suppresses,
+        catches_a_singular_matrix,
+        catches_an_invalid_argument,
+    ],
+)
+def test_a_model_carries_on_after_an_error_that_it_catches(function):
     assert_agrees(function, function)
 
 
@@ -65,6 +88,29 @@ def test_a_matrix_exponential_keeps_the_digits_of_what_has_decayed():
         return (first * ((-first).exp() - (-second).exp()) / (second - first)).log() - first
 
     assert_agrees(compartments, batemans)
+
+
+def test_a_model_that_catches_a_bad_index_runs_eagerly():
+    def function(z):
+        try:
+            return z[(z[0] / 5).long()]
+        except IndexError:
+            return -z[0]
+
+    with pytest.warns(pp.FallbackWarning, match="out of range"):
+        assert pp.log_density(model, function)(Z)[0].tolist() == [0.1, 2.5, 2.5, -9, -12]
+
+
+def test_a_plate_that_would_lie_along_the_states_is_refused():
+    def function(z):
+        k = pyro.sample("k", dist.Bernoulli(0.3))
+        if z[0] > 10:
+            with pyro.plate("rows", 2):
+                pyro.sample("y", dist.Normal(k, 1.0), obs=EYE[0])
+        return z[1] * k
+
+    with pytest.warns(pp.FallbackWarning), pytest.raises(ValueError, match="the same plates"):
+        pp.log_density(model, function)(Z)
 
 
 def test_a_try_around_the_whole_run_is_not_a_retry():
