@@ -144,8 +144,11 @@ def as_one_call(function: Callable[..., Any], *args: Tensor) -> Any:
     tape = _active.get()
     if tape is None:
         return function(*args)
+    before = len(tape.calls)
     with _disable_current_modes():
-        return tape.call(lambda *args: function(*args), args, {}, None)
+        result = tape.call(lambda *args: function(*args), args, {}, None)
+    del tape.calls[before:-1]  # exports are noted even with the tape switched off
+    return result
 
 
 def _buffer(values: Tensor, like: Tensor) -> Tensor:

@@ -74,6 +74,19 @@ def test_control_flow_on_a_latent_runs_eagerly(function):
             pp.log_density(with_factor(function), backend=backend)
 
 
+@pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
+def test_a_model_that_shows_a_latent_to_numpy_is_sampled():
+    def model():
+        assert np.isfinite(pyro.sample("x", dist.Normal(0.0, 1.0)).detach().numpy())
+
+    options = {"num_warmup": 0, "num_samples": 4, "max_tree_depth": 2, "progress": False}
+    with pytest.warns(pp.FallbackWarning):
+        posterior = pp.sample(model, num_chains=1, **options)
+    exact = dist.Normal(0.0, 1.0).log_prob(posterior.samples["x"].double())
+    assert posterior.backend == "eager"
+    assert torch.allclose(posterior.statistics["log_density"], exact)
+
+
 @pytest.mark.parametrize(
     "function",
     [
