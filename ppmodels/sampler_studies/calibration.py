@@ -80,7 +80,7 @@ def calibration(
         A `Calibration`, with `is_calibrated`, a table and a plot.
 
     Example:
-        result = pp.studies.calibration(model, x, y, method="variational")
+        result = pp.studies.calibration(model, x, y, method="laplace")
         result.plot()
     """
     check_count("runs", runs, 2)

@@ -175,15 +175,21 @@ def real_data(first, priors, digits):
     assert digits.result.methods["map"].log_loss == pytest.approx(digits.restarts["log_loss"][0])
 
 
-def samplers(funnel, network, *_):
-    v = {name: each.samples["v"] for name, each in funnel.runs.items()}
-    assert abs(v["NUTS, non-centred"].mean()) < 0.2
-    assert v["NUTS, non-centred"].std().item() == pytest.approx(3, abs=0.2)
-    assert min(v["NUTS"].min(), v["MCLMC"].min()) > v["NUTS, non-centred"].min()
-    assert not funnel.runs["NUTS"].diagnostics["converged"]
-    means = [fit.samples["mean"].mean((0, 1)) for fit in network.fits.values()]
-    assert max(rms(each - means[0]) for each in means) < 0.02
-    assert [fit.log_evidence is None for fit in network.fits.values()] == [True, True, False]
+def samplers(standard, longer, centring, modes, own, calibrated):
+    table = standard.study.to_frame().unstack()
+    assert not table["biased"][["nuts", "mams"]].any(axis=None) and table["biased"]["mclmc"].any()
+    efficiency = table["ess_per_1000_gradients"]
+    assert (efficiency["mams"] > efficiency["nuts"]).mean() > 0.5
+    assert efficiency["nuts"]["collinear"] > 100 * efficiency["mclmc"]["collinear"]
+    assert not table["converged"].loc[["heavy_tails", "two_modes"]].any(axis=None)
+    last = {name: errors[-1] for name, errors in longer.errors.items()}
+    assert max(last["nuts"], last["mclmc, shorter steps"]) < last["mclmc"] / 2
+    error = centring.shown.to_frame()["error"].unstack()
+    assert (error["default"] < error["as written"] / 3).all()
+    error = modes.modes.to_frame()["error"]["two_modes"]
+    assert error["smc"] < 0.05 < error["nuts"]
+    assert list(own.shown.to_frame()["biased"]) == [False, False, False, True, True]
+    assert [each.is_calibrated for each in calibrated.results.values()] == [True, False]
 
 
 @pytest.mark.long

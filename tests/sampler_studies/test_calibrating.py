@@ -81,9 +81,3 @@ def counts_in_groups(y):
 @pytest.mark.parametrize("method", ["nuts", "mams"])
 def test_our_exact_samplers_are_calibrated(method):
     assert calibrate(counts_in_groups, torch.zeros(4), method=method, runs=60).is_calibrated
-
-
-@pytest.mark.slow
-def test_a_guide_with_no_correlations_is_too_narrow():
-    result = calibrate(line, X, FAR, method="variational", runs=30)
-    assert result.to_frame()["draws_are"]["b"] == "too narrow"
