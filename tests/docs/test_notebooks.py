@@ -181,9 +181,10 @@ def samplers(standard, longer, centring, modes, own, calibrated):
     efficiency = table["ess_per_1000_gradients"]
     assert (efficiency["mams"] > efficiency["nuts"]).mean() > 0.5
     assert efficiency["nuts"]["collinear"] > 100 * efficiency["mclmc"]["collinear"]
-    assert not table["converged"].loc[["heavy_tails", "two_modes"]].any(axis=None)
-    last = {name: errors[-1] for name, errors in longer.errors.items()}
-    assert max(last["nuts"], last["mclmc, shorter steps"]) < last["mclmc"] / 2
+    assert table["ess"].loc["heavy_tails"].max() < 1000
+    assert not table["converged"].loc["two_modes"].any()
+    middle = {name: errors[1] for name, errors in longer.errors.items()}
+    assert middle["nuts"] < middle["mclmc, shorter steps"] < middle["mclmc"] / 2
     error = centring.shown.to_frame()["error"].unstack()
     assert (error["default"] < error["as written"] / 3).all()
     error = modes.modes.to_frame()["error"]["two_modes"]
