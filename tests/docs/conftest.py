@@ -15,6 +15,7 @@ def lengths(request, monkeypatch):
         monkeypatch.setattr(committee, "_LITTLE_WORK", 0)
         monkeypatch.setattr(committee, "_MOST_WORK", 0)
         monkeypatch.setattr("ppmodels.estimators.methods.CHAINS", 8)
+        monkeypatch.setattr("ppmodels.inversion.factors._DRAWS", 32)
         monkeypatch.setattr("ppmodels.comparison.baselines.TREES", 25)
         monkeypatch.setattr("ppmodels.comparison.learners._ROUNDS", (8,))
         monkeypatch.setattr("ppmodels.comparison.folds._DEFAULT_FOLDS", 2)

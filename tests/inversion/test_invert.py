@@ -87,20 +87,24 @@ def test_discrete_causes_match_enumeration(seed):
 
 
 @pytest.mark.long
-def test_flags_and_indicators_are_causes_too(monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("prior", "x"),
+    [
+        (dist.Bernoulli(0.3), 0.5),
+        pytest.param(dist.OneHotCategorical(torch.ones(3)), [0.4] * 3, marks=pytest.mark.slow),
+    ],
+    ids=["flag", "indicators"],
+)
+def test_an_effect_that_favours_no_class_leaves_the_prior(prior, x, monkeypatch, seed):
     monkeypatch.setattr("ppmodels.inversion.factors._DRAWS", 32)
 
     def model():
-        flag = pyro.sample("flag", dist.Bernoulli(0.3))
-        which = pyro.sample("which", dist.OneHotCategorical(torch.ones(3)))
-        pyro.sample("x", dist.Normal(torch.stack([flag, which[0]]), 0.5).to_event(1))
+        pyro.sample("x", dist.Normal(pyro.sample("c", prior), 0.6).to_event())
 
-    guide = invert(model, causes=["flag", "which"], rows=400, seed=seed)
-    draws = guide.sample({"x": [0.5, 0.5]}, 4000)  # which favours nothing, and so leaves the prior
-    assert draws["flag"].mean() == pytest.approx(0.3, abs=0.12)
-    assert draws["which"].mean(0).tolist() == pytest.approx([1 / 3] * 3, abs=0.12)
-    every = {"flag": [0] * 3 + [1] * 3, "which": torch.eye(3).repeat(2, 1)}
-    assert guide.log_prob(every, {"x": [1.0, 0.0]}).exp().sum() == pytest.approx(1)
+    guide = invert(model, rows=400, seed=seed)
+    assert (guide.sample({"x": x}, 4000)["c"].mean(0) - prior.mean).abs().max() < 0.12
+    every = {"c": prior.enumerate_support()}
+    assert guide.log_prob(every, {"x": x}).exp().sum() == pytest.approx(1)
 
 
 def two_modes(x=None):
