@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ppmodels.inference.errors import warn
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.options import check_count
 from ppmodels.inference.results.diagnostics import from_groups
@@ -22,7 +23,7 @@ from ppmodels.inversion.correction import Corrected, correct
 from ppmodels.inversion.effects import Effects
 from ppmodels.inversion.fitting import Lesson, fit_chain
 from ppmodels.inversion.priors import check_sites
-from ppmodels.inversion.programs import Program, Request, Values, as_tensor
+from ppmodels.inversion.programs import Program, Request, Values, as_tensor, unpadded
 from ppmodels.inversion.pyro_guide import draw_causes, draw_other_latents
 from ppmodels.inversion.simulation import Simulator, checked_pairs, simulator_for, stream
 
@@ -214,8 +215,8 @@ class Guide:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Values:
         """As a Pyro guide, for the observation that the model makes with these arguments."""
-        model = self._model("read an observation from its arguments").program.model
-        program = Program(model, args, kwargs)
+        simulator = self._model("read an observation from its arguments")
+        program = Program(simulator.program.model, args, kwargs)
         with program.context(0):
             sites = program.once(Request(dict, until=self.effects), {})
         if unseen := [k for k in self.effects if k not in sites or not _is_given(sites[k])]:
@@ -223,7 +224,15 @@ class Guide:
                 f"With these arguments the model does not observe {unseen[0]!r}. Pass the data as "
                 f"it expects them, or use guide.given({{{unseen[0]!r}: observed}}) as the guide."
             )
-        return self.given({name: sites[name]["value"] for name in self.effects})(*args, **kwargs)
+        observed, own = {name: sites[name]["value"] for name in self.effects}, simulator.program
+        known = {id(x) for x in (*observed.values(), *own.args, *own.kwargs.values())}
+        is_new = any(id(x) not in known for x in (*args, *kwargs.values()))
+        if is_new and simulator.changes_with(args, kwargs):
+            warn(
+                "With these arguments the model is not the one that the guide was trained on, so "
+                "the draws are not its posterior. Invert the model again with them."
+            )
+        return self.given(observed)(*args, **kwargs)
 
     def given(self, effects: Given) -> Callable[..., Values]:
         """A Pyro guide for one observation, whatever the model's arguments.
@@ -275,7 +284,9 @@ class Guide:
         return cls(effects, chain, facts, None)
 
     def _as_guide(self, effects: Values, inputs: Tensor, /, *args: Any, **kwargs: Any) -> Values:
-        values = draw_causes(self._chain, inputs)
+        values = draw_causes(
+            self._chain, inputs, self._simulator.computed if self._simulator else ()
+        )
         if self._simulator is not None and self._simulator.may_have_other_latents:
             model = partial(self._simulator.program.model, *args, **kwargs)
             draw_other_latents(self._chain, model, values | effects)
@@ -340,7 +351,7 @@ def _rows(role: str, given: Given, shapes: Mapping[str, Sequence[int]]) -> tuple
     """The values with the same rows first, and whether none of them had such an axis."""
     if not isinstance(given, Mapping) or not shapes.keys() <= given.keys():
         raise ValueError(f"The {role} must be a dict with the keys {list(shapes)}.")
-    values = {name: as_tensor(given[name]) for name in shapes}
+    values = {name: unpadded(as_tensor(given[name]), shape) for name, shape in shapes.items()}
     for name, x in values.items():
         shape = tuple(shapes[name])
         if (x.shape != shape and x.shape[1:] != shape) or not x.numel():

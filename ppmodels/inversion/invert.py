@@ -12,6 +12,7 @@ from ppmodels.inversion.effects import Summary, summaries
 from ppmodels.inversion.factors import METHODS
 from ppmodels.inversion.fitting import FEWEST_PAIRS, fit_chain, prepare
 from ppmodels.inversion.guide import Guide
+from ppmodels.inversion.programs import unpadded
 from ppmodels.inversion.simulation import ProcessSimulator, checked_pairs, simulator_for, stream
 from ppmodels.inversion.weighting import check_weighting
 from ppmodels.process.contract import Process
@@ -91,6 +92,8 @@ def invert(
         made = simulator.pairs(rows, stream(seed, _TRAINING), n_jobs, progress)
     else:
         made = checked_pairs(pairs, [*causes, *effects])
+        for name in made.values.keys() & sites.keys() & set(causes):
+            made.values[name] = unpadded(made.values[name], sites[name]["value"].shape)
     lesson = prepare(
         made.values, causes, forms, simulator.program if simulator else None, sites, seed
     )

@@ -159,6 +159,12 @@ def as_tensor(value: Any) -> Tensor:
     return value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(np.array(value))
 
 
+def unpadded(rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """Without the axes of length 1 that `Predictive` puts between the rows and a site's shape."""
+    padding = rows.shape[1 : max(rows.ndim - len(shape), 0)]
+    return rows.flatten(0, len(padding)) if set(padding) == {1} else rows
+
+
 def joined(parts: Sequence[Values]) -> Values:
     """The rows of one part after another."""
     parts = [part for part in parts if part]

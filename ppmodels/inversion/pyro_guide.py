@@ -1,7 +1,7 @@
 """A chain as a Pyro guide: one site for each cause, in the model's own plates."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -51,8 +51,11 @@ class CausePosterior(dist.TorchDistribution):
         return self.inputs[rows], {name: x[rows] for name, x in self.earlier.items()}
 
 
-def draw_causes(chain: Chain, inputs: Tensor) -> Values:
-    """For one observation, and for each element of any plates that the caller has opened."""
+def draw_causes(chain: Chain, inputs: Tensor, computed: Container[str]) -> Values:
+    """For one observation, and for each element of any plates that the caller has opened.
+
+    The model gives a `computed` cause no density, so the guide's must not enter the weights.
+    """
     sizes = {frame.dim: frame.size for frame in get_plates() if frame.dim is not None}
     batch = [sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0)]
     inputs = inputs.expand(math.prod(batch), -1)
@@ -73,7 +76,8 @@ def draw_causes(chain: Chain, inputs: Tensor) -> Values:
                 if name not in plates:
                     plates[name] = pyro.plate(name, cause.shape[axes + dim], dim=dim)
                 inside.enter_context(plates[name])
-            values[cause.name] = pyro.sample(cause.name, posterior)
+            scored = posterior.mask(False) if cause.name in computed else posterior
+            values[cause.name] = pyro.sample(cause.name, scored)
         rows[cause.name] = values[cause.name].expand(posterior.shape()).reshape(-1, *cause.shape)
         inputs = chain.links(cause, inputs, rows)[2]
     return values

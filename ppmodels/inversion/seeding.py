@@ -3,6 +3,7 @@
 import gc
 import pickle
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,6 +15,8 @@ import torch
 
 _GENERATORS = np.random.BitGenerator, torch.Generator
 _PLAIN = str, int, float, bool, type(None), torch.Tensor, np.ndarray
+# They draw only from the global generators, or from one that they are given.
+_LIBRARIES = {"numpy", "pandas", "ppmodels", "pyro", "scipy", "torch", *sys.stdlib_module_names}
 _MOST_OBJECTS, _MOST_PARTS = 2000, 1000  # to look at; past the latter an object holds data
 
 
@@ -76,9 +79,20 @@ def _generators(roots: list[Any]) -> list[Any]:
 
 def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, FunctionType):
-        named = [thing.__globals__.get(name) for name in _names(thing.__code__)]
+        names = list(_names(thing.__code__))
+        named = [thing.__globals__.get(name) for name in names]
+        for each in named:  # the list grows, as in `package.module.simulate`
+            if isinstance(each, ModuleType) and _is_users(each.__name__):
+                inside = (vars(each).get(name) for name in names)
+                named += [x for x in inside if not any(x is other for other in named)]
         return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, *named]
-    return [] if isinstance(thing, type | ModuleType) else gc.get_referents(thing)
+    if isinstance(thing, type):
+        return [*vars(thing).values(), *thing.__bases__] if _is_users(thing.__module__) else []
+    return [] if isinstance(thing, ModuleType) else gc.get_referents(thing)
+
+
+def _is_users(module: Any) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ppmodels.inference.errors import warn
 from ppmodels.inference.model.promotion import Promotion
-from ppmodels.inference.model.sites import is_factor, plates
+from ppmodels.inference.model.sites import is_deterministic, is_factor, plates
 from ppmodels.inference.parallel.progress import progress_bar
 from ppmodels.inference.parallel.tasks import run_tasks
 from ppmodels.inversion.programs import Program, Request, Runs, Sites, Values, as_tensor, joined
@@ -49,6 +50,7 @@ class Simulator:
     ) -> None:
         self.program, self.causes, self.effects = program, list(causes), list(effects)
         self.is_vectorised, self.may_have_other_latents = is_vectorised, True
+        self.computed: set[str] = set()  # the model's deterministic sites
         self._request = Request(partial(_values, [*causes, *effects]), [*causes, *effects])
 
     def first_sites(self, up_to_causes: bool = False) -> Sites:
@@ -72,6 +74,7 @@ class Simulator:
                 f"The model has no site {missing[0]!r}; it has {list(sites)}. A computed value "
                 "becomes a site through pyro.deterministic."
             )
+        self.computed |= {name for name, site in sites.items() if is_deterministic(site)}
         if not up_to_causes:
             others = [site for name, site in sites.items() if name not in names]
             self.may_have_other_latents = not all(site["is_observed"] for site in others)
@@ -86,6 +89,21 @@ class Simulator:
             shares = run_tasks(tasks, n_jobs, lambda k: bar.update(counts[k]))
         errors = Counter(error for share in shares for error in share.errors)
         return sifted(joined([share.values for share in shares]), errors)
+
+    def changes_with(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether the same noise gives another pair with these arguments, and not with its own."""
+        other = copy(self.program)
+        other.args, other.kwargs = tuple(args), dict(kwargs)
+
+        def pair(program: Program) -> Values:
+            return program.each(self._request, {}, 1, 0).values
+
+        def differ(a: Values, b: Values) -> bool:
+            return any(not a[k].nan_to_num().equal(b[k].nan_to_num()) for k in a.keys() & b.keys())
+
+        return differ(own := pair(self.program), pair(other)) and not differ(
+            own, pair(self.program)
+        )
 
     def _runner(self, rows: int) -> tuple[Callable[[int, int], Runs], int]:
         if self.is_vectorised:

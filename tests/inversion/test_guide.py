@@ -46,6 +46,34 @@ def test_importance_sampling_finds_the_evidence_with_or_without_other_latents(ca
     assert (corrected.G is None) == (causes == ["mean"])
 
 
+def test_a_computed_cause_does_not_spoil_the_weights():
+    def doubled(x=None):
+        c = pyro.deterministic("c", 2 * pyro.sample("z", dist.Normal(0.0, 1.0)))
+        pyro.sample("x", dist.Normal(c, 2.0), obs=x)
+
+    guide = pp.invert(doubled, causes=["c"], effects=["x"], rows=300, progress=False)
+    found = Importance(doubled, guide, num_samples=20).run(X[0]).get_log_normalizer()
+    assert found == pytest.approx(dist.Normal(0.0, 8**0.5).log_prob(X[0]).item(), abs=0.4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_arguments_that_change_the_model_get_a_warning():
+    def line(u, x=None):
+        pyro.sample("x", dist.Normal(u * pyro.sample("c", dist.Normal(0.0, 1.0)), 1.0), obs=x)
+
+    guide = pp.invert(line, X, causes=["c"], effects=["x"], rows=300, progress=False)
+    guide(X.clone(), X / 2)
+    with pytest.warns(UserWarning, match="not the one that the guide was trained on"):
+        guide(-X, X / 2)
+
+
+def test_pairs_may_come_straight_from_predictive():
+    pairs = Predictive(model, num_samples=300, parallel=True)()
+    guide = pp.invert(model, causes=["mean"], effects=["x"], pairs=pairs, progress=False)
+    flat = pairs | {"mean": pairs["mean"][:, 0]}
+    assert guide.log_prob(pairs, pairs).equal(guide.log_prob(flat, flat))
+
+
 def test_the_elbo_is_near_the_evidence(guide):
     elbo = Trace_ELBO(num_particles=500, vectorize_particles=True, max_plate_nesting=1)
     svi = SVI(model, guide, pyro.optim.Adam({}), elbo)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from types import ModuleType
 
 import joblib
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from scipy import stats
 
 import ppmodels as pp
+from ppmodels.inversion.seeding import seeded
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("filters_only")]
 OWN = np.random.default_rng(0)
@@ -40,6 +42,15 @@ def assert_halved(guide):
     assert found["sd"] == pytest.approx(0.5**0.5, rel=0.15)
 
 
+IMPORTED = ModuleType("physics")
+IMPORTED.rng = OWN
+
+
+class Detector:
+    def __call__(self):
+        return OWN.normal()
+
+
 NOISES = {
     "torch": lambda: torch.randn(()),
     "numpy": lambda: np.random.randn(),
@@ -64,6 +75,17 @@ def test_any_source_of_noise_is_seeded_and_left_as_it_was(noise):
         for each in (guide, invert(with_noise(noise)), invert(with_noise(noise), seed=1))
     )
     assert first == again != other
+
+
+@pytest.mark.parametrize(
+    "noise", [lambda: IMPORTED.rng.normal(), Detector()], ids=["module", "class"]
+)
+def test_a_generator_is_found_behind_a_module_or_a_class(noise):
+    def draw(seed):
+        with seeded(noise, seed):
+            return noise()
+
+    assert draw(0) == draw(0) != draw(1)
 
 
 def test_a_generator_that_is_made_in_each_run_gives_each_row_its_own_noise():
