@@ -110,6 +110,12 @@ def test_each_metric_is_calibrated(full_mass):
 
     method = pp.samplers.Nuts(full_mass=full_mass)
     result = pp.studies.calibration(
-        logistic, X[:, :6], Y.gt(0).double(), method=method, progress=False
+        logistic,
+        X[:, :6],
+        Y.gt(0).double(),
+        method=method,
+        runs=40,
+        num_samples=200,
+        progress=False,
     )
     assert result.is_calibrated
