@@ -32,6 +32,7 @@ class Corrected:
         G: The guide's relative entropy at this observation: 0 at best. None if the model has other
             latents, whose noise in the weights would pass for the guide's error.
         pareto_k: Above 0.7 the weights are not to be trusted, unless they are nearly equal.
+            It is 0 if they have no tail, as when all the causes are discrete.
         effective_size: How many independent draws they are worth.
     """
 
@@ -65,8 +66,10 @@ def correct(
             f"guide's {count:,} draws. Ask for more draws, or check that the data are possible."
         )
     ratios = (log_p - log_q)[inside]
-    weights, k = smoothed(ratios)
-    raw, effective_size = ratios.softmax(0), float(1 / weights.square().sum())
+    raw, tail = ratios.softmax(0), ratios.topk(len(ratios) // 5).values
+    # Discrete causes repeat a few weights, to which no Pareto tail can be fitted.
+    weights, k = smoothed(ratios) if 2 * len(tail.unique()) > len(tail) else (raw, 0.0)
+    effective_size = float(1 / weights.square().sum())
     log_evidence = float(ratios.logsumexp(0)) - math.log(count)
     error = math.sqrt(max(float(raw.square().sum()) - 1 / count, 0))
     mean = float(raw @ ratios)

@@ -224,7 +224,8 @@ def sifted(values: Values, errors: Counter[str]) -> Pairs:
     if invalid:
         warn(
             f"{invalid.total():,} of {total:,} simulations were invalid, and are left out: "
-            f"{reasons}. The guide is right for observations that the simulator could have given."
+            f"{reasons}. The guide takes causes at which the simulator fails to be that much less "
+            "likely. If they can really happen, mend the simulator."
         )
     return Pairs({name: x[is_valid] for name, x in values.items()}, dict(invalid.most_common()))
 

@@ -54,7 +54,7 @@ def kind_of(site: Site) -> str | None:
     if isinstance(unwrapped(site["fn"]), Bernoulli | Categorical):
         return "class"
     if support.event_dim == 0:
-        return "count" if support.is_discrete else "number"
+        return "count" if _is_whole(site["fn"]) else "number"
     for name, constraint in JOINT.items():
         if support is constraint:
             return name
@@ -62,6 +62,15 @@ def kind_of(site: Site) -> str | None:
         f"The cause {site['name']!r} is a {type(unwrapped(site['fn'])).__name__}, whose support "
         "a guide cannot keep to. Write it in terms of other latents, and name those as causes."
     )
+
+
+def _is_whole(fn: Any) -> bool:
+    """A count that is shifted, as in 1 + Poisson, claims the whole line."""
+    if isinstance(fn := unwrapped(fn), TransformedDistribution):
+        return all(isinstance(t, AffineTransform) for t in fn.transforms) and _is_whole(
+            fn.base_dist
+        )
+    return support_of(fn).is_discrete
 
 
 def limits_of(site: Site) -> Limits:

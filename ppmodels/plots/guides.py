@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ppmodels.inversion.guide import Guide
 
 _MOST_PANELS, _MOST_POINTS, _MOST_BARS = 12, 1000, 150
-_FEW_VALUES = 30  # distinct whole numbers, which get a bar each
+_FEW_VALUES = 100  # distinct whole numbers, which get a bar each
 
 
 def coverage(check: "GuideCheck", *, ax: "Axes | None" = None) -> "Axes":
@@ -75,6 +75,8 @@ def recovery(
     for ax, name in zip(axes, shown, strict=True):
         frames = check.truth, check.median, check.lower, check.upper
         truth, median, lower, upper = (frame[name].to_numpy()[:_MOST_BARS] for frame in frames)
+        if (truth == truth.round()).all():  # side by side, or a few marks would hide all the rest
+            truth = truth + np.linspace(-0.2, 0.2, len(truth))
         ax.vlines(truth, lower, upper, color=style.BLUE, lw=0.7, alpha=0.3)
         ax.plot(truth, median, ".", color=style.BLUE, ms=3)
         ax.axline((truth[0], truth[0]), slope=1, color="0.3", lw=0.8, ls="--")
@@ -148,7 +150,10 @@ def _density(ax: "Axes", values: NDArray[Any], **look: Any) -> None:
         ax.bar(distinct, counts / len(values), alpha=0.5, **look)
     else:
         low, high = np.quantile(values, [0.002, 0.998])  # a far draw would flatten the curve
-        grid, density, _ = array_stats.kde(values[(low <= values) & (values <= high)], bw="isj")
+        kept = values[(low <= values) & (values <= high)]
+        # Resampled draws repeat, and would each get a spike.
+        width = array_stats.kde(np.unique(kept), bw="isj")[2]
+        grid, density, _ = array_stats.kde(kept, bw=float(width))
         ax.plot(grid, density, **look)
     ax.set(yticks=[])
 

@@ -10,6 +10,7 @@ import torch
 from pyro.infer import Predictive
 
 import ppmodels as pp
+from ppmodels.inversion.supports import kind_of, limits_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -82,6 +83,9 @@ def test_discrete_causes_match_enumeration(seed):
     assert draws["k"].dtype == torch.int64
     shares = torch.bincount(25 * draws["k"] + draws["n"].long(), minlength=100) / 10_000
     assert (shares - q).abs().max() < 0.02
+    corrected = guide.correct({"x": x}, 10_000)
+    shares = torch.bincount(25 * corrected.samples["k"] + corrected.samples["n"].long(), None, 100)
+    assert (shares / 10_000 - p).abs().max() < 0.03 and corrected.pareto_k == 0
     outside = {"k": [4, 0, 0], "n": [1, -1, 0.5]}
     assert guide.log_prob(outside, {"x": x}).tolist() == [-math.inf] * 3
 
@@ -242,6 +246,12 @@ def test_a_transformed_prior_keeps_the_limits_of_its_base(
     assert lower < draws.min() and draws.max() < upper
     log_q = guide.log_prob({"c": [upper - 0.01, upper + 0.01]}, {"x": 2.0})
     assert log_q.isfinite().tolist() == [True, False]
+
+
+def test_a_shifted_count_is_a_count():
+    prior = dist.TransformedDistribution(dist.Poisson(2.0), dist.transforms.AffineTransform(1, 1))
+    site = pyro.poutine.trace(lambda: pyro.sample("c", prior)).get_trace().nodes["c"]
+    assert kind_of(site) == "count" and limits_of(site) == (1, math.inf)
 
 
 def test_limits_may_follow_another_cause(filters_only, tmp_path):
