@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .base import Running
+from .learning import Groups
 
 _COLLAPSED_BELOW = 1e-3  # in units of the adapted metric, where a healthy step is near 1
 _MOST_KEPT = 500  # draws that a window holds at once, however long it is
@@ -34,6 +35,20 @@ def adapt_metric(chains: Running, draws: int) -> Tensor:
     window = chains.run(draws // thin, thin, ("position", "gradient"))
     chains.set(metric=chains.state.metric.fitted(window["position"], window["gradient"]))
     return window["position"]
+
+
+def group_means(values: Tensor, groups: Groups) -> Tensor:
+    """For each chain, the mean over its group."""
+    means = torch.empty_like(values)
+    for group in groups:
+        means[group] = values[group].mean()
+    return means
+
+
+def agreed_step_size(step_sizes: Tensor, groups: Groups) -> Tensor:
+    """Each group's step size late in a window. A chain in a tight spot keeps nearer to its own."""
+    own = step_sizes[:, step_sizes.shape[1] // 2 :].log().mean(1)
+    return torch.minimum(group_means(own, groups).exp(), 2 * own.exp())
 
 
 def judge_step_size(step_size: Tensor) -> tuple[dict[str, Any], list[str]]:

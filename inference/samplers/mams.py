@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, where
 
 from ..compiler.contract import ChainDensity, Noise, Stage, Stages, select
-from .adaptation import AcceptanceControl, judge_step_size
+from .adaptation import AcceptanceControl, agreed_step_size, judge_step_size
 from .base import Running, Sampler
 from .integrators import OUTER_KICK, Phase, isokinetic_kick, unit
 from .learning import modes
@@ -159,9 +159,8 @@ class Mams(Sampler):
         for _ in range(_ROUNDS if draws else 0):
             self._tune(chains, draws, least=step_size.cpu() / 4)
         for _ in range(_ROUNDS if draws else 0):
-            errors = chains.run(draws * (2 if settles else 1), fields=("energy_error",))[
-                "energy_error"
-            ]
+            trial = chains.run(2 * draws if settles else draws, fields=("energy_error",))
+            errors = trial["energy_error"]
             is_strained = (errors.isfinite() & (errors > _STRAINED_ABOVE)).any()
             if is_strained and self.target_accept_prob is None:
                 chains.set_in("adaptation", step_size=0.7 * chains.state.adaptation.step_size)
@@ -175,12 +174,10 @@ class Mams(Sampler):
         chains.set_in("adaptation", target=target, gain=0.3 / (1 - target) ** 0.75, draws=0)
         seen = chains.run(draws, fields=("position", "gradient", "step_size"))
         z, gradient, tried = (x.cpu().double() for x in seen.values())
-        own = tried[:, draws // 2 :].log().mean(1).exp()
-        step_size, length = own.clone(), chains.state.length.cpu().clone()
-        for group in modes(z, gradient):
+        groups, length = modes(z, gradient), chains.state.length.cpu().clone()
+        for group in groups:
             length[group] = length[group].mean() * _stretch(z[group])
-            step_size[group] = own[group].log().mean().exp()
-        step_size = step_size.minimum(2 * own).clamp(least, length)
+        step_size = agreed_step_size(tried, groups).clamp(least, length)
         chains.set(length=length.minimum(2 * _MOST_STEPS * step_size))
         chains.set_in("adaptation", step_size=step_size, gain=0)
 

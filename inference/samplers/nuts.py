@@ -15,7 +15,7 @@ from torch import Tensor, where
 from ..compiler.contract import ChainDensity, Stages
 from ..options import check_count
 from . import trees
-from .adaptation import judge_step_size
+from .adaptation import agreed_step_size, group_means, judge_step_size
 from .base import Running, Sampler
 from .learning import ALWAYS_DENSE_UP_TO, Groups, Kind
 from .metric import DenseMetric, DiagonalMetric
@@ -165,7 +165,7 @@ class Nuts(Sampler):
 
         def after(lesson: Lesson) -> None:
             groups[:], is_early = lesson.groups, lesson.number < ALONE
-            step_size = _agreed(lesson.statistics["step_size"], groups) * lesson.step_ratio
+            step_size = agreed_step_size(lesson.statistics["step_size"], groups) * lesson.step_ratio
             if is_early:  # it may still be tiny, though the new metric has made that needless
                 step_size = where(lesson.step_ratio == 1, step_size, step_size.clamp(min=0.1))
             step_size = step_size.clamp(max=1)
@@ -194,7 +194,7 @@ class Nuts(Sampler):
             return
         seen = chains.run(draws, fields=("step_size", "n_steps", "diverging"))
         sizes, counts, diverging = (x.cpu() for x in seen.values())
-        step_size = _agreed(sizes, groups)
+        step_size = agreed_step_size(sizes, groups)
         stride = _stride((counts * sizes).mean(1) / step_size, diverging, groups)
         self._restart(chains, step_size, 1)
         self._set_pace(chains, stride, self.max_tree_depth)
@@ -267,21 +267,7 @@ class Nuts(Sampler):
         return found | {"bad_steps": diverged, "divergences": diverged}, advice
 
 
-def _pooled(values: Tensor, groups: Groups) -> Tensor:
-    """For each chain, the geometric mean over its group."""
-    means = torch.empty_like(values)
-    for group in groups:
-        means[group] = values[group].log().mean().exp()
-    return means
-
-
-def _agreed(step_sizes: Tensor, groups: Groups) -> Tensor:
-    """Each group's step size late in a window. A chain in a tight spot keeps nearer to its own."""
-    own = step_sizes[:, step_sizes.shape[1] // 2 :].log().mean(1).exp()
-    return torch.minimum(_pooled(own, groups), 2 * own)
-
-
 def _stride(steps: Tensor, diverging: Tensor, groups: Groups) -> Tensor:
     """For trees of so many steps. Where many are cut short, as by a wall, every step is a leaf."""
-    is_cut = _pooled(diverging.double().mean(1).exp(), groups).log() > 0.05
-    return where(is_cut, 1, _pooled(steps, groups) / _LEAVES)
+    is_cut = group_means(diverging.double().mean(1), groups) > 0.05
+    return where(is_cut, 1, group_means(steps.log(), groups).exp() / _LEAVES)

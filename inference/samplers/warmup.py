@@ -118,7 +118,7 @@ def _leaders(window: Window, metric: Metric) -> Tensor:
     """For each chain itself, or another if it is stranded where there is no mass to speak of.
 
     The mass around a chain is about its density times the volume that it moves in. That is compared
-    with the upper quartile, so that one chain in a spike cannot draw the others in.
+    with the upper quartile, so that one chain in a spike cannot draw a large run in.
     """
     z, gradient, log_density = (x[:, x.shape[1] // 2 :] for x in window)
     volumes = map(_log_volume, _each_chains(metric), centred(z), gradient)
