@@ -11,10 +11,11 @@ from torch import Tensor
 from ppmodels.inference.model.bijections import bijection, free_shape, support_of
 from ppmodels.inference.model.sites import Site, plates
 from ppmodels.inversion.causes import Cause, fit_coordinate, flattened
-from ppmodels.inversion.programs import Program, Request, Sites, Values
+from ppmodels.inversion.programs import Program, Request, Runs, Sites, Values, joined
 from ppmodels.inversion.supports import JOINT, Limits, envelope, kind_of, limits_of, read_off
 
 _EXTREME_RUNS, _FAR = 64, 1e6
+_TRIES = 20
 
 
 def describe_causes(values: Values, program: Program | None, sites: Sites) -> list[Cause]:
@@ -66,7 +67,7 @@ def check_sites(causes: Sequence[Cause], sites: Sites) -> None:
 
 def limits_given(program: Program, name: str, earlier: Values, rows: int, seed: int = 0) -> Limits:
     """Of a site, at each row of the causes before it."""
-    runs = program.many(_asking(name, list(earlier)), earlier, rows, seed)
+    runs = _retried(program, _asking(name, list(earlier)), earlier, rows, seed)
     if runs.errors:
         runs.errors[0].add_note(f"The model was run as far as {name!r}, to find its limits.")
         raise runs.errors[0]
@@ -81,7 +82,7 @@ def _limits(
         return (none := Limits(torch.zeros(()), torch.zeros(()))), none
     name = site["name"]
     request, some = _asking(name, list(earlier)), {k: x[:256] for k, x in earlier.items()}
-    first, second = (program.many(request, some, min(rows, 256), seed) for seed in (1, 2))
+    first, second = (_retried(program, request, some, min(rows, 256), seed) for seed in (1, 2))
     if not first.ended:
         raise first.errors[0]
     usual = Limits(**first.values)
@@ -92,6 +93,20 @@ def _limits(
     # They follow a latent that is summed out, so anything that it allows can happen.
     extreme = program.each(request._replace(choose=_extreme), {}, _EXTREME_RUNS, 3).values
     return (fixed := envelope(usual, Limits(**extreme or first.values))), fixed
+
+
+def _retried(program: Program, request: Request, given: Values, rows: int, seed: int) -> Runs:
+    """A simulator may fail at random before it reaches the site."""
+    left, ended, parts = torch.arange(rows), [], []
+    for attempt in range(_TRIES):
+        some = {name: x[left] for name, x in given.items()}
+        runs = program.many(request, some, len(left), seed * _TRIES + attempt)
+        parts.append(runs.values)
+        ended.append(left[runs.ended])
+        if not len(left := left[~torch.isin(left, ended[-1])]):
+            break
+    done, order = torch.cat(ended).sort()
+    return Runs({k: x[order] for k, x in joined(parts).items()}, done.tolist(), runs.errors)
 
 
 def _asking(name: str, earlier: Sequence[str]) -> Request:

@@ -172,6 +172,18 @@ def test_invalid_simulations_are_counted_and_reported(vectorised):
     assert guide.rows + sum(guide.invalid.values()) == 600
 
 
+def test_limits_follow_a_cause_across_a_step_that_may_fail():
+    def model():
+        a = pyro.sample("a", dist.Uniform(1.0, 2.0))
+        if np.random.rand() < 0.1:
+            raise ArithmeticError
+        pyro.sample("x", dist.Normal(pyro.sample("c", dist.Uniform(0.0, a)), 0.5))
+
+    with pytest.warns(UserWarning, match="simulations were invalid"):
+        draws = invert(model, causes=["a", "c"], rows=100).sample({"x": 1.5}, 200)
+    assert (draws["c"] < draws["a"]).all()
+
+
 def test_the_data_of_a_model_are_drawn_afresh_in_their_own_shape():
     def model(x):
         pyro.sample("x", dist.Normal(pyro.sample("c", dist.Normal(0.0, 1.0)), 2**0.5), obs=x)
