@@ -214,6 +214,9 @@ class _Writer:
         if call.written is not None and id(call.written) not in self.nodes:
             raise NotTraceable("a write into a tensor that outlives the call")
         args, kwargs = tree_map_only(_Use, self.own_copy if is_random else self.node, call.args)
+        masks = (x for x in inputs[1:] if x.dtype == torch.bool and _storage(x) in self.dependent)
+        if function is aten.index.Tensor and next(masks, None) is not None:
+            raise NotTraceable("a selection whose size depends on the values")
         if function in _INDEXING:
             args = (args[0], self._without_masks(call), *args[2:])
         elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:

@@ -18,6 +18,7 @@ import ppmodels as pp
 from ppmodels.inference.density import torch_backend
 from ppmodels.inference.density.backends import build_density
 from ppmodels.inference.density.torch_backend import EagerDensity, TorchDensity
+from ppmodels.inference.errors import NotTraceable
 from ppmodels.inference.model.joint import LogJoint
 from ppmodels.inference.samplers.driver import Chains
 from ppmodels.inference.samplers.mclmc import Mclmc
@@ -25,11 +26,12 @@ from ppmodels.inference.samplers.nuts import Nuts
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 READS_VALUES = {"reads by data", "reads by latents", "writes"}
+CHANGES_SHAPE = {"least squares", "selections"}
 MODELS = [plates, indexed, ordered, multivariate_normals, enumerated_mixture]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", sorted(set(CASES) - READS_VALUES))
+@pytest.mark.parametrize("name", sorted(set(CASES) - READS_VALUES - CHANGES_SHAPE))
 @pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
 def test_a_replay_is_right_at_other_points(name):
     function, size = weighted(*CASES[name])
@@ -37,6 +39,13 @@ def test_a_replay_is_right_at_other_points(name):
     for seed in range(1, 5):
         points = normal(2, size, seed=seed)
         torch.testing.assert_close(density(points), eager(function, points))
+
+
+@pytest.mark.parametrize("name", sorted(CHANGES_SHAPE))
+def test_a_result_whose_shape_depends_on_the_values_is_not_replayed(name):
+    function, size = weighted(*CASES[name])
+    with pytest.raises(NotTraceable):
+        TorchDensity(function, normal(size))
 
 
 @pytest.mark.long
