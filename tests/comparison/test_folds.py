@@ -219,7 +219,7 @@ def test_counts_are_scored_as_probabilities_by_every_method():
     y = truth.rvs(random_state=rng)
     processes = {
         "counts": pp.Network((), prior_scale=1.0, likelihood="poisson"),
-        "normal": pp.Linear(prior_scale=1.0),
+        "normal": pp.Linear(prior_scale=1.0, likelihood="normal"),
     }
     settings = {"task": "regress", "methods": ["map"], "num_chains": 1, "progress": False}
     result = pp.compare(processes, x[:300], y[:300], test=(x[300:], y[300:]), **settings)

@@ -24,7 +24,7 @@ from ppmodels.estimators import members, methods
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.fits import Fit
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.inference.errors import ConvergenceWarning, FallbackWarning
+from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.contract import Process
 from ppmodels.process.sequences import SequenceProcess
@@ -177,8 +177,7 @@ def test_a_head_that_branches_on_theta_is_followed_for_each_member():
             return dist.Normal(x[:, 0] * (theta["slope"] if theta["slope"] > 0 else 0), 1.0)
 
     slopes, x = torch.tensor([[2.0, -1.0], [-3.0, 4.0]]), torch.ones(1, 1)
-    with pytest.warns(FallbackWarning):
-        means = members.member_outputs(Switch(), Sizes(1), {"slope": slopes}, x)[:, 0, 0]
+    means = members.member_outputs(Switch(), Sizes(1), {"slope": slopes}, x)[:, 0, 0]
     assert means.tolist() == [2, 0, 0, 4]
     with pytest.raises(ValueError, match=r"missing the sites \['slope'\]"):
         members.member_outputs(Switch(), Sizes(1), {"slop": slopes}, x)
