@@ -23,8 +23,9 @@ from ..compiler.contract import (
     with_tensors,
     without_nan,
 )
-from ..errors import FallbackWarning, is_rejection, warn
+from ..errors import FallbackWarning, warn
 from ..model.isolation import isolated
+from ..model.rejections import is_rejection
 from ..model.tape import DispatchMode, Replay, record
 from ..parallel.threads import all_threads
 from .verification import Function

@@ -9,8 +9,8 @@ import torch
 from pyro.infer.autoguide.initialization import InitMessenger
 from torch import Tensor
 
-from ..errors import is_rejection
 from .joint import LogJoint
+from .rejections import is_rejection
 from .sites import Site, is_deterministic, sample_sites
 from .starts import BadStart, check_names, finite_point, given_value
 

@@ -18,7 +18,7 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import AffineTransform, Transform
 
-from ..errors import NotTraceable, Rejections
+from ..errors import NotTraceable
 from .bijections import bijection, free_shape, support_of
 from .branchless import branchless_densities
 from .counting import LimitedGraph
@@ -28,6 +28,7 @@ from .enumeration import Elimination
 from .isolation import isolated
 from .log_prob import bounded_log_prob
 from .promotion import Promotion
+from .rejections import Rejections
 from .sites import (
     Site,
     batch_shape,

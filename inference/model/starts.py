@@ -12,7 +12,6 @@ from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from ..errors import Rejections
 from .batching import map_rows
 from .bijections import support_of
 from .checks import check_model
@@ -20,6 +19,7 @@ from .draws import draw, draw_unconstrained
 from .faults import density_fault, gradient_fault
 from .isolation import isolated
 from .joint import LogJoint
+from .rejections import Rejections
 from .sites import Site, is_masked, is_weighted
 
 Start = Callable[[int], Mapping[str, Tensor]]  # from a seed to values for some of the sites

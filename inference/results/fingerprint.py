@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..errors import Rejections
 from ..model.joint import LogJoint
+from ..model.rejections import Rejections
 from ..model.sites import is_data, sample_sites
 
 Record = dict[str, Any]

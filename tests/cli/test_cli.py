@@ -334,7 +334,7 @@ def test_jobs_and_a_scheduler_reach_the_fit(monkeypatch):
         ("compare data.csv --test other.csv", "'c' is only in the test data"),
         ("compare data.csv --test long.csv", "long.csv: The data lack the columns 'v'"),
         ("compare data.csv --target u --task classify", "most occur once"),
-        ("compare data.csv --set hiden=3", "For network: activation, hidden"),
+        ("compare data.csv --set hiden=3", "For network: activation, curved_output"),
         ("compare data.csv --set hidden=wide --folds 2", "hidden must be"),
         ("compare data.csv --set num_chains=many --folds 2", "num_chains must be"),
         ("compare long.csv --set normalised=no", "takes true or false"),

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...errors import NotTraceable, is_rejection, origin
+from ...errors import NotTraceable
 from ...model.cholesky import cholesky
 from ...model.isolation import isolated
+from ...model.rejections import is_rejection, origin
 from ..ir.graph import Array, by_path, literal, placeholder
 from .backward import users_backward
 from .decisions import Decision, Decisions
