@@ -153,6 +153,7 @@ def test_groups_and_time_are_as_in_the_library(options, arguments, groups):
     assert ("identifies subjects" in done.stderr) == (not options)
 
 
+@pytest.mark.long
 def test_a_test_file_brings_its_own_groups_and_a_fit_needs_no_identifier():
     table = visits().drop(columns="day")
     table.to_csv("data.csv", index=False)

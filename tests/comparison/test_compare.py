@@ -151,7 +151,7 @@ def test_pure_noise_scores_near_log_two():
         assert result.methods[method].log_loss == pytest.approx(np.log(2), abs=0.03)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_several_processes_are_judged_by_the_best_of_each_method():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 2))
@@ -167,6 +167,7 @@ def test_several_processes_are_judged_by_the_best_of_each_method():
 
 
 @pytest.mark.filterwarnings("error:X .*feature names")
+@pytest.mark.long
 def test_a_test_set_of_one_class_is_scored_among_all_the_classes():
     X, y = np.arange(30.0)[:, None], np.repeat(["a", "b", "c"], 10)
     test = X[12:18] + 0.5, y[12:18]
@@ -273,7 +274,7 @@ def test_a_probability_of_zero_is_counted_as_scikit_learn_counts_it_and_noted():
     assert "really infinite" in str(result)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_vector_targets_are_scored_together_and_matched_by_name():
     X, y = linear_rows(60, 0)
     Y = pd.DataFrame({"high": y, "low": X[:, 1] + np.random.default_rng(1).normal(size=60)})
@@ -287,7 +288,7 @@ def test_vector_targets_are_scored_together_and_matched_by_name():
     )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_folds_over_sequences_set_aside_those_that_cannot_be_scored():
     rng, y = np.random.default_rng(0), np.arange(30) % 2
     X = ["".join(rng.choice(["a", "b"], 5, p=[[0.9, 0.1], [0.1, 0.9]][c])) for c in y]

@@ -151,6 +151,7 @@ def test_a_splitter_is_given_the_groups():
     assert data.folds == 15 and keeps_apart(data, SUBJECTS)
 
 
+@pytest.mark.long
 def test_a_class_that_a_fold_never_saw_is_not_scored_there(tmp_path):
     y = np.array(["b", "c"])[Y]
     y[[30, 31, 50]] = "a"

@@ -273,6 +273,7 @@ class HeavyTails(pp.Process):
 
 @pytest.mark.parametrize("method", ["committee", "laplace"])
 @pytest.mark.parametrize(("process", "tolerance"), [(pp.Linear(), 1e-3), (HeavyTails(), 0.025)])
+@pytest.mark.long
 def test_intervals_hold_their_share_of_the_predictive_density(process, tolerance, method):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(12, 2))

@@ -66,7 +66,7 @@ def test_smaller_training_sets_are_nested_stratified_and_keep_every_class(seed):
     assert np.bincount(strata[more]).tolist() == [20, 10, 1]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_committee_sizes_run_from_the_mean_member_to_the_whole_committee():
     study = pp.studies.committee_sizes(pp.Linear(), *TRAINING, [1, 8, 10**6], folds=2, **BOTH)
     table, (result,) = study.to_frame(), study.comparisons

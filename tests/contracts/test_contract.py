@@ -69,6 +69,8 @@ def by_cost(fit):
     )
     # A second case checks the other kind of target, for which one method is enough.
     is_study |= name in SECOND_CASES and method != "laplace" and name != "hmm-symbols"
+    is_study |= (name, method) in [("hmm-numbers", "laplace"), ("hmm-symbols", "committee")]
+    is_study |= name == "exact-number" and method != "map"
     return pytest.param(*fit, marks=[pytest.mark.slow] * is_study)
 
 
@@ -226,7 +228,7 @@ def as_table(X, y):
         pytest.param(
             "mixture-classes", ["components=3", "covariance=spherical"], marks=pytest.mark.slow
         ),
-        ("hmm-numbers", ["states=2"]),
+        pytest.param("hmm-numbers", ["states=2"], marks=pytest.mark.slow),
         ("perceptron-noisy", []),
     ],
 )

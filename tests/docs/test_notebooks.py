@@ -17,8 +17,10 @@ import ppmodels as pp
 FOLDER = Path(__file__).parents[2] / "notebooks"
 # These take 5 to 10 s each.
 STUDIES = (
+    "class_probabilities",
     "committee",
     "evidence",
+    "hmm",
     "inversion",
     "learning_curves",
     "missing_values",
@@ -200,7 +202,7 @@ def test_the_notebook_shows_what_it_claims(name, fresh_start):
     claims(*run(name, fresh_start))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_notebook_runs_in_a_real_kernel(tmp_path, monkeypatch):
     """`make notebooks` runs them all in this way."""
     monkeypatch.delenv("MPLBACKEND", raising=False)

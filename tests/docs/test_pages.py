@@ -83,7 +83,7 @@ def run(page, names):
         with with_a_scheduler(written) as text:
             if kind == "python":
                 exec(compile("\n" * line + text, str(page), "exec"), names)
-            else:
+            elif not text.startswith("ppmodels demo"):  # the installed package's test runs that
                 if not Path("data.csv").exists():
                     write_tables()
                 run_command(text)

@@ -76,6 +76,7 @@ def test_linear_stays_linear_in_a_far_cell_that_the_target_follows(normals):
     np.testing.assert_allclose(fitted.model_.gain[0], [0.01, 1], rtol=0.03)
 
 
+@pytest.mark.long
 def test_a_long_tail_costs_a_network_little(normals, tmp_path):
     a, b, _, noise = normals
     X, y = np.c_[np.exp(2 * a), b], a + b + noise
@@ -83,6 +84,7 @@ def test_a_long_tail_costs_a_network_little(normals, tmp_path):
     assert rmse(y[ROWS:], pp.load(tmp_path / "model").predict(X[ROWS:])) < 1.5 * NOISE
 
 
+@pytest.mark.long
 def test_the_signal_between_collinear_columns_is_found(normals, tmp_path):
     a, gap, b, noise = normals
     X, y = np.c_[a, a + 1e-3 * gap, b], gap + noise

@@ -80,6 +80,7 @@ def test_the_export_is_in_the_units_of_y_and_gives_leave_one_out_scores(line):
 
 
 @pytest.mark.parametrize("method", ["map", "early_stopping"])
+@pytest.mark.long
 def test_a_long_table_exports_every_row(method, monkeypatch):
     monkeypatch.setattr(rows, "_FEW_VALUES", 0)
     monkeypatch.setattr(rows, "at_once", lambda each: 25)

@@ -485,8 +485,8 @@ def test_fits_repeat_with_a_seed_and_leave_global_state_alone(seed):
     assert torch.equal(torch.get_rng_state(), torch_state)
 
 
-@pytest.mark.long
 @short_runs
+@pytest.mark.slow
 def test_grid_search_in_a_pipeline_finds_the_hidden_layer(seed):
     pipeline = make_pipeline(StandardScaler(), Classifier(random_state=seed, **SHORT))
     search = GridSearchCV(pipeline, {"classifier__process__hidden": [(), (6,)]}, cv=2)

@@ -230,6 +230,7 @@ def test_a_map_fit_turns_into_the_same_laplace_fit(seed):
     assert not hasattr(direct.set_params(method="map").fit(X, y), "evidence_")
 
 
+@pytest.mark.long
 def test_too_many_weights_and_rows_are_sketched_and_say_so(seed, monkeypatch):
     X, y = table(400, 2, seed)
     single = fitted(pp.Network(50, prior_scale=1.0), X, y, seed, "map")
@@ -284,6 +285,7 @@ def test_every_family_beats_ignoring_its_inputs(process, method, seed):
     assert model.log_predictive(X[80:], y[80:]).mean() > blind + 0.05
 
 
+@pytest.mark.long
 def test_a_weak_prior_and_few_rows_leave_the_accuracy_of_the_map_network(seed):
     X, y = make_moons(530, noise=0.15, random_state=seed)
     single = fitted(pp.Network(16, prior_scale=30.0), X[:30], y[:30], seed, "map")
@@ -304,7 +306,7 @@ def test_the_evidence_of_degenerate_data_is_finite(case, seed):
     assert np.isfinite(model.log_predictive(X, y)).all()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_labels_that_are_pure_noise_score_near_log_2(seed):
     generator = np.random.default_rng(seed)
     X, y = generator.standard_normal((1200, 4)), generator.integers(2, size=1200)

@@ -55,6 +55,7 @@ def one_by_one(function, thetas, *data):
         (pp.HMM(2, position_dependent=True), pp.Sizes(1, 2, steps=5, symbols=3)),
     ],
 )
+@pytest.mark.long
 def test_every_member_gives_its_own_head(process, sizes, calls, seed):
     samples, rng = prior_draws(process, sizes, seed), np.random.default_rng(seed)
     if sizes.steps:

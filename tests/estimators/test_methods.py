@@ -100,6 +100,7 @@ def test_map_is_the_mode_of_the_constrained_value_with_no_jacobian(linear, seed)
 
 
 @pytest.mark.parametrize("sampler", ["mclmc", "nuts"])
+@pytest.mark.long
 def test_the_committee_is_the_closed_form_posterior(linear, seed, sampler):
     posterior = fit(Ridge(0.3, 0.5), *linear, seed, sampler=sampler)
     assert posterior.diagnostics["converged"]
@@ -210,8 +211,8 @@ def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide,
     np.testing.assert_allclose(np.cov(white.T), np.eye(3), atol=0.2 * slack)
 
 
-@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
+@pytest.mark.slow
 def test_variational_fits_share_nothing_with_each_other_or_the_user(linear):
     def draws(seed):
         options = {"num_warmup": 60, "batch_size": 10 if seed else None, "autoguide": "low_rank"}

@@ -45,6 +45,7 @@ def test_rows_that_recur_by_chance_in_one_hot_columns_are_dealt_out_singly():
 
 
 @pytest.mark.parametrize("method", ["early_stopping", pytest.param("map", marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_a_start_that_learns_the_rows_by_heart_does_not_flatter_the_validation(method):
     class ByHeart(pp.Linear):
         def start(self, x, c, sizes, seed):
@@ -56,7 +57,7 @@ def test_a_start_that_learns_the_rows_by_heart_does_not_flatter_the_validation(m
     assert found["validation_log_loss"] > 0.5  # the labels are noise, of log 2 nats
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_copied_rows_are_not_learnt_by_heart_but_a_pattern_that_recurs_is_learnt():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(1060, 6)), rng.integers(2, size=1060)
@@ -114,7 +115,7 @@ def test_early_stopping_needs_a_row_to_hold_out():
         pp.Classifier(method="early_stopping").fit([[0.0], [1.0]], [0, 1])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_laplace_stays_sure_of_classes_that_are_far_apart():
     rng = np.random.default_rng(0)
     y = np.arange(560) % 4

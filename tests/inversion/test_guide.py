@@ -144,6 +144,7 @@ def test_a_model_without_a_density_cannot_be_corrected():
         guide.correct({"x": 0.0}, 100)
 
 
+@pytest.mark.long
 def test_a_poor_guide_is_doubted_by_its_weights(guide, tmp_path):
     def sharper(x=None):
         model()

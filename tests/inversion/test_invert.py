@@ -35,6 +35,7 @@ def linear():
     pyro.sample("x", dist.Normal(S @ c + nuisance, 0.4).to_event(1))
 
 
+@pytest.mark.long
 def test_a_linear_guide_reaches_the_closed_form_as_rows_grow(seed):
     test = simulate(linear, 200)
     covariance = torch.linalg.inv(S.T @ S / 0.25 + torch.eye(2))
@@ -213,6 +214,7 @@ PRIORS = {
 
 
 @pytest.mark.parametrize("prior", PRIORS.values(), ids=PRIORS)
+@pytest.mark.long
 def test_draws_keep_to_the_support_and_follow_the_density(prior, filters_only, seed):
     def model():
         c = pyro.sample("c", prior)
@@ -254,6 +256,7 @@ def test_a_shifted_count_is_a_count():
     assert kind_of(site) == "count" and limits_of(site) == (1, math.inf)
 
 
+@pytest.mark.long
 def test_limits_may_follow_another_cause(filters_only, tmp_path):
     def model():
         pyro.sample("x", dist.Normal(hierarchy(), 1.0))

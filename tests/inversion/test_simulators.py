@@ -61,6 +61,7 @@ NOISES = {
 
 
 @pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+@pytest.mark.long
 def test_any_source_of_noise_is_seeded_and_left_as_it_was(noise):
     def states():
         found = np.random.get_state(), random.getstate(), OWN.bit_generator.state
@@ -126,6 +127,7 @@ def test_a_simulator_may_reuse_its_array():
     assert_halved(invert(model, effects=["_RETURN"]))
 
 
+@pytest.mark.long
 def test_workers_give_the_same_guide():
     model = with_noise(lambda: OWN.normal())
     with joblib.parallel_config("threading"):
@@ -156,6 +158,7 @@ def test_a_vectorised_simulator_is_called_a_few_times():
 
 
 @pytest.mark.parametrize("vectorised", [False, True])
+@pytest.mark.long
 def test_invalid_simulations_are_counted_and_reported(vectorised):
     def model():
         c = pyro.sample("c", dist.Uniform(0.0, 1.0))

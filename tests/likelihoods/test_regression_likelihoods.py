@@ -67,6 +67,7 @@ def scipy_members(name, fitted, x, y):
 
 @pytest.mark.parametrize("size", [1, 10**6])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.long
 def test_every_prediction_is_that_of_scipys_mixture(name, size, from_the_prior, tmp_path):
     X, y = np.tile([[-1.0], [1.0]], (10, 1)), size * (1.0 + np.arange(20) % 7)
     pp.Regressor(pp.Network((), likelihood=name), **QUICK).fit(X, y).save(tmp_path / "model")

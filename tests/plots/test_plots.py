@@ -178,6 +178,7 @@ def test_a_plane_uses_the_two_features_that_matter_in_a_mixed_table():
     assert np.array_equal(drawn(ax, "same")[0].get_offsets(), X.loc[y == "same", ["d", "a"]])
 
 
+@pytest.mark.long
 def test_when_every_feature_matters_rows_stay_on_their_own_side_of_a_slanted_plane():
     random = np.random.default_rng(0)
     z = random.normal(size=(200, 8))

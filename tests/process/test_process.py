@@ -112,7 +112,7 @@ def test_guide_pairs_with_an_autoguide_for_theta():
     torch.testing.assert_close(point.median()["centre"], means, atol=0.25, rtol=0)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_svi_and_mcmc_on_the_conditional_find_the_closed_form():
     x, c = torch.zeros(15, 1), torch.linspace(0, 4, 15)
     mean, std = c.sum().item() / 16, 1 / 4

@@ -76,6 +76,7 @@ def test_the_effective_sample_size_of_linear_potentials():
 
 
 @pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.long
 def test_any_prior_matches_plain_quadrature(name):
     prior, pdf, (low, high) = PRIORS[name]
     c = low + (high - low) * (np.arange(4000) + 0.5) / 4000

@@ -142,7 +142,7 @@ def test_a_sequence_scores_the_same_alone_or_in_a_batch(generative):
 @pytest.mark.parametrize(
     "X", [[[5.0, 5.0, 5.0, 5.0, 4.0]] * 2, [[5.0], [4.0]]], ids=["nearly constant", "one step"]
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_degenerate_sequences_leave_a_proper_model(X, objective, seed):
     classifier = fitted(pp.HMM(3), X, [0, 1], seed, objective=objective)
     p = classifier.model_.probabilities()

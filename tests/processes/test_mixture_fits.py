@@ -54,6 +54,7 @@ def test_a_fit_comes_close_to_the_true_posterior(covariance, method, objective, 
 
 
 @pytest.mark.parametrize("objective", ["conditional", "joint"])
+@pytest.mark.long
 def test_a_family_of_the_user_s_is_fitted_to_raw_counts(objective, seed):
     theta = {
         "rate": [[1.0, 6.0], [4.0, 4.0], [7.0, 1.0]],
@@ -70,7 +71,7 @@ def test_a_family_of_the_user_s_is_fitted_to_raw_counts(objective, seed):
             classifier.predict([[1, 2], [bad, 2]])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_training_by_g_beats_the_generative_fit_of_a_misspecified_model(seed):
     random = np.random.default_rng(seed)
     y = random.integers(2, size=3000)

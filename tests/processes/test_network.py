@@ -231,7 +231,7 @@ def test_a_slight_linear_path_leaves_simulation_exact():
     assert effect.method == "rejection"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_pairs_with_a_linear_path_match_quadrature():
     network = Network(hidden=2, prior_scale=1.0, noise="constant", linear_path=True)
     theta = CONTINUOUS | tensors(weight_path=[[0.3]])

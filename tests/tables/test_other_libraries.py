@@ -51,7 +51,7 @@ def test_a_fit_and_its_predictions(library, fitted):
     np.testing.assert_array_equal(fitted.log_predictive(backwards, y), expected)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_comparison_a_plot_and_version_spaces(fitted, small_forests):
     def results(table, column):
         X, y = table(TABLE), column(LABELS)

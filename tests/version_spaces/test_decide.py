@@ -139,6 +139,7 @@ def test_local_search_is_marked_beats_its_starts_and_nears_the_best(is_soft, see
     assert np.mean(ratios) > 0.95
 
 
+@pytest.mark.long
 def test_soft_joint_survives_probabilities_that_underflow():
     # The second member's favourite has 0.6^2000; the first's 0.55^2000, though it is heavier.
     q = np.array([[[0.55, 0.45]], [[0.4, 0.6]]]).repeat(2000, axis=1)

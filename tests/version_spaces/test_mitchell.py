@@ -92,6 +92,7 @@ def test_concepts_are_counted_without_being_listed():
     assert concepts.shares([[0, 0] + [1] * 78])[0, 1] == pytest.approx(0.25)
 
 
+@pytest.mark.long
 def test_an_exponential_boundary_is_refused():
     X = np.vstack([np.ones(60), 1 - np.eye(20).repeat(3, axis=1)])  # G would have 3²⁰ members
     with pytest.raises(ValueError, match="too intricate"):

@@ -89,7 +89,7 @@ def test_one_pattern_may_remove_nearly_everything(seed):
     assert_volume(space, math.log(1e-3 / 2 / np.pi))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_volumes_error_is_calibrated(seed):
     X = np.diff(np.eye(6), axis=0)  # six weights in rising order
     runs = [
@@ -256,7 +256,7 @@ def test_the_theory_gives_the_table_and_its_limits():
     assert 1000 * generalisation_error(1000, None) == pytest.approx(0.442, abs=1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_measured_learning_curves_follow_the_theory(seed):
     curves = pp.learning_curves(inputs=50, teachers=10, num_samples=201, seed=seed, progress=False)
     # The 0.005 allows for 50 inputs, where the theory has infinitely many.

@@ -60,7 +60,7 @@ def test_volumes_and_votes_match_rejection_sampling(activation, function, prior_
     assert space.to_arviz().posterior["weight_0"].shape == (1, 1001, 2, 3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_network_without_hidden_units_has_the_perceptrons_volume(seed):
     X = np.random.default_rng(seed).normal(size=(80, 4))
     y = X[:, 0] > 0.3

@@ -173,6 +173,7 @@ def test_native_density_is_pyros(model):
 
 
 @pytest.mark.parametrize("model", [ordered, multivariate_normals, enumerated_mixture, discrete_hmm])
+@pytest.mark.long
 def test_torch_density_is_pyros(model):
     assert_like_pyro(model, "torch")
 

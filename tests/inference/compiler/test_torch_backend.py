@@ -139,6 +139,7 @@ def wide(rows, width):
 @pytest.mark.parametrize(
     ("rows", "width", "backend"), [(500, 128, "native"), (30, 384, "native"), (500, 384, "torch")]
 )
+@pytest.mark.long
 def test_auto_takes_torch_for_large_products_only(rows, width, backend):
     assert pp.log_density(wide(rows, width)).backend == backend
 

@@ -72,6 +72,7 @@ CONTINUOUS = {
 
 
 @pytest.mark.parametrize("name", JUMPS)
+@pytest.mark.long
 def test_a_jump_is_found(name):
     assert may_jump(JUMPS[name])
 

@@ -28,6 +28,7 @@ def layers(z, x):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch", "eager"])
+@pytest.mark.long
 def test_masked_rows_with_nan_do_not_count(backend):
     def masked(z):
         z = z + (0 * int(z[0]) if backend == "eager" else 0)

@@ -108,6 +108,7 @@ def test_a_start_at_a_saddle_is_left():
 
 
 @pytest.mark.parametrize("model", [targets.funnel, schools, only_a_sum])
+@pytest.mark.long
 def test_a_degenerate_mode_is_called_so(model, seed):
     doubtful(model, method="map", match="degenerate", seed=seed)
 
@@ -117,6 +118,7 @@ def test_a_mode_on_a_boundary_is_given_and_its_site_named():
     assert float(posterior.samples["chance"]) < 1e-6
 
 
+@pytest.mark.long
 def test_a_true_mode_is_preferred_to_the_neck_of_a_funnel():
     y = torch.tensor(np.random.default_rng(0).normal(2, 3, 100))
     posterior = doubtful(hierarchy, y, 1.0, method="map", num_warmup=100, match="local mode")
@@ -153,6 +155,7 @@ def test_laplaces_method_uses_the_true_curvature_of_a_robust_likelihood():
 
 
 @pytest.mark.parametrize("method", ["laplace", "variational", "pathfinder"])
+@pytest.mark.long
 def test_heavy_tails_give_a_bad_pareto_k(method, seed):
     prior = dist.Cauchy(torch.zeros(5), 1.0).to_event(1)
     posterior = doubtful(prior_only, prior, method=method, seed=seed, match="Pareto k")
@@ -167,19 +170,21 @@ def test_a_gaussian_that_is_far_too_wide_is_doubted_though_k_is_good():
     assert posterior.diagnostics["pareto_k"] < 0.7
 
 
+@pytest.mark.long
 def test_no_draw_lies_beyond_a_wall():
     posterior = doubtful(targets.truncated().model, method="variational", match="is zero on")
     assert posterior.samples["theta"].min() >= 2
 
 
 @pytest.mark.filterwarnings("ignore:The approximation is unreliable")
+@pytest.mark.long
 def test_the_variational_fit_leaves_the_mode_for_the_best_gaussian(seed):
     posterior = pp.sample(prior_only, dist.Gamma(3.0, 1e-4), method="variational", seed=seed)
     # The ELBO is 3m − b exp(m + s² / 2) + log s, which is greatest at s² = 1 / 3.
     assert_moments(posterior.samples["theta"].log(), math.log(3e4) - 1 / 6, 3**-0.5, bias=0.02)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_large_model_gets_a_low_rank_fit(seed):
     y = torch.tensor(np.random.default_rng(seed).normal(2, 3, 1001))
 

@@ -145,6 +145,7 @@ def test_constrained_supports(method, bias, seed):
 
 
 @pytest.mark.parametrize("method", ["map", *APPROXIMATIONS])
+@pytest.mark.long
 def test_enumerated_latents(method, seed):
     target = targets.enumerated()
     theta = sample(target.model, method=method, seed=seed).samples["theta"]

@@ -91,6 +91,7 @@ def test_priors_that_validate_themselves_are_compiled_and_left_as_they_were():
     ],
 )
 @pytest.mark.parametrize("by_handler", [True, False])
+@pytest.mark.long
 def test_masked_padding_does_not_count(family, seen, padding, by_handler):
     def model(y, mask):
         fn = family(pyro.sample("m", dist.Normal(0.0, 1.0)))
@@ -344,6 +345,7 @@ def test_every_reparameteriser_is_tried():
 
 @pytest.mark.parametrize("name", REPARAMETERISERS)
 @pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
+@pytest.mark.long
 def test_a_reparameterised_site_stays_among_the_draws(name, own_random_state):
     prior, make = REPARAMETERISERS[name]
     with pyro.get_param_store().scope():
@@ -372,6 +374,7 @@ def test_a_conjugate_update_leaves_the_density_as_it_was():
     torch.testing.assert_close(first(normal(3, 1)), second(normal(3, 1)))
 
 
+@pytest.mark.long
 def test_data_can_leave_torch_whatever_the_device():
     def model(x):
         pyro.sample("a", dist.Normal(0.0, float(x.numpy().std())))
@@ -418,6 +421,7 @@ def test_a_masked_rows_discrete_latent_may_have_missing_covariates():
     assert_same_density((model, T([0.5, math.nan, 2])), (model, T([0.5, 2])))
 
 
+@pytest.mark.long
 def test_the_hidden_cells_of_a_masked_array_are_not_data():
     def model(x, y):
         slope = pyro.sample("slope", dist.Normal(0.0, 1.0))

@@ -208,6 +208,7 @@ def test_draws_follow_the_density(name, posterior, seed):
 
 
 @pytest.mark.parametrize("name", sorted(LOOPING))
+@pytest.mark.long
 def test_samplers_that_cannot_be_vectorised_follow_the_density(name):
     """A prediction loops over these, which is slow, so they are asked for directly."""
     fn = make(CATALOGUE[name], torch.full((3,), 0.2))

@@ -73,6 +73,7 @@ def assert_agrees(function, reference):
         catches_an_invalid_argument,
     ],
 )
+@pytest.mark.long
 def test_a_model_carries_on_after_an_error_that_it_catches(function):
     assert_agrees(function, function)
 

@@ -38,6 +38,7 @@ def starts(init_values, model=walled):
     return {name: x[:, 0].float() for name, x in posterior.samples.items()}
 
 
+@pytest.mark.long
 def test_each_chain_keeps_its_own_values_while_the_rest_are_sought():
     scales = T([[1.0, 2], [3, 4], [5, 6]])
     for given in ({"scale": scales}, [{"scale": row} for row in scales]):
@@ -103,6 +104,7 @@ def cusp():
         (walled, [{}, {"thetta": 2.0}, {}], "no latent site 'thetta'"),
     ],
 )
+@pytest.mark.long
 def test_a_failed_start_names_its_cause(model, given, message):
     with pytest.raises(ValueError, match=message):
         starts(given, model)

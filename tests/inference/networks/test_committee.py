@@ -36,6 +36,7 @@ def test_rounds_that_have_not_settled_become_warm_up(lengths):
     assert lengths() == ((2 + 4 + 8) * (10 + 16) + 16 * 10, 16 * 16)
 
 
+@pytest.mark.long
 def test_a_run_stops_once_its_fit_is_still_though_some_error_is_left(monkeypatch, seed):
     monkeypatch.setattr(committee, "_ENOUGH", 0)
     X = np.random.default_rng(seed).normal(size=(60, 2))
@@ -43,10 +44,12 @@ def test_a_run_stops_once_its_fit_is_still_though_some_error_is_left(monkeypatch
     assert fitted.posterior_.diagnostics["draws"] == 512  # the second round, of four allowed
 
 
+@pytest.mark.long
 def test_given_lengths_are_kept(lengths):
     assert lengths(num_warmup=20, num_samples=32) == (20, 32)
 
 
+@pytest.mark.long
 def test_a_costly_run_grows_less(lengths, monkeypatch):
     monkeypatch.setattr(committee, "_MOST_WORK", 1)
     assert lengths() == (2 * (10 + 16) + 4 * 10, 4 * 16)
@@ -86,6 +89,7 @@ def test_chains_in_separate_modes_are_reported_however_many_there_are(seed):
         assert not fitted.fit(X, y).posterior_.diagnostics["converged"]
 
 
+@pytest.mark.long
 def test_the_committees_sampler_crosses_a_long_ridge(seed):
     size, narrow = 20, 0.01
     along = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(0))).Q

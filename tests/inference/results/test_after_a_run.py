@@ -40,6 +40,7 @@ def assert_share(hits, p):
     assert (np.abs(hits[0].double().mean(0).numpy() - p) <= 4.5 * error + 1e-12).all()
 
 
+@pytest.mark.long
 def test_censored_rows_have_their_log_likelihood():
     t, died = T([1, 2, 3]), torch.tensor([True, False, False])
 

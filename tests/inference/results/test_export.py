@@ -58,6 +58,7 @@ def test_arviz_gets_every_group_with_plates_as_dimensions(tiny):
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter", "ignore:Passing a dict or None")
 @pytest.mark.parametrize("length", ["tiny", "longer"])
+@pytest.mark.long
 def test_arviz_can_work_with_the_export(length, request):
     az, data = arviz(), request.getfixturevalue(length).to_arviz()
     matplotlib.use("agg")

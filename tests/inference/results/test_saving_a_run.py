@@ -114,6 +114,7 @@ def test_a_loaded_run_exports_as_the_original(walked, saved):
 
 
 @pytest.mark.parametrize("old", KEPT, ids=lambda old: f"{old.parents[1].name}/{old.stem}")
+@pytest.mark.long
 def test_a_run_that_an_earlier_release_saved_opens_scores_and_goes_on(old):
     loaded = pp.Posterior.load(old, saved_runs.model, saved_runs.Y)
     expected = dist.Normal(loaded.samples["mean"], 2.0).log_prob(saved_runs.Y)
@@ -268,6 +269,7 @@ def test_ctrl_c_keeps_the_draws_so_far_and_they_can_be_extended(walked, stop_aft
         part.extended(7)
 
 
+@pytest.mark.long
 def test_a_run_that_died_goes_on_from_its_checkpoint(walked, stop_after, path, monkeypatch):
     options = {"method": RandomWalk(), "checkpoint": path, "checkpoint_seconds": 0}
     stop_after(5, SystemExit)
@@ -300,6 +302,7 @@ def hierarchy(y):
         pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, spread)), 3), obs=y)
 
 
+@pytest.mark.long
 def test_a_warm_start_keeps_the_coordinates_in_which_its_adaptation_was_learnt():
     centred, noncentred = (pp.sample(hierarchy, Y, noncentre=k, **SHORT) for k in (False, True))
     assert "noncentred" not in pp.sample(hierarchy, Y, warm_start=centred, **SHORT).diagnostics

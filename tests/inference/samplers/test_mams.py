@@ -15,6 +15,7 @@ from ppmodels.inference.samplers.driver import Chains
 
 
 @pytest.mark.parametrize("size", [2, 7])
+@pytest.mark.long
 def test_steps_that_are_far_too_long_leave_a_skewed_target_as_it_is(size, seed):
     """The chains start from exact draws, so they are independent and need no warm-up."""
     z = torch.from_numpy(np.log(np.random.default_rng(seed).gamma(2.0, size=(4000, size))))
@@ -40,6 +41,7 @@ def test_steps_that_are_far_too_long_leave_a_skewed_target_as_it_is(size, seed):
         pytest.param(targets.simplex, {"num_chains": 1}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_the_moments_are_exact(make, options, seed):
     target = make()
     posterior = sample(target.model, method="mams", num_samples=2000, seed=seed, **options)

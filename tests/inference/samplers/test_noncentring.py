@@ -69,6 +69,7 @@ def assert_right_on_eight_schools(posterior):
     assert_moments(unconstrained(posterior), *exact_moments(ERRORS))
 
 
+@pytest.mark.long
 def test_centred_eight_schools_is_right_with_no_divergence(fitted):
     assert_right_on_eight_schools(fitted)
     assert fitted.diagnostics["noncentred"]["theta"] > 0.6
@@ -130,6 +131,7 @@ def test_chains_start_at_the_given_values():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.long
 def test_a_funnel_whose_neck_is_narrower_than_rounding(dtype):
     def funnel():
         v = pyro.sample("v", dist.Normal(-20.0, 15.0))
@@ -152,7 +154,7 @@ def nested_slopes(effects):
         pyro.sample("y", dist.Normal(unit, 1.0).to_event(1), obs=y)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_nested_correlated_effects_agree_with_those_non_centred_by_hand():
     def centred(name, mean, factor):
         return pyro.sample(name, dist.MultivariateNormal(mean, scale_tril=factor))

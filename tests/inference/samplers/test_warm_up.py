@@ -23,6 +23,7 @@ def collinear(x, y=None):
 @pytest.mark.parametrize(
     ("full_mass", "least", "most"), [(None, 3, 9), ("low_rank", 3, 20), (False, 40, 1023)]
 )
+@pytest.mark.long
 def test_each_metric_is_exact_and_correlations_shorten_the_trees(full_mass, least, most, seed):
     posterior = sample(collinear, X, Y, full_mass=full_mass, seed=seed)
     covariance = np.linalg.inv(100 * (X.T @ X).numpy() + np.eye(12) / 9)
