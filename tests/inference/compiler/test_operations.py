@@ -446,7 +446,7 @@ def test_every_rule_has_a_case(monkeypatch):
     used, lower = set(), Lowering.__call__
     monkeypatch.setattr(Lowering, "__call__", lambda *a: used.add(a[2]) or lower(*a))
     # With no model around them, these functions would be taken to run inside pytest's `try`.
-    monkeypatch.setattr("ppmodels.inference.compiler.trace.lowering.model_may_catch", lambda: False)
+    monkeypatch.setattr("ppmodels.inference.model.callers.model_calls", lambda: ())
     for function, shapes in CASES.values():
         with tracing() as tracer:
             function(*(tracer.variable(normal(*shape))[0] for shape in shapes))
