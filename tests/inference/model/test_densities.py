@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from compiled import normal
+from corpus.handlers import from_guide
 from pyro import poutine
 from pyro.infer import reparam
 from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal, AutoStructured
@@ -296,15 +297,6 @@ def seen_once(prior):
     pyro.sample("y", dist.Normal(x, 0.5).to_event(x.ndim), obs=torch.ones(x.shape))
 
 
-def guided(kind, reparameteriser):
-    def make(model):
-        guide = kind(model)
-        guide()
-        return reparameteriser(guide)
-
-    return make
-
-
 FOUR = dist.Normal(T([0, 1, 2, 3]), 2.0).to_event(1)
 STABLE = dist.Stable(T(1.7), T(0))
 REPARAMETERISERS = {
@@ -320,14 +312,14 @@ REPARAMETERISERS = {
     "HaarReparam": (FOUR, lambda _: reparam.HaarReparam()),
     "LatentStableReparam": (STABLE, lambda _: reparam.LatentStableReparam()),
     "LocScaleReparam": (FOUR, lambda _: reparam.LocScaleReparam(0.0)),
-    "NeuTraReparam": (FOUR, guided(AutoMultivariateNormal, reparam.NeuTraReparam)),
+    "NeuTraReparam": (FOUR, from_guide(AutoMultivariateNormal, reparam.NeuTraReparam)),
     "ProjectedNormalReparam": (
         dist.ProjectedNormal(T([1, 0])),
         lambda _: reparam.ProjectedNormalReparam(),
     ),
     "SplitReparam": (FOUR, lambda _: reparam.SplitReparam([1, 3], -1)),
     "StableReparam": (STABLE, lambda _: reparam.StableReparam()),
-    "StructuredReparam": (FOUR, guided(AutoStructured, reparam.StructuredReparam)),
+    "StructuredReparam": (FOUR, from_guide(AutoStructured, reparam.StructuredReparam)),
     "StudentTReparam": (dist.StudentT(4.0), lambda _: reparam.StudentTReparam()),
     "SymmetricStableReparam": (STABLE, lambda _: reparam.SymmetricStableReparam()),
     "TransformReparam": (dist.LogNormal(0.0, 1.0), lambda _: reparam.TransformReparam()),
@@ -362,7 +354,9 @@ def test_a_reparameterised_site_stays_among_the_draws(name, own_random_state):
 
 def test_a_reparameteriser_that_repeats_the_prior_is_pointed_out(own_random_state):
     with pyro.get_param_store().scope():
-        config = {"x": guided(AutoDiagonalNormal, reparam.NeuTraReparam)(lambda: seen_once(FOUR))}
+        config = {
+            "x": from_guide(AutoDiagonalNormal, reparam.NeuTraReparam)(lambda: seen_once(FOUR))
+        }
         with pytest.warns(UserWarning, match="counts the prior several times"):
             pp.log_density(poutine.reparam(lambda: seen_once(FOUR), config))
 
