@@ -68,6 +68,11 @@ class Process(BaseEstimator):
     """The joint objective needs `cause` and `effect` to be normalised and differentiable."""
     vector_targets: ClassVar[bool] = False
     """Whether a continuous c may be a vector, of length `sizes.targets`."""
+    takes_arrays: ClassVar[bool] = False
+    """Whether X may have any shape (rows, ...), and reaches the process with its values unchanged.
+
+    Whole numbers stay whole, since they may be tokens. `sizes.shape` is the shape of a row.
+    """
     standardise_inputs: ClassVar[bool] = False
     """Whether the estimators shift and scale the inputs, for priors that suit any units."""
     standardise_target: ClassVar[bool] = False
@@ -124,6 +129,13 @@ class Process(BaseEstimator):
         """The user's inputs as x, with rows on the first axis and inputs on the last."""
         table = check_array(as_pandas(X), dtype=[np.float64, np.float32], order="C", input_name="X")
         return torch.tensor(table)
+
+    def features(self, x: Tensor) -> Tensor:
+        """What the head of a process from `for_data` takes in place of x, row for row.
+
+        It is the part of the head that does not depend on θ, and the estimators compute it once.
+        """
+        return x
 
     def likelihood_for(self, sizes: Sizes) -> Likelihood | None:
         """The likelihood that makes the head. None leaves it to be read off the head itself."""
@@ -289,6 +301,8 @@ class Process(BaseEstimator):
         return sizes
 
     def _input_sizes(self, x: Tensor) -> Sizes:
+        if self.takes_arrays:
+            return Sizes(math.prod(x.shape[1:]), shape=tuple(x.shape[1:]))
         return Sizes(x.shape[-1])
 
     def _inferred_sizes(self, x: Tensor, c: Tensor | None) -> Sizes:

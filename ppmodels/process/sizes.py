@@ -1,5 +1,6 @@
 """What a prior needs to know of the data."""
 
+import math
 from dataclasses import dataclass, fields
 from numbers import Integral
 
@@ -19,6 +20,8 @@ class Sizes:
         targets: The length of a continuous c. None means a scalar.
         steps: The length of the longest training sequence. None means a table.
         symbols: The size of the alphabet. None means that the inputs are numbers.
+        shape: The shape of one row, for a process that takes arrays. `inputs` is its product.
+        dtype: The name of those arrays' type in training, such as "float32", "uint8" or "int64".
 
     Example:
         pp.Sizes(inputs=4, classes=3)  # four columns, and three classes
@@ -30,6 +33,8 @@ class Sizes:
     targets: int | None = None
     steps: int | None = None
     symbols: int | None = None
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.inputs, Integral) or self.inputs < 1:
@@ -40,6 +45,10 @@ class Sizes:
                 raise ValueError(f"{name} must be None or at least {least}, not {value!r}.")
         if self.classes is not None and self.targets is not None:
             raise ValueError("Give classes or targets, not both: targets is for a continuous c.")
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(map(int, self.shape)))  # a file holds a list
+            if math.prod(self.shape) != self.inputs:
+                raise ValueError(f"A row of shape {self.shape} does not hold {self.inputs} inputs.")
 
     @property
     def task(self) -> str:
