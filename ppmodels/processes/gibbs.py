@@ -55,9 +55,14 @@ class Gibbs(Process):
         """The entries of θ that training the hidden layer may move. All are unconstrained."""
         raise NotImplementedError
 
+    def noise_inputs(self, U: Tensor) -> Tensor:
+        """What the likelihood sees of the potentials, to vary its noise by."""
+        return U
+
     def head(self, x: Tensor, theta: Theta) -> Distribution:
         U = self.potentials(x, theta)
-        return self._likelihood(task_of(theta)).head(_outputs(x, U, theta), theta, U)
+        likelihood = self._likelihood(task_of(theta))
+        return likelihood.head(_outputs(x, U, theta), theta, self.noise_inputs(U))
 
     def cause(self, theta: Theta) -> Distribution:
         """Q(c) ∝ E_b exp(logit_c(x)), by Monte Carlo."""

@@ -8,6 +8,7 @@ from typing import Self
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ppmodels.distributions.gibbs.simulation import Potentials
 from ppmodels.process import rules
@@ -22,6 +23,9 @@ DEFAULT_HIDDEN = {"classify": (16,), "regress": (16, 16)}
 ACTIVATIONS = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
     "sigmoid": (torch.sigmoid, (0.0, 1.0)),
+    "relu": (functional.relu, (0.0, math.inf)),
+    "gelu": (functional.gelu, (-0.17, math.inf)),
+    "silu": (functional.silu, (-0.28, math.inf)),
     "sign": (lambda a: 2 * (a > 0).to(a.dtype) - 1, (-1.0, 1.0)),
 }
 SETTINGS = {
@@ -46,7 +50,8 @@ class Network(Gibbs):
     Args:
         hidden: The width of each hidden layer. None means (16, 16) for regression, and (16,) for
             classes, to which the estimators add a second layer from 1,000 rows. () is linear.
-        activation: "tanh" or "sigmoid"; or "sign", threshold units for `version_space`.
+        activation: "tanh", "sigmoid", "relu", "gelu" or "silu"; or "sign", threshold units for
+            `version_space`.
         prior_scale: A number fixes every layer's scale to it, drops the inputs' scales, and makes
             every bias N(0, 1).
         noise: For regression. "varying" lets the last hidden layer move the log of the noise;
@@ -133,6 +138,10 @@ class Network(Gibbs):
             layer += 1
         return x
 
+    def noise_inputs(self, U: Tensor) -> Tensor:
+        """Unbounded units are squashed, or σ would grow or vanish exponentially with x."""
+        return U if self._is_bounded else U.tanh()
+
     def for_data(self, x: Tensor, c: Tensor, sizes: Sizes, target_scale: Tensor) -> Self:
         is_default = type(self) is Network and self.hidden is None and self.prior_scale is None
         is_default &= self.activation != "sign"
@@ -159,6 +168,10 @@ class Network(Gibbs):
     def hidden_sites(self, theta: Theta) -> list[str]:
         self._check_gradient()
         return [name for name in theta if re.fullmatch(r"(weight|bias)_\d+", name)]
+
+    @property
+    def _is_bounded(self) -> bool:
+        return math.isfinite(ACTIVATIONS[self.activation][1][1])
 
     def _path(self, sizes: Sizes, input_scale: Tensor | float, outputs: int) -> Theta:
         theta: Theta = {}

@@ -74,9 +74,18 @@ def test_layers(network, sizes, shapes):
     assert set(network.scales(sizes)) == {name for name in theta if "scale" in name}
 
 
+BOUNDED = {"tanh": np.tanh, "sigmoid": special.expit}
+UNBOUNDED = {
+    "relu": lambda a: np.maximum(a, 0),
+    "gelu": lambda a: a * stats.norm.cdf(a),
+    "silu": lambda a: a * special.expit(a),
+}
+
+
 @pytest.mark.parametrize("classes", [2, 3, None])
-@pytest.mark.parametrize(("activation", "f"), [("tanh", np.tanh), ("sigmoid", special.expit)])
-def test_conditional_is_the_documented_density(classes, activation, f):
+@pytest.mark.parametrize("activation", [*BOUNDED, *UNBOUNDED])
+def test_conditional_is_the_documented_density(classes, activation):
+    f = (BOUNDED | UNBOUNDED)[activation]
     x = torch.randn(6, 3, dtype=torch.float64)
     c = torch.arange(6) % classes if classes else torch.randn(6, dtype=torch.float64)
     trace = poutine.trace(Network((4, 2), activation=activation).conditional).get_trace(x, c)
@@ -96,10 +105,11 @@ def test_conditional_is_the_documented_density(classes, activation, f):
     if classes is None:
         expected += stats.lognorm(1.55, scale=math.exp(-1.5)).logpdf(t["noise_scale"])
         expected += stats.norm(0, 0.3 / math.sqrt(2)).logpdf(t["weight_noise"]).sum()
+        U = np.tanh(U) if activation in UNBOUNDED else U
         noise = t["noise_scale"] * np.exp(U @ t["weight_noise"][:, 0])
         expected += stats.norm(a[:, 0], noise).logpdf(c).sum()
     elif classes == 2:
-        expected += stats.bernoulli(special.expit(a[:, 0])).logpmf(c).sum()
+        expected += special.log_expit((2 * c.numpy() - 1) * a[:, 0]).sum()
     else:
         expected += special.log_softmax(a, axis=1)[np.arange(6), c].sum()
     assert trace.log_prob_sum().item() == pytest.approx(expected, rel=1e-5, abs=1e-4)
@@ -291,6 +301,17 @@ def test_a_long_table_gets_a_second_layer(hidden, rows, layers):
         estimator.fit(X, X[:, 0] > 0)
     assert sum(name.startswith("bias") for name in estimator.posterior_.samples) == layers + 1
     assert estimator.process.hidden == hidden
+
+
+@pytest.mark.long
+def test_relu_units_carry_a_slope_beyond_the_data_but_not_the_noise():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (200, 1))
+    y = 2 * np.abs(x[:, 0]) - 1 + rng.normal(0, 0.05, 200)
+    fitted = Regressor(Network(8, activation="relu"), "map").fit(x, y)
+    mean, std = fitted.predict(np.array([[-2.0], [0.0], [2.0], [1e4]]), return_std=True)
+    assert mean[:3] == pytest.approx([3, -1, 3], abs=0.4)
+    assert (0.01 < std).all() and (std < 0.25).all()
 
 
 def test_threshold_units_predict_but_refuse_gradients():

@@ -17,6 +17,9 @@ _PADE = (1, 1 / 2, 5 / 44, 1 / 66, 1 / 792, 1 / 15840, 1 / 665280)
 # tanh(x)/x as a ratio of polynomials in x², fitted for the least relative error on |x| ≤ 9.
 _TANH_TOP = (1.0, 0.1338398038, 0.003498996202, 2.066126468e-05, 1.341982495e-08)
 _TANH_BOTTOM = (1.0, 0.4671730186, 0.02589020685, 0.000329103858, 7.804730595e-07)
+# erf(x)/x likewise, on |x| ≤ 3.92.
+_ERF_TOP = (1.128379146, 0.1904067757, 0.05274876784, 0.003765631133, 2.848831974e-4, 2.050087e-6)
+_ERF_BOTTOM = (1.0, 0.5020763524, 0.1141092429, 0.01496924504, 0.001162539224, 3.809173622e-05)
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -106,10 +109,21 @@ def log1p(x: Vec) -> Vec:
     return _with_log_limits(rounded, _log_of_normal(rounded) + (x - (rounded - 1)) / rounded)
 
 
+def _saturating(x: Vec, top: Sequence[float], bottom: Sequence[float], reach: float) -> Vec:
+    """An odd function that rounds to ±1 beyond its reach."""
+    square = select(x * x > reach**2, reach**2, x * x)
+    return _clamp(x * _polynomial(square, top) / _polynomial(square, bottom), -1, 1)
+
+
+def erf(x: Vec) -> Vec:
+    if x.dtype == "float32":  # the dtype in which GELU units are trained
+        return _saturating(x, _ERF_TOP, _ERF_BOTTOM, 3.92)
+    return called("erf", partial(_each_lane, "erf"), x)
+
+
 def tanh(x: Vec) -> Vec:
     if x.dtype == "float32":
-        square = select(x * x > 81, 81, x * x)
-        return _clamp(x * _polynomial(square, _TANH_TOP) / _polynomial(square, _TANH_BOTTOM), -1, 1)
+        return _saturating(x, _TANH_TOP, _TANH_BOTTOM, 9)
     # exp(2x) = a (even + odd) / (even − odd), by Padé's approximant, so one division serves.
     shifted, r = _reduced(_clamp(x, -20, 20) * 2)
     a = (_bits(shifted) + 1023).binary("shl", 52).convert("bitcast", x.dtype)
@@ -210,6 +224,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     **ELEMENTARY,
     **{name: partial(_in_float64, name, partial(_each_lane, name)) for name in LIBM},
     **{name: partial(_in_float64, name, partial(_wave, name)) for name in ("sin", "cos")},
+    "erf": erf,
     "lgamma": partial(_in_float64, "lgamma", _lgamma),
     "digamma": partial(_in_float64, "digamma", _digamma),
     "add": Vec.__add__,
