@@ -20,7 +20,12 @@ from ..model.tape import as_one_call
 
 State = Any  # a named tuple of tensors, or of more such tuples
 Part = TypeVar("Part")
-ChainDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
+# It takes a position, and then any numbers that its density has after z, such as a batch's.
+ChainDensity = Callable[..., tuple[Tensor, Tensor]]
+
+
+def followed_by(z: Tensor, numbers: Sequence[Tensor]) -> Tensor:
+    return torch.cat([z, torch.stack([x.to(z.dtype) for x in numbers])]) if numbers else z
 
 
 def named_tensors(state: State, prefix: str = "") -> dict[str, Tensor]:
@@ -192,14 +197,14 @@ class Density(ABC):
 
         return on_all
 
-    def _for_one_chain(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = as_one_call(self, z[None].to(self.dtype))
+    def _for_one_chain(self, z: Tensor, *numbers: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = as_one_call(self, followed_by(z, numbers)[None].to(self.dtype))
         return values[0], gradients[0]
 
-    def _under_vmap(self, chains: int, z: Tensor) -> tuple[Tensor, Tensor]:
+    def _under_vmap(self, chains: int, z: Tensor, *numbers: Tensor) -> tuple[Tensor, Tensor]:
         """Step outside `vmap`, to take all the chains at once."""
         level = functorch.current_level()
-        rows = functorch._remove_batch_dim(z, level, chains, 0)
+        rows = functorch._remove_batch_dim(followed_by(z, numbers), level, chains, 0)
         with temporarily_clear_interpreter_stack():
             value, gradient = as_one_call(self, rows.to(self.dtype))
         return functorch._add_batch_dim(value, 0, level), functorch._add_batch_dim(

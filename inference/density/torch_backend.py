@@ -152,9 +152,9 @@ class _TorchRunner:
         def counted(density: ChainDensity, state: State, noise: Noise) -> State:
             calls: list[Tensor] = []
 
-            def noted(z: Tensor) -> tuple[Tensor, Tensor]:
+            def noted(z: Tensor, *numbers: Tensor) -> tuple[Tensor, Tensor]:
                 calls.append(z)
-                return density(z)
+                return density(z, *numbers)
 
             moved = step(noted, state, noise)
             self._gradients_a_step = len(calls)

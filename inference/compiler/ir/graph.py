@@ -40,6 +40,7 @@ POINTWISE = (
     | LIBM
 )
 SOURCES = frozenset({"input", "data", "literal"})
+AGREED = "agreed"  # marks a copy of indices that all the chains are known to share
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B₂, B₄, …
 _LARGEST_COMPARED = (
     2**20
@@ -111,7 +112,10 @@ class Array:
     @property
     def is_shared(self) -> bool:
         """Whether all chains have the same values, even if those are known only at run time."""
-        return self.is_constant or (self.node.op == "input" and self.node.detail)
+        node = self.node
+        if node.op == "cast" and node.detail == AGREED:
+            return True
+        return self.is_constant or (node.op == "input" and node.detail)
 
     @property
     def is_whole(self) -> bool:

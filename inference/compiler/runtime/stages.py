@@ -16,7 +16,7 @@ from ..codegen.advance import Call
 from ..codegen.assembler import BYTES, Index
 from ..codegen.buffers import Buffer, Space
 from ..codegen.kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PARAMETERS, PORTS, write_kernel
-from ..contract import Noise, Stage, State, named_tensors, with_tensors
+from ..contract import Noise, Stage, State, followed_by, named_tensors, with_tensors
 from ..ir import structure
 from ..ir.graph import POINTWISE, Array, DType, Node, ordered, squeezed, where
 from ..ir.indexing import Shape, row_major
@@ -66,12 +66,12 @@ def trace_stages(stages: Sequence[Stage], state: State, noise: Noise) -> list[Tr
     examples, found = named_tensors(state), []
     with isolated(), tracing() as tracer:
 
-        def density(z: Tensor) -> tuple[Tensor, Tensor]:
+        def density(z: Tensor, *numbers: Tensor) -> tuple[Tensor, Tensor]:
             if z.shape != state.position.shape:
                 raise ValueError(
                     f"The density takes a vector like `position`, not {tuple(z.shape)}."
                 )
-            z = z.to(state.position.dtype)
+            z = followed_by(z.to(state.position.dtype), numbers)
             value, slope = structure.call(tracer.read(z))
             number = tracer.stand_in(z.new_zeros((), dtype=torch.float64), value)
             return number, tracer.stand_in(z, slope)

@@ -1,7 +1,7 @@
 """Run a torch function once and record it as a graph."""
 
 from .paths import trace_paths
-from .tracer import Tracer, active_tracer, adjustable, held_fixed, is_readable, tracing
+from .tracer import Tracer, active_tracer, adjustable, held_fixed, is_readable, rows_at, tracing
 
 __all__ = [
     "Tracer",
@@ -9,6 +9,7 @@ __all__ = [
     "adjustable",
     "held_fixed",
     "is_readable",
+    "rows_at",
     "trace_paths",
     "tracing",
 ]

@@ -22,8 +22,8 @@ from ...model.callers import model_may_catch
 from ...model.indexing import has_lone_index, index_by_tensors
 from ...model.tape import DispatchMode
 from ..ir.exactness import decide_on
-from ..ir.graph import Array, placeholder, where, with_slopes
-from ..ir.structure import Unknown, everywhere, opaque
+from ..ir.graph import AGREED, Array, distinct, placeholder, where, with_slopes
+from ..ir.structure import Unknown, everywhere, opaque, take
 from ..operations import OPERATIONS, Operation
 from ..operations.complex_numbers import in_parts, involves_complex
 from ..operations.sparse import PASSES_ENTRIES, SPARSE, is_sparse
@@ -347,6 +347,25 @@ def adjustable(x: Tensor, z: Tensor) -> Tensor:
     with tracer.paused():
         slot.node.source = x.numpy(force=True).squeeze()
     return stand_in
+
+
+def rows_at(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, for indices that all the chains of a call share, such as a minibatch's.
+
+    Native code reads a table of floats where it lies, and finds each row once for all its lanes.
+    """
+    tracer = active_tracer.get()
+    if tracer is None:
+        return table[index]
+    agreed = distinct("cast", tracer.read(index), AGREED)
+    with tracer.paused():
+        example = table[index.clamp(0, len(table) - 1)]
+        source = placeholder(tuple(table.shape), graph_dtype(table.dtype), is_shared=True)
+        source.node.source = table.numpy(force=True).squeeze()
+    shape, each_row = tuple(example.shape), [None] * index.ndim
+    source = source.arrange([0, *each_row, *range(1, table.ndim)], (len(table), *shape))
+    agreed = agreed.arrange([*range(index.ndim), *[None] * (table.ndim - 1)], shape)
+    return tracer.stand_in(example, take(source, agreed))
 
 
 @contextmanager
