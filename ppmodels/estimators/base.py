@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -21,6 +21,7 @@ from ppmodels import limits
 from ppmodels.estimators import storing
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.fits import Fit, summarise
+from ppmodels.estimators.long_tables import LazyRows, Rows, chunks_of, gathered, in_blocks, is_long
 from ppmodels.estimators.members import member_chunks, member_thetas
 from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.posterior import EstimatorPosterior, Units
@@ -34,6 +35,7 @@ from ppmodels.inference.networks.laplace import Evidence
 from ppmodels.inference.parallel.threads import single_threaded
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.inference.samplers.base import Sampler
+from ppmodels.likelihoods.closed_form import ClosedForm
 from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.fitted import Fitted
 from ppmodels.process.incomplete import UNLABELLED
@@ -104,8 +106,9 @@ class Estimator(BaseEstimator):
         """Fit to the rows of X. If that fails or is interrupted, the estimator is as it was.
 
         Args:
-            X: A table, or a list of sequences. The joint objective sums out a table's missing
-                values; the conditional one imputes them.
+            X: A table, a list of sequences or, for a `Module`, an array of any shape (rows, ...).
+                It may be memory-mapped. The joint objective sums out a table's missing values;
+                the conditional one imputes them.
             y: Each row's target. Under the joint objective, NaN or None marks an unlabelled row.
             sample_weight: How many times each row counts: 3 is the row three times, and 0 is no
                 row. Weights need not be whole.
@@ -116,8 +119,11 @@ class Estimator(BaseEstimator):
         Example:
             classifier = pp.Classifier().fit(X, y, sample_weight=times_seen)
         """
-        if len(shape := getattr(X, "shape", ())) == 2:
-            limits.check_table(*shape)  # before y or the weights are read
+        shape = getattr(X, "shape", ())  # checked before y or the weights are read
+        if getattr(self.process, "takes_arrays", False) and shape:
+            limits.check_array(shape[0], math.prod(shape[1:]))
+        elif len(shape) == 2:
+            limits.check_table(*shape)
         fitted = copy.copy(self)
         fitted.__dict__.pop("_result", None)
         with single_threaded():
@@ -195,7 +201,7 @@ class Estimator(BaseEstimator):
         is_joint = self._settings.objective == "joint"
         target = self._on_link(c) if c.is_floating_point() else c
         self._encoding = learn_encoding(self.process_, X, weights, target, keep_missing=is_joint)
-        x = encode(self, X, reset=True)
+        x = self._for_training(encode(self, X, reset=True))
         if len(x) != len(c):
             raise ValueError(f"X has {len(x)} rows, but y has {len(c)}.")
         self.sizes_: Sizes = replace(
@@ -208,12 +214,19 @@ class Estimator(BaseEstimator):
         self.process_ = self.process_.for_data(*outline, self.sizes_, self._target_scaling.scale)
         check_size(self.process_, self.sizes_, len(x))
         self.process_.check_inputs(x, self.sizes_)
-        training = replace(training, process=self.process_)
+        training = replace(training, process=self.process_, x=self.process_.features(training.x))
         self._keep(method_of(self.process_, self.method).fit(training), places)
         last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
         thetas = member_thetas(self.process_, self.sizes_, last)
         with in_float64():
             self.process_.check_inputs(x, self.sizes_, {k: v[0] for k, v in thetas.items()})
+
+    def _for_training(self, x: Rows) -> Tensor:
+        """The one copy that is made of a long table. Standardised inputs need only float32."""
+        if isinstance(x, Tensor):
+            return x
+        dtype = torch.float32 if self.process_.standardise_inputs else torch.float64
+        return gathered((block.to(dtype) for (block,) in in_blocks(x)), len(x))
 
     def _learn_target(self, y: Any, weights: NDArray[np.float64] | None) -> Tensor:
         """c, which under the joint objective may have unlabelled rows."""
@@ -234,7 +247,7 @@ class Estimator(BaseEstimator):
         log_unit = 0.0 if self._target is None else self._target.log_unit(c, weights)
         counts = None if weights is None else torch.from_numpy(weights)
         training = Training(self.process_, self.sizes_, x, c, log_unit, self._settings, counts)
-        if (order := order_with_copies(x, c)) is None:
+        if is_long(x) or (order := order_with_copies(x, c)) is None:
             return training, None
         return training.on_rows(order), order.argsort()
 
@@ -261,11 +274,25 @@ class Estimator(BaseEstimator):
         taker = f"{type(self).__name__} with {type(self.process_).__name__}"
         return checked_target(y, rows, taker, vectors=takes_vectors)
 
-    def _inputs(self, X: Any) -> Tensor:
+    def _rows(self, X: Any) -> Rows:
+        """What the head takes, checked. That of a long table is made a block at a time."""
         check_is_fitted(self)
-        x = encode(self, X, reset=False)
-        self.process_.check_inputs(x, self.sizes_)
-        return x
+        x, process = encode(self, X, reset=False), self.process_
+        if type(process).check_inputs is not Process.check_inputs:
+            for (block,) in in_blocks(x):
+                process.check_inputs(block, self.sizes_)
+
+        def features(rows: slice) -> Tensor:
+            found = process.features(x[rows])
+            return found.double() if found.is_floating_point() else found
+
+        if isinstance(x, Tensor) and not (process.takes_arrays and is_long(x)):
+            return features(slice(None))
+        return LazyRows(features, len(x), self.sizes_.inputs)
+
+    def _inputs(self, X: Any) -> Tensor:
+        """The same, all at once."""
+        return self._rows(X)[:]
 
     def _fitted(self) -> Fitted:
         thetas = member_thetas(self.process_, self.sizes_, self.posterior_.samples)
@@ -290,13 +317,19 @@ class Estimator(BaseEstimator):
             log_class_weights=self._log_class_weights,
         )
 
-    def _summarise(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
+    def _summarise(self, x: Rows, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce the members' outputs chunk by chunk. `summary` puts rows on its first axis."""
-        return summarise(self._result.member_chunks(x), summary, len(x))
+        return summarise(chunks_of(self._result.member_chunks, x), summary, len(x))
 
-    def _summarise_predictive(self, x: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
+    def _summarise_predictive(self, x: Rows, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """The same for outputs whose equal mixture is the prediction: Laplace's closed form."""
-        return summarise(self._result.predictive_chunks(x), summary, len(x))
+        return summarise(chunks_of(self._result.predictive_chunks, x), summary, len(x))
+
+    def _components(self, x: Rows) -> tuple[ClosedForm | None, Iterator[Tensor]]:
+        components = self._result.components
+        if isinstance(x, Tensor):
+            return components(x)
+        return components(x[:1])[0], chunks_of(lambda block: components(block)[1], x)
 
 
 def check_arguments(estimator: Estimator) -> tuple[Process, Settings]:
@@ -325,7 +358,9 @@ def refined(fitted: Any, method: str, X: Any, y: Any, sample_weight: Any = None)
     twin._settings = replace(fitted._settings, method=method)
     with single_threaded():
         X, y, weights = weighted_rows(X, y, sample_weight)
-        training, places = twin._training(twin._inputs(X), twin._learn_target(y, weights), weights)
+        x = twin._for_training(encode(twin, X, reset=False))
+        training, places = twin._training(x, twin._learn_target(y, weights), weights)
+        training = replace(training, x=twin.process_.features(training.x))
         twin._keep(method_of(twin.process_, method).refine(fitted._result, training), places)
     return twin
 

@@ -71,7 +71,7 @@ class Classifier(ClassifierMixin, Estimator):
         Example:
             log_odds = np.diff(classifier.predict_log_proba(X_new))
         """
-        return self._summarise_predictive(self._inputs(X), self._log_mean).numpy()
+        return self._summarise_predictive(self._rows(X), self._log_mean).numpy()
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
         """(rows, classes) mean probabilities and, if asked, their spread over the members.
@@ -88,7 +88,7 @@ class Classifier(ClassifierMixin, Estimator):
             variance = q.sub_(mean).square_().mul_(shares).sum(0)
             return torch.stack([mean, variance.sqrt()], -1)
 
-        x = self._inputs(X)
+        x = self._rows(X)
         mean, spread = self._summarise(x, mean_and_spread).unbind(-1)
         if self._result.has_closed_form:
             mean = torch.from_numpy(np.exp(self._summarise_predictive(x, self._log_mean).numpy()))
@@ -101,10 +101,10 @@ class Classifier(ClassifierMixin, Estimator):
             agreement = (classifier.votes(X_new) == classifier.predict(X_new)).mean(0)
         """
         if soft:
-            x = self._inputs(X)
+            x = self._rows(X)
             q = self._summarise(x, lambda log_q: self._weighted(log_q).softmax(-1).movedim(0, 1))
             return q.movedim(0, 1).numpy()
-        best = self._summarise(self._inputs(X), lambda log_q: self._weighted(log_q).argmax(-1).T)
+        best = self._summarise(self._rows(X), lambda log_q: self._weighted(log_q).argmax(-1).T)
         return self.classes_[best.T.numpy()]
 
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
@@ -113,7 +113,7 @@ class Classifier(ClassifierMixin, Estimator):
         Example:
             log_loss = -classifier.log_predictive(X_test, y_test).mean()
         """
-        x = self._inputs(X)
+        x = self._rows(X)
         c = class_numbers(self._checked_target(y, len(x)), self.classes_)
         log_q = self._summarise_predictive(x, self._log_mean).numpy()
         return log_q[np.arange(len(x)), c]

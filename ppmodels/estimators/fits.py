@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppmodels.estimators.long_tables import Rows
 from ppmodels.estimators.members import (
     eager_chunks,
     member_chunks,
@@ -78,23 +80,20 @@ class Fit:
         with in_float64():
             return head_for(self.process, x)(x[:1], {k: v[0] for k, v in thetas.items()})
 
-    def draw_chunks(self, x: Tensor, count: int, seed: int) -> Iterator[Tensor]:
+    def draw_chunks(self, x: Rows, count: int, seed: int) -> Iterator[Tensor]:
         """(count, rows, ...) draws of c. A draw is from the same member in every row."""
-        generator, thetas, head = (
-            np.random.default_rng(seed),
-            self._thetas,
-            head_for(self.process, x),
-        )
+        generator, thetas = np.random.default_rng(seed), self._thetas
         members = len(next(iter(thetas.values())))
         used, each = generator.permutation(members)[:count], -(-count // members)
         thetas = {name: values[used] for name, values in thetas.items()}
 
-        def draw(theta: Theta, x: Tensor) -> Tensor:
+        def draw(head: Callable[..., Distribution], theta: Theta, x: Tensor) -> Tensor:
             return head(x, theta).sample((each,)).movedim(0, 1)
 
         for rows in x.split(at_once(4 * count)):
             with isolated(seed=int(generator.integers(2**31))):
-                draws = torch.cat(list(eager_chunks(draw, thetas, [rows])), 1)
+                from_head = partial(draw, head_for(self.process, rows))
+                draws = torch.cat(list(eager_chunks(from_head, thetas, [rows])), 1)
             draws = draws.movedim(2, 0).flatten(0, 1)[:count]
             yield self._widened(draws, rows) if self.has_closed_form else draws
 

@@ -1,6 +1,7 @@
 """What the packages above may ask of a fitted estimator, beyond what its users can."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from torch import Tensor
 from ppmodels.estimators.base import Estimator
 from ppmodels.estimators.classifier import Classifier
 from ppmodels.estimators.fits import MapFit
+from ppmodels.estimators.long_tables import chunks_of
 from ppmodels.estimators.members import member_log_density_chunks
 
 
 def encoding_of(fitted: Estimator) -> Any:
-    """What it learnt of the form of X: a `TableEncoding` or a `SequenceEncoding`."""
+    """What it learnt of the form of X: an `Encoding`."""
     return fitted._encoding
 
 
@@ -30,7 +32,7 @@ def map_search_of(fitted: Estimator) -> MapFit | None:
 
 def predicts_counts(fitted: Estimator, X: Any) -> bool:
     """Whether a regressor's `log_predictive` is a log probability. X is any rows that it takes."""
-    head: Any = fitted._result.first_head(fitted._inputs(X))
+    head: Any = fitted._result.first_head(fitted._rows(X)[:1])
     return bool(head.support.is_discrete)
 
 
@@ -40,15 +42,16 @@ def summarise_votes(fitted: Classifier, X: Any, summary: Callable[[Tensor], Tens
     def of_weighted(log_q: Tensor) -> Tensor:
         return summary(fitted._weighted(log_q).log_softmax(-1))
 
-    return fitted._summarise(fitted._inputs(X), of_weighted).numpy()
+    return fitted._summarise(fitted._rows(X), of_weighted).numpy()
 
 
 def member_log_densities(
     fitted: Estimator, samples: Mapping[str, Tensor], X: Any, y: np.ndarray
 ) -> Iterator[Tensor]:
     """(members, rows) of log q(y|x,θ) in y's units, a few rows at a time. Classes are numbers."""
-    x, c, log_slope, done = fitted._inputs(X), torch.tensor(y), torch.zeros(len(y)), 0
+    x, c, log_slope, done = fitted._rows(X), torch.tensor(y), torch.zeros(len(y)), 0
     if fitted._target is not None:
         c, log_slope = fitted._target.for_scoring(c, fitted.process_)
-    for chunk in member_log_density_chunks(fitted.process_, fitted.sizes_, samples, x, c):
+    densities = partial(member_log_density_chunks, fitted.process_, fitted.sizes_, samples)
+    for chunk in chunks_of(densities, x, c):
         yield chunk + log_slope[done : (done := done + chunk.shape[1])]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppmodels.estimators.base import Estimator, seed_of
 from ppmodels.estimators.fits import log_mean_exp, summarise
+from ppmodels.estimators.long_tables import chunks_of
 from ppmodels.estimators.target import Target, stated_likelihood
 from ppmodels.estimators.uncertainty import predictive_quantiles
 from ppmodels.inference.options import check_count
@@ -54,7 +55,7 @@ class Regressor(RegressorMixin, Estimator):
         Example:
             mean, std = regressor.predict(X_new, return_std=True)
         """
-        x = self._inputs(X)
+        x = self._rows(X)
         mean, std = self._summarise_predictive(x, self._target.mean_and_std).unbind(-1)
         return (mean.numpy(), std.numpy()) if return_std else mean.numpy()
 
@@ -83,7 +84,7 @@ class Regressor(RegressorMixin, Estimator):
             totals = regressor.sample_y(X_new, 1000, random_state=0).sum(0)
         """
         check_count("n_samples", n_samples, 1)
-        x = self._inputs(X)
+        x = self._rows(X)
         chunks = self._result.draw_chunks(x, n_samples, seed_of(random_state))
         return summarise(chunks, lambda c: self._target.restore(c).movedim(0, -1), len(x)).numpy()
 
@@ -98,7 +99,7 @@ class Regressor(RegressorMixin, Estimator):
             means, _, origin, unit = self._target.moments(outputs)
             return self._target.bend(origin + unit * means).movedim(0, 1)
 
-        return self._summarise(self._inputs(X), means).movedim(0, 1).numpy()
+        return self._summarise(self._rows(X), means).movedim(0, 1).numpy()
 
     def log_predictive(self, X: Any, y: Any) -> NDArray[np.float64]:
         """(rows,): the log of the predictive density at each row's own y; for counts, probability.
@@ -106,14 +107,14 @@ class Regressor(RegressorMixin, Estimator):
         Example:
             log_loss = -regressor.log_predictive(X_test, y_test).mean()
         """
-        x = self._inputs(X)
+        x = self._rows(X)
         values = _numbers(self._checked_target(y, len(x)))
         if values[0].numel() != (targets := self.sizes_.targets or 1):
             raise ValueError(
                 f"y has {values[0].numel()} columns, but in training it had {targets}."
             )
         c, log_slope = self._target.for_scoring(values, self.process_)
-        chunks = self._result.log_density_chunks(x, c)
+        chunks = chunks_of(self._result.log_density_chunks, x, c)
         return (summarise(chunks, log_mean_exp, len(x)) + log_slope).numpy()
 
     def _fit_target(self, y: NDArray[Any], weights: NDArray[np.float64] | None) -> Tensor:

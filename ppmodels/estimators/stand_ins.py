@@ -4,10 +4,12 @@ The scaling, the starts and the defaults are learnt from them. The likelihood ne
 """
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ppmodels.estimators.long_tables import has_nan, is_long, sample_of_rows
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.process.incomplete import is_labelled
 
@@ -22,7 +24,13 @@ def stand_in(x: Tensor, weights: NDArray[np.float64] | Tensor | None) -> Tensor:
 
 
 def stand_in_pairs(x: Tensor, c: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """An unlabelled row takes the nearest labelled one's target; a sequence is left out."""
+    """An unlabelled row takes the nearest labelled one's target; a sequence is left out.
+
+    A sample stands in for a long table.
+    """
+    if is_long(x):
+        some = sample_of_rows(len(x), x[0].numel(), _telling_rows(c))
+        x, c, weights = x[some], c[some], None if weights is None else weights[some]
     x, has_label = imputed(x), is_labelled(c)
     if not has_label.all() and x.ndim == 2:
         known = has_label.nonzero()[:: int(has_label.sum()) // _NEIGHBOURS_TRIED + 1, 0]
@@ -41,12 +49,22 @@ def as_many_as_they_count(
     x: Tensor, c: Tensor, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`stand_in_pairs`, as many as the weights add up to, for defaults that count the rows."""
+    if is_long(x) and is_labelled(c).all() and not has_nan(x):
+        return x, c  # weights would take a copy, and change no default of so many rows
     pairs = stand_in_pairs(x, c, weights)
     if weights is None:
         return pairs
     count = min(max(round(float(weights.sum())), 2), len(x) + _MOST_ADDED_ROWS)
     rows = torch.linspace(0, len(pairs[0]) - 1, count, dtype=torch.float64).round().long()
     return pairs[0][rows], pairs[1][rows]
+
+
+def _telling_rows(c: Tensor) -> list[int]:
+    """The first of each class, or those with the least and the greatest targets."""
+    if not c.is_floating_point():
+        return np.flatnonzero(~pd.Series(c.numpy(), copy=False).duplicated()).tolist()
+    table = c.reshape(len(c), -1).numpy()
+    return [*np.nanargmin(table, 0), *np.nanargmax(table, 0)]
 
 
 def in_proportion(weights: NDArray[np.float64] | Tensor, width: int) -> Tensor:

@@ -13,6 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppmodels import limits
+from ppmodels.estimators.long_tables import has_nan
 from ppmodels.estimators.stand_ins import stand_in_pairs
 from ppmodels.inference.density.backends import check_backend
 from ppmodels.inference.methods.variational import COVARIANCES
@@ -122,7 +123,7 @@ class Training:
         }
         likelihood = likelihood_of(process, self.sizes)
         model: Any = process.model if is_joint else process.conditional
-        has_missing_inputs = is_joint and bool(self.x.isnan().any())
+        has_missing_inputs = is_joint and has_nan(self.x)
         has_unlabelled = not is_labelled(self.c).all()
         if has_missing_inputs or has_unlabelled:
             model = IncompleteModel(process, has_missing_inputs)
@@ -194,7 +195,7 @@ class _CountWeights(Messenger):
 
 def check_size(process: Process, sizes: Sizes, rows: int) -> None:
     """Refuse a fit that is beyond the limits, before anything of its size is allocated."""
-    limits.check_table(rows, sizes.inputs)
+    (limits.check_array if process.takes_arrays else limits.check_table)(rows, sizes.inputs)
     limits.check_classes(sizes.classes or 0)
     with in_float64(seed=0), _CountWeights():
         process.prior(sizes)

@@ -37,7 +37,7 @@ def noise_and_ignorance(fitted: Any, X: Any) -> tuple[NDArray[np.float64], NDArr
         return torch.stack(parts) * unit.square()
 
     split = entropies if is_classifier(fitted) else variances
-    parts = fitted._summarise(fitted._inputs(X), lambda outputs: split(outputs).movedim(0, -1))
+    parts = fitted._summarise(fitted._rows(X), lambda outputs: split(outputs).movedim(0, -1))
     return parts[..., 0].numpy(), parts[..., 1].numpy()
 
 
@@ -45,7 +45,7 @@ def probabilities_and_ignorance(
     classifier: Any, X: Any
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """`predict_proba` and the members' disagreement, in one pass over them."""
-    found = classifier._summarise(classifier._inputs(X), partial(_entropies_and_mean, classifier))
+    found = classifier._summarise(classifier._rows(X), partial(_entropies_and_mean, classifier))
     q = classifier.predict_proba(X) if classifier._result.has_closed_form else found[:, 2:].numpy()
     return q, found[:, 1].numpy()
 
@@ -62,11 +62,11 @@ def _entropies_and_mean(fitted: Any, log_q: Tensor) -> Tensor:
 
 def predictive_cdf(regressor: Any, X: Any, y: Any) -> NDArray[np.float64]:
     """The probability of a target below each row's own y, plus half that of y itself."""
-    x = regressor._inputs(X)
+    x = regressor._rows(X)
     values = torch.tensor(np.asarray(regressor._checked_target(y, len(x)), dtype=float))
     target, done = regressor._target, 0
     c = target.standardise(values).nan_to_num(-torch.inf)  # from the log of a negative number
-    form, chunks = regressor._result.components(x)
+    form, chunks = regressor._components(x)
 
     def at_next_rows(chunk: Tensor) -> Tensor:
         nonlocal done
@@ -84,16 +84,16 @@ def predictive_cdf(regressor: Any, X: Any, y: Any) -> NDArray[np.float64]:
 
 def predictive_quantiles(regressor: Any, X: Any, levels: Sequence[float]) -> NDArray[np.float64]:
     """(levels, rows): the quantiles of the predictive distribution, in y's units."""
-    x = regressor._inputs(X)
-    form, chunks = regressor._result.components(x)
+    x = regressor._rows(X)
+    form, chunks = regressor._components(x)
     found = summarise(chunks, partial(_quantiles, regressor._target, form, levels), len(x))
     return found.movedim(-1, 0).numpy()
 
 
 def moments_and_quantiles(regressor: Any, X: Any, levels: Sequence[float]) -> NDArray[np.float64]:
     """(2 + levels, rows): the mean, the standard deviation and the quantiles, in one pass."""
-    x, target = regressor._inputs(X), regressor._target
-    form, chunks = regressor._result.components(x)
+    x, target = regressor._rows(X), regressor._target
+    form, chunks = regressor._components(x)
 
     def summary(chunk: Tensor) -> Tensor:
         return torch.cat([target.mean_and_std(chunk), _quantiles(target, form, levels, chunk)], -1)

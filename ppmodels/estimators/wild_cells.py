@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppmodels.estimators.scaling import Scaling
+from ppmodels.tables.notes import Tally
 
 _MOST_WILD = 0.02  # of a column's cells by weight, at each end
 _FEWEST_ROWS = 10
@@ -62,15 +64,12 @@ class WildCells:
 
     def notes(self, x: Tensor, names: Sequence[str]) -> list[str]:
         is_wild = self.finds(x)
-        notes = []
+        notes: list[str] = []
         for i in is_wild.any(0).nonzero().flatten().tolist():
             cells = x[is_wild[:, i], i]
             used = self.replacements[int(cells[0] > self.fences[1, i]), i]
-            notes.append(
-                f"Column {names[i]!r} is far outside its ordinary range in {len(cells)} of the "
-                f"rows: {cells[0]:.6g} was taken as {used:.4g}. If that is a code for a missing "
-                "value, make it NaN or name it with --missing."
-            )
+            wording = partial(_say_wild, names[i], float(cells[0]), float(used))
+            notes.append(Tally((names[i], "wild"), len(cells), (), wording))
         return notes
 
     @classmethod
@@ -85,6 +84,14 @@ class WildCells:
                 margin = _MARGIN * (high - low) if len(beyond) else 0
                 replacements[side, i] = end + sign * margin
         return cls(torch.from_numpy(fences), torch.from_numpy(replacements))
+
+
+def _say_wild(name: str, cell: float, used: float, rows: int, _: object) -> str:
+    return (
+        f"Column {name!r} is far outside its ordinary range in {rows} of the rows: {cell:.6g} was "
+        f"taken as {used:.4g}. If that is a code for a missing value, make it NaN or name it with "
+        "--missing."
+    )
 
 
 def _known(column: NDArray[np.floating]) -> NDArray[np.float64]:

@@ -129,10 +129,11 @@ def refuse_cells(column: pd.Series, bad: Any, problem: str) -> None:
         )
 
 
-def listed(names: Iterable[Any], most: int = 5) -> str:
-    """A few of the names, for a message."""
+def listed(names: Iterable[Any], most: int = 5, total: int = 0) -> str:
+    """A few of the names, for a message. They may be only the first of a `total`."""
     shown = [repr(name[:40] if isinstance(name, str) else name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
+    more = max(total, len(shown)) - most
+    return ", ".join(shown[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def name_rows(index: pd.Index) -> str:

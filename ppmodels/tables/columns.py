@@ -13,11 +13,11 @@ from ppmodels.tables.cells import (
     is_real,
     listed,
     match_categories,
-    name_rows,
     read_numbers,
     select_columns,
 )
 from ppmodels.tables.notation import Marks, read_amounts
+from ppmodels.tables.notes import MOST_EXAMPLES, Overall, Tally, tally_rows
 
 MOST_CATEGORIES = 64
 _FAR = 4  # times the range in training, from its middle
@@ -54,21 +54,22 @@ class Column:
         keep_missing: bool = False,
     ) -> "Column":
         """Learn from a settled column. A number is one input unless it `may_mark` missing ones."""
-        weights = np.ones(len(column)) if weights is None else weights
         name, is_known = str(column.name), column.notna().to_numpy()
-        missing = 0.0 if keep_missing else float(weights[~is_known].sum())
-        total = float(weights[is_known].sum()) + missing
+        counted = np.broadcast_to(1.0, len(column)) if weights is None else weights
+        missing = 0.0 if keep_missing else float(counted[~is_known].sum())
+        total = float(counted[is_known].sum()) + missing
         if is_real(column):
             values = column.dropna().to_numpy(dtype=float)
             # Values that occurred, so that counts stay whole.
-            low, median, high = _extremes_and_median(values, weights[is_known])
+            own = None if weights is None else weights[is_known]
+            low, median, high = _extremes_and_median(values, own)
             # A marker for a stray missing value or two would only memorise their targets.
             is_marked = missing >= min(_FEWEST_MISSING, _LEAST_SHARE_MISSING * total)
             median = math.nan if keep_missing else median
             return cls(
                 name, "number", is_marked and may_mark, median, unit=unit, extremes=(low, high)
             )
-        counts = pd.Series(weights).groupby(column.to_numpy(dtype=object)).sum()
+        counts = pd.Series(counted).groupby(column.to_numpy(dtype=object)).sum()
         common = counts.nlargest(MOST_CATEGORIES).sort_index()
         pooled = float(counts.drop(common.index).sum())
         shares = tuple(n / total for n in [*common.tolist(), pooled, missing] if n)
@@ -111,12 +112,13 @@ class Column:
     def note_outside(self, numbers: NDArray[Any]) -> list[str]:
         if self.share_outside(numbers) <= 0.5:
             return []
-        return [
+        note = (
             f"Column {self.name!r} lies mostly outside its range in training, "
             f"{self.extremes[0]:.4g} to {self.extremes[1]:.4g}: its median is "
             f"{np.nanmedian(numbers.astype(float)):.4g}. Check its units, its decimal mark "
             "(--decimal) and its code for a missing value (--missing)."
-        ]
+        )
+        return [Overall(note)]
 
     def note_far(self, numbers: pd.Series) -> list[str]:
         """Name the rows whose numbers are far from all those of training."""
@@ -124,10 +126,13 @@ class Column:
         far = numbers[(numbers - (low + high) / 2).abs() > _FAR * (high - low)]
         if far.empty or low == high:
             return []
-        return [
-            f"Column {self.name!r}, {name_rows(far.index)}: {far.iloc[0]:g} is far outside the "
-            f"range in training, {low:.4g} to {high:.4g}. Check its units, or see --missing."
-        ]
+        remark = (
+            f"{far.iloc[0]:g} is far outside the range in training, {low:.4g} to {high:.4g}. Check "
+            "its units, or see --missing."
+        )
+        return tally_rows(
+            (self.name, "far"), far.index, lambda rows: f"Column {self.name!r}, {rows}: {remark}"
+        )
 
     def note_respelt(self, cells: pd.Series, matched: pd.Series) -> list[str]:
         """Say which cells were taken for a category that is spelt otherwise. 2.0 is simply 2."""
@@ -149,10 +154,7 @@ class Column:
         numbers = self.numbers(cells)
         missing, notes = numbers.isna(), self.note_outside(numbers.to_numpy())
         if missing.any() and not (self.has_gaps or self.keeps_missing):
-            notes.append(
-                f"Missing values in {self.name!r} ({missing.sum()}) were imputed by its median in "
-                "training."
-            )
+            notes.append(Tally((self.name, "missing"), missing.sum(), (), self._say_imputed))
         return np.column_stack([numbers.fillna(self.median), *[missing] * self.has_gaps]), notes
 
     def _one_hot(self, cells: pd.Series) -> tuple[NDArray[np.float64], list[str]]:
@@ -169,15 +171,24 @@ class Column:
         inputs = np.vstack([rows, mean * math.nan if self.keeps_missing else mean])[levels]
         notes = self.note_respelt(cells, text)
         if len(unseen := text[(levels < 0) & ~(missing & self.keeps_missing)].fillna("(missing)")):
-            notes.append(
-                f"Column {self.name!r} has categories that were not seen in training, in "
-                f"{len(unseen)} of the rows: {listed(unseen.unique())}. They were taken as "
-                f"{'missing' if self.keeps_missing else 'its average'}."
-            )
+            notes.append(Tally((self.name, "new"), len(unseen), unseen.unique(), self._say_unseen))
         return inputs, notes
 
+    def _say_imputed(self, rows: int, _: list[Any]) -> str:
+        return f"Missing values in {self.name!r} ({rows}) were imputed by its median in training."
 
-def _extremes_and_median(values: NDArray[Any], weights: NDArray[Any]) -> tuple[float, ...]:
+    def _say_unseen(self, rows: int, names: list[Any]) -> str:
+        named = (
+            listed(names) if len(names) < MOST_EXAMPLES else f"{listed(names[:5])} and many more"
+        )
+        return (
+            f"Column {self.name!r} has categories that were not seen in training, in {rows} of the "
+            f"rows: {named}. They were taken as "
+            f"{'missing' if self.keeps_missing else 'its average'}."
+        )
+
+
+def _extremes_and_median(values: NDArray[Any], weights: NDArray[Any] | None) -> tuple[float, ...]:
     if not len(values):
         return 0.0, 0.0, 0.0
     return tuple(np.quantile(values, [0, 0.5, 1], weights=weights, method="inverted_cdf").tolist())

@@ -1,5 +1,6 @@
 """Check the user's X before any time is spent on fitting, and learn how to encode its columns."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ppmodels.tables.columns import MOST_CATEGORIES, Column, encode_columns
 from ppmodels.tables.doubts import note_row_numbers, note_sentinels
 
 _MOST_LISTED = 10
+_MOST_LEVELS_KEPT = 4 * MOST_CATEGORIES
 
 
 class LearntTable(NamedTuple):
@@ -70,6 +72,16 @@ def learn_table(
         if column.pools
     ]
     return LearntTable(settled, columns, notes)
+
+
+def telling_rows(settled: pd.DataFrame) -> Iterator[int]:
+    """The positions that a sample must not miss: of each column's extremes, levels and gaps."""
+    for _, column in settled.items():
+        yield int(column.isna().argmax())
+        if not is_real(column):
+            yield from np.flatnonzero(~column.duplicated())[:_MOST_LEVELS_KEPT]
+        elif column.count():
+            yield from (int(column.argmin()), int(column.argmax()))
 
 
 def check_table(

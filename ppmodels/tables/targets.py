@@ -32,8 +32,7 @@ def checked_target(y: Any, rows: int | None, taker: str, *, vectors: bool = Fals
     if y is None:
         raise ValueError(f"{taker} requires y to be passed, but the target y is None.")
     y = as_pandas(y)
-    # As objects, because NumPy turns a NaN among strings into the label "nan".
-    if np.any(pd.isna(np.asarray(y, dtype=object))):
+    if np.any(_is_missing(y)):
         raise ValueError("Input y contains NaN or a missing value.")
     # scikit-learn would turn pandas' nullable integers and booleans into floats.
     if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
@@ -56,7 +55,7 @@ def without_unlabelled(y: Any) -> tuple[Any, NDArray[np.bool_] | None]:
     """The targets that are there, and which rows have them; None if all do."""
     if y is None:
         return y, None
-    missing = np.atleast_1d(pd.isna(np.asarray(y := indexable(y), dtype=object)))
+    missing = np.atleast_1d(_is_missing(y := indexable(y)))
     if not missing.any():
         return y, None
     missing = missing.reshape(len(missing), -1)
@@ -67,6 +66,11 @@ def without_unlabelled(y: Any) -> tuple[Any, NDArray[np.bool_] | None]:
     y = take_rows(y, np.flatnonzero(~missing[:, 0]))
     is_boxed = getattr(y, "dtype", None) == np.dtype(object)  # as whole numbers beside None are
     return (y.tolist() if is_boxed else y), ~missing[:, 0]
+
+
+def _is_missing(y: Any) -> Any:
+    # A list goes as objects, because NumPy turns a NaN among strings into the label "nan".
+    return pd.isna(np.asarray(y, dtype=None if hasattr(y, "dtype") else object))
 
 
 def are_counts(y: Any, weights: NDArray[np.float64] | None = None) -> bool:

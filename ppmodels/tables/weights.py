@@ -9,6 +9,7 @@ from ppmodels.frames import as_pandas
 from ppmodels.inference.errors import warn
 
 _REPEATED_ROWS = 2000  # or twice the table; beyond that, copies would only slow a fit down
+_MOST_REPEATED_ROWS = 2**16  # a long table is never copied
 _LEAST_MEAN = 0.05
 
 
@@ -42,7 +43,8 @@ def weighted_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, NDArray
         raise ValueError(f"X has {rows} rows, but y has {targets}.")
     weights = checked_weights(sample_weight, rows)
     kept, total = np.flatnonzero(weights), weights.sum()
-    if not (weights % 1).any() and total <= max(2 * len(kept), _REPEATED_ROWS):
+    most = min(max(2 * len(kept), _REPEATED_ROWS), _MOST_REPEATED_ROWS)
+    if not (weights % 1).any() and total <= most:
         copies = np.repeat(np.arange(rows), weights.astype(int))
         return take_rows(X, copies), take_rows(y, copies), None
     if total < _LEAST_MEAN * len(kept):
@@ -50,6 +52,8 @@ def weighted_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, NDArray
             f"sample_weight adds up to {total:.3g}, so these {len(kept)} rows count as only that "
             "many against the prior. If the weights are relative, divide them by their mean."
         )
+    if len(kept) == rows:
+        return X, y, None if (weights == 1).all() else weights
     return take_rows(X, kept), take_rows(y, kept), weights[kept]
 
 

@@ -33,7 +33,7 @@ def test_the_limits_need_no_torch():
     [
         ((10**10, 2), "10,000,000,000 rows.*random sample"),
         ((4, limits.MAX_COLUMNS + 1), "10,001 columns.*PCA"),
-        ((limits.MAX_ROWS, limits.MAX_COLUMNS), "50,000,000,000 values"),
+        ((limits.MAX_ROWS, limits.MAX_COLUMNS), "100,000,000,000 values"),
     ],
 )
 def test_a_table_too_large_to_copy_is_refused(shape, message):

@@ -28,8 +28,8 @@ def split_text(text: str, limited: bool, is_lone: Callable[[str], bool]) -> RawC
         raise ValueError("The file is empty.")
     with _cells_of_any_length():
         separator, quote, width = ("\0", '"', 1) if is_lone(sample[0]) else _dialect(sample)
-        if limited and separator != " " and text.count(separator) > limits.MAX_VALUES:
-            limits.check_table(text.count("\n"), width)
+        if limited and separator != " " and text.count(separator) > limits.MAX_HELD_VALUES:
+            limits.check_file(text.count("\n"), width)
         # The added blank line comes back as a record of its own, unless a quote is open.
         reader = _records(text.removesuffix("\n") + "\n\n", separator, quote)
         records, ends = [], [0]
@@ -47,7 +47,7 @@ def split_text(text: str, limited: bool, is_lone: Callable[[str], bool]) -> RawC
     ]
     widths = pd.Series(list(map(len, records)), lines)
     if limited:
-        limits.check_table(int((widths > 0).sum()) - TOP_ROWS, int(widths.max()) - 1)
+        limits.check_file(int((widths > 0).sum()) - TOP_ROWS, int(widths.max()) - 1)
     cells = pd.DataFrame(padded(records, ""), lines, dtype=object)
     if separator != ",":  # a spreadsheet that took the file for CSV pads its lines with commas
         last = cells.columns[-1]

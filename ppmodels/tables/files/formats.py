@@ -78,7 +78,7 @@ def _decoded(file: IO[bytes], encoding: str, limited: bool) -> str:
                 size, lines = size + len(piece), lines + piece.count("\n")
                 pieces.append(piece)
                 if limited:
-                    limits.check_table(lines - TOP_ROWS, 1)
+                    limits.check_file(lines - TOP_ROWS, 1)
                     limits.check_unpacked(size, limits.MAX_TEXT)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from None
@@ -93,7 +93,7 @@ def _read_arrow(file: IO[bytes], kind: str, limited: bool) -> pd.DataFrame:
     form = dataset.ParquetFileFormat() if kind == "parquet" else dataset.IpcFileFormat()
     source = form.make_fragment(file)
     if limited:
-        limits.check_table(source.count_rows(), len(source.physical_schema) - 1)
+        limits.check_file(source.count_rows(), len(source.physical_schema) - 1)
     table = source.to_table().to_pandas()
     for column in (source.physical_schema.pandas_metadata or {}).get("columns", ()):
         # Parquet itself keeps only categories of text.

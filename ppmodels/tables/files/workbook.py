@@ -57,7 +57,7 @@ def _values(sheet: Any, is_uncalculated: bool) -> pd.DataFrame:
             row.pop()
         if row:
             width, height = max(width, len(row)), len(rows)
-            limits.check_table(height - TOP_ROWS, width - 1)
+            limits.check_file(height - TOP_ROWS, width - 1)
     values = padded(rows[:height], None)
     for left, top, right, bottom in _merged_ranges(sheet, is_uncalculated):
         area = values[top - 1 : bottom, left - 1 : right]
