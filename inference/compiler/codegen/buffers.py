@@ -205,6 +205,9 @@ class Space:
             return Index.of(self.first_row), self.row_count
         return Index(), self.shape[axis]
 
+    def most(self, axis: int) -> int:
+        return self.block if axis == self.row_axis else self.shape[axis]
+
     def along(self, axis: int, unroll: int = 1) -> Iterator[Index]:
         start, count = self.extent(axis)
         return (start + i for i in self.code.each(count, unroll))

@@ -4,24 +4,27 @@ The three ports hold its inputs and outputs. The table holds whatever the code m
 pointers to data, numbers of rows, and the density that a step calls.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ...errors import NotLowerable
 from ..ir.graph import POINTWISE, Array, Node, ordered, squeezed, whole
-from ..ir.structure import MANY_ROWS, REDUCTIONS, Loop
+from ..ir.indexing import Shape
+from ..ir.structure import MANY_ROWS, Loop
 from .assembler import Code, Index, Module
 from .buffers import Buffer, Space, Storage, table_entry
 from .matrices import emit_dot, emit_triangular
 from .nests import Nest, emit_embed, neutral
-from .schedule import Blocks, Stage, is_fusable, loop_shape, result_axis, schedule
+from .schedule import Blocks, Stage, in_same_blocks, is_fusable, loop_shape, result_axis, schedule
+from .windows import emit_window
 
 PORTS = ("%first", "%second", "%third")
 PARAMETERS = [f"ptr noalias {name}" for name in (*PORTS, "%work", "%table")]
 CALLEE, CALLEE_TABLE, CALLEE_WORK = range(3)  # a step's first entries in the table
 
 _NODES_PER_FUNCTION = 64
+_EMITTERS = {"dot": emit_dot, "embed": emit_embed, "window": emit_window}
 
 
 Outputs = Sequence[tuple[Array, Buffer]]
@@ -63,8 +66,11 @@ class _Writer:
         self.rows = ("", "")
         self.has_registers = False  # whether some buffers are variables of this function
 
-    def graph(self, outputs: Sequence[tuple[Array, Buffer]]) -> None:
-        """Compute each array into its buffer, which has the array's shape less its unit axes."""
+    def graph(self, outputs: Outputs, slots: Iterable[Node] = ()) -> None:
+        """Compute each array into its buffer, which has the array's shape less its unit axes.
+
+        `slots` are the placeholders of the scan whose body this is.
+        """
         copies: dict[Node, Buffer] = {}
         for x, target in ((x.squeeze(), target) for x, target in outputs):
             is_new = x.node not in copies and x.node not in self.storage.buffers
@@ -75,7 +81,12 @@ class _Writer:
             if node.op == "opaque":
                 raise NotLowerable(node.detail.reason)
         self.storage.buffers.update(copies)
-        self._stages(schedule(nodes))
+        if (outer := self.blocks) is None:
+            self._stages(schedule(nodes))
+        else:
+            self.blocks = in_same_blocks(nodes, outer, slots)
+            self._stages(self.blocks.stages)
+            self.blocks = outer
         for node in copies:
             del self.storage.buffers[node]
 
@@ -116,36 +127,40 @@ class _Writer:
         yield
         del self.counters[-len(counters) :]
 
-    def _allocate(self, node: Node) -> None:
+    def _allocate(self, node: Node, axis: int | None = None) -> None:
+        """Inside a block, a node has room for that block's rows alone, which lie along `axis`."""
         if self.blocks is None:
             self.storage.allocate(node, node.shape)
             return
-        axis = result_axis(node, self.blocks.row_axes[node])
+        axis = result_axis(node, self.blocks.row_axes[node]) if axis is None else axis
         assert axis is not None
         shape = (*node.shape[:axis], self.blocks.block, *node.shape[axis + 1 :])
         buffer = self.storage.allocate(node, shape)
         back = Index.of(self.rows[0]) * -buffer.strides[axis]  # a block starts at its first row
         self.storage.buffers[node] = replace(buffer, offset=buffer.offset + back)
 
+    def _space(self, shape: Shape, row_axis: int | None) -> Space:
+        block = self.blocks.block if self.blocks else 0
+        return Space(self.code, shape, row_axis, *self.rows, block)
+
     def _stage(self, stage: Stage | Blocks) -> None:
         if isinstance(stage, Blocks):
             self._blocks(stage)
             return
-        node, block = stage.nodes[0], self.blocks.block if self.blocks else 0
-        space = Space(self.code, loop_shape(node), stage.row_axis, *self.rows, block)
+        node = stage.nodes[0]
+        space = self._space(loop_shape(node), stage.row_axis)
         if is_fusable(node):
             Nest(stage.nodes, space, self.storage).emit()
         elif node.op in ("scan", "call"):
             results = {result.detail: self.storage.buffers[result] for result in stage.nodes[1:]}
             (self._scan if node.op == "scan" else self._call)(node, results)
         else:
-            emit = {"dot": emit_dot, "embed": emit_embed}.get(node.op, emit_triangular)
-            emit(node, space, self.storage)
+            _EMITTERS.get(node.op, emit_triangular)(node, space, self.storage)
 
     def _blocks(self, blocks: Blocks) -> None:
         code = self.code
         for node, axis in blocks.row_axes.items():
-            if (node.op in REDUCTIONS or node.op == "dot") and axis in node.detail:
+            if result_axis(node, axis) is None:
                 Space(code, node.shape).fill(self.storage.buffers[node], neutral(node))
         rows = table_entry(code, self.storage.entry(blocks.rows))
         with code.loop(rows, step=blocks.block) as first:
@@ -159,7 +174,7 @@ class _Writer:
     def _scratch(self, like: Sequence[Array]) -> list[Node]:
         nodes = [Node("scratch", (), squeezed(x.shape), x.dtype) for x in like]
         for node in nodes:
-            self.storage.allocate(node, node.shape)
+            self._allocate(node, 1)
         return nodes
 
     def _register(self, like: Array) -> Buffer:
@@ -187,7 +202,8 @@ class _Writer:
         def copy(sources: Sequence[Buffer], targets: Mapping[int, Buffer]) -> None:
             for k, source in enumerate(sources):
                 if k in targets:
-                    Space(code, scratch[k].shape[1:]).copy(source, targets[k])
+                    space = self._space(scratch[k].shape[1:], 0 if self.blocks else None)
+                    space.copy(source, targets[k])
 
         copy([storage.of(arg) for arg in node.args[:count]], dict(enumerate(carries("0"))))
         length: int | str = loop.length
@@ -215,7 +231,7 @@ class _Writer:
             ]
             self.has_registers = bool(registers)
             with self._inside(time, *turns):
-                self.graph([*emitted, *zip(loop.updates, following, strict=True)])
+                self.graph([*emitted, *zip(loop.updates, following, strict=True)], bound)
             self.has_registers = False
             for read, written in registers.values():
                 read.store([], written.load(code))

@@ -32,19 +32,25 @@ def _best_tile(rows: int, columns: int, registers: int) -> tuple[int, int]:
     return min(((m, n) for m, n in tiles if m * n + min(m, n) < registers), key=cycles)
 
 
-def emit_dot(node: Node, space: Space, storage: Storage) -> None:
-    kept = range(len(node.shape))
-    operands = [storage.by_rows(arg, space.row_axis) for arg in node.args]
+def register_tiles(
+    space: Space, rank: int, operands: Sequence[Buffer], is_product: bool, *, fills: bool = False
+) -> Iterator[list[list[Index]]]:
+    """Loops over the first `rank` axes, in tiles whose sums fit in the registers.
+
+    If it `fills` them, a tile also runs along an axis where no operand is reused.
+    """
+    kept = range(rank)
 
     def extent(axis: int | None) -> int:
-        return 1 if axis is None else space.block if axis == space.row_axis else node.shape[axis]
+        return 1 if axis is None else space.most(axis)
 
     # Along `across` the first operand is reused, and along `down` another.
     first, *rest = operands
-    reuses = [k for k in kept if first.strides[k] and not all(x.strides[k] for x in rest)]
-    down = max(reuses, key=extent, default=None)
-    across = max((k for k in kept if not first.strides[k]), key=extent, default=None)
-    spare = 0 if node.term == PRODUCT else _FOR_ARITHMETIC
+    moves = [k for k in kept if first.strides[k]]
+    reuses = [k for k in moves if not all(x.strides[k] for x in rest)]
+    down = max(reuses or (moves if fills else []), key=extent, default=None)
+    across = max((k for k in kept if k not in moves), key=extent, default=None)
+    spare = 0 if is_product else _FOR_ARITHMETIC
     height, width = _best_tile(extent(down), extent(across), _REGISTERS - spare)
     others = [k for k in kept if k not in (down, across)]
     for fixed in space.over(others, unroll=1):
@@ -57,8 +63,13 @@ def emit_dot(node: Node, space: Space, storage: Storage) -> None:
                 at = [
                     dict(zip(others, fixed, strict=True)) | {down: i, across: j} for i, j in pairs
                 ]  # type: ignore[dict-item]
-                places = [[a[k] for k in kept] for a in at]
-                _tile(node, space, operands, storage.buffers[node], places)
+                yield [[a[k] for k in kept] for a in at]
+
+
+def emit_dot(node: Node, space: Space, storage: Storage) -> None:
+    operands = [storage.by_rows(arg, space.row_axis) for arg in node.args]
+    for places in register_tiles(space, len(node.shape), operands, node.term == PRODUCT):
+        _tile(node, space, operands, storage.buffers[node], places)
 
 
 def _terms(node: Node, space: Space, places: list[list[Index]]) -> Iterator[list[Index]]:

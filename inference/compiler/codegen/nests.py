@@ -103,7 +103,7 @@ class Nest:
     def _innermost(self, index: list[Index]) -> None:
         """Where it can, a sum of logarithms is taken as the logarithm of a product."""
         code, space, depth = self.code, self.space, len(index)
-        most = space.block if depth == space.row_axis else space.shape[depth]
+        most = space.most(depth)
         for node in self.reductions:
             if node.term == LOG1P and most <= _MOST_FACTORS:
                 one = code.constant(1, node.args[0].dtype)

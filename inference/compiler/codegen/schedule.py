@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 from ..ir.graph import LIBM, POINTWISE, SOURCES, Array, Node
 from ..ir.indexing import Shape
 from ..ir.structure import MANY_ROWS, REDUCTIONS
+from ..ir.windows import leading_shape
 
 NODES_PER_NEST = 48  # LLVM's time grows faster than a block's length
 _SHORT_DOT = 3
 _USUAL_ITERATIONS = 16
 _ELEMENTS_PER_BLOCK = 768
+_WIDE_ROW, _ELEMENTS_PER_WIDE_BLOCK = 256, 3072
 _FUNCTIONS, _FUNCTION_WORK = LIBM | {"exp", "expm1", "log", "log1p", "tanh", "lgamma"}, 16
 
 
@@ -49,7 +51,17 @@ def is_fusable(node: Node) -> bool:
     return node.op in POINTWISE or node.op in REDUCTIONS or node.op == "take" or is_short_dot(node)
 
 
+def _rows_of_loop(node: Node) -> int:
+    """The independent rows of a scan, or of the scan that this is a result of, if they are many."""
+    scan = node.args[0].node if node.op == "result" else node
+    return scan.detail.rows if scan.op == "scan" and scan.detail.rows >= MANY_ROWS else 0
+
+
 def loop_shape(node: Node) -> Shape:
+    if node.op == "scan":
+        return (node.detail.rows,)
+    if node.op == "window":
+        return leading_shape(node)
     is_reduction = node.op in REDUCTIONS or (node.op == "dot" and not is_short_dot(node))
     return node.args[0].shape if is_reduction else node.shape
 
@@ -64,6 +76,8 @@ def work(nodes: Iterable[Node]) -> int:
                 node.detail.body
             )
         shape = node.args[0].shape if node.op == "dot" else loop_shape(node)
+        if node.op == "window":
+            return math.prod(shape) * node.term.terms()
         if node.op in ("cholesky", "invert_lower"):
             return math.prod(shape) * shape[-1] // 6
         return math.prod(shape) * (_FUNCTION_WORK if node.op in _FUNCTIONS else 1)
@@ -73,7 +87,7 @@ def work(nodes: Iterable[Node]) -> int:
 
 def result_axis(node: Node, axis: int) -> int | None:
     """The axis of the result that a loop axis runs along. None: the loop adds up over it."""
-    if node.op not in REDUCTIONS and node.op != "dot":
+    if node.op not in REDUCTIONS and node.op not in ("dot", "window"):
         return axis
     if axis in node.detail:
         return None
@@ -84,6 +98,9 @@ def operand_axes(node: Node, axis: int) -> Sequence[int | None]:
     """For each operand, the axis that a loop axis runs along."""
     if node.op == "embed":
         return [place.axis_over(axis, node.shape[axis]) for place in node.detail]
+    if node.op == "scan":  # the starts and the sequences; outer values have no rows
+        given = [0] * len(node.detail.carries) + [1] * len(node.detail.slices)
+        return given + [-1] * (len(node.args) - len(given))
     return [axis, axis + 1] if node.op == "take" else [axis] * len(node.args)
 
 
@@ -94,11 +111,14 @@ def is_in_register(user: Node, arg: Array) -> bool:
 
 
 def _can_split(node: Node) -> bool:
-    return is_fusable(node) or node.op in ("dot", "embed")
+    return is_fusable(node) or node.op in ("dot", "embed", "window") or _rows_of_loop(node) > 0
 
 
 def _row_axis(node: Node, rows: int, inside: dict[Node, int]) -> int | None:
     """A loop axis along which the node reads only its own rows of what the block computes."""
+    if node.op == "result":
+        loop = node.args[0].node.detail
+        return int(node.detail >= len(loop.carries) and loop.length > 1)
     for axis, extent in enumerate(loop_shape(node)):
         along = operand_axes(node, axis) if extent == rows else [None]
         if None in along:
@@ -125,7 +145,7 @@ def schedule(nodes: Iterable[Node]) -> list[Stage | Blocks]:
     rows_of = {}
     for node in filter(_can_split, left):
         long = [n for n in loop_shape(node) if n in rank and _row_axis(node, n, {}) is not None]
-        if long:
+        if long := [_rows_of_loop(node)] if node.op == "result" else long:
             rows_of[node] = max(long, key=rank.__getitem__)
 
     plan: list[Stage | Blocks] = []
@@ -149,12 +169,37 @@ def schedule(nodes: Iterable[Node]) -> list[Stage | Blocks]:
                 if axis is not None:
                     inside[node] = axis
                     waiting.remove(node)
-        by_row = (node for node, axis in inside.items() if result_axis(node, axis) is not None)
-        widest = max((math.prod(node.shape) // rows for node in by_row), default=1)
-        block = 12 * min(max(_ELEMENTS_PER_BLOCK // (12 * widest), 2), 8)
+        block = _block_size(inside, rows)
         plan.append(Blocks(list(inside), rows, block, _fuse(list(inside), inside), inside))
         left = [node for node in left if node in waiting]
     return plan
+
+
+def in_same_blocks(nodes: Iterable[Node], blocks: Blocks, slots: Iterable[Node]) -> Blocks:
+    """The body of a scan whose rows are those of the current block."""
+    left, inside = [node for node in nodes if node.op not in SOURCES], dict.fromkeys(slots, 0)
+    for node in left:
+        axis = _row_axis(node, blocks.rows, inside)
+        assert axis is not None and result_axis(node, axis) is not None
+        inside[node] = axis
+    return Blocks(left, blocks.rows, blocks.block, _fuse(left, inside), inside)
+
+
+def _block_size(inside: dict[Node, int], rows: int) -> int:
+    """Tiles divide 12. Wide rows, such as images, go fewer at a time, so as to stay in cache."""
+    sizes = [(math.prod(node.shape), result_axis(node, axis)) for node, axis in inside.items()]
+    widest = max((size // rows for size, axis in sizes if axis is not None), default=1)
+    if widest <= _WIDE_ROW:
+        return 12 * min(max(_ELEMENTS_PER_BLOCK // (12 * widest), 2), 8)
+    # Each block reads all the weights, so it should not be much smaller than they are.
+    weights = [
+        math.prod(arg.node.shape)
+        for node, axis in inside.items()
+        for arg in node.args
+        if node.op in ("dot", "window") and not arg.varies_along(axis)
+    ]
+    room = max([_ELEMENTS_PER_WIDE_BLOCK, *weights])
+    return next((block for block in (24, 12, 6) if block * widest <= room), 3)
 
 
 def _fuse(nodes: list[Node], row_axes: dict[Node, int]) -> list[Stage]:

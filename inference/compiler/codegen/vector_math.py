@@ -234,6 +234,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "neg": Vec.__neg__,
     "abs": Vec.__abs__,
     "sqrt": lambda x: x.intrinsic("sqrt"),
+    "relu": lambda x: select(x.like(0) > x, 0, x),
     "floor": lambda x: x.intrinsic("floor"),
     "maximum": maximum,
     "minimum": lambda a, b: select(a.compare("uno", a), a, select(a < b, a, b)),

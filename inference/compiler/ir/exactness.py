@@ -10,6 +10,7 @@ from .graph import Array, Exactness, Node
 from .structure import Loop, enclose
 
 _KEEP_SIGN = {"mul", "div", "neg", "abs", "sqrt", "where", "cast", "with_slopes", "embed", "take"}
+_KEEP_SIGN |= {"relu"}
 
 
 def decide_on(*operands: Array | float) -> None:

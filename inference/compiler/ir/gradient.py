@@ -42,11 +42,12 @@ from .structure import (
     total,
 )
 from .terms import Term, evaluate
+from .windows import window_flows
 
 Flow = tuple[Array, Array]  # an operand, and the cotangent that reaches it
 
 
-_LINEAR = ("add", "sub", "neg", "where", "cast", "sum", "embed", "take", "scatter")
+_LINEAR = ("add", "sub", "neg", "where", "relu", "cast", "sum", "embed", "take", "scatter")
 
 
 def _share(wins: Array, ties: Array, g: Array) -> Array:
@@ -83,6 +84,7 @@ _POINTWISE: dict[str, Callable[..., Sequence[Array | None]]] = {
     "neg": lambda g, y, x: (-g,),
     "abs": lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),),
     "sqrt": lambda g, y, x: (_unless_zero(g, 0.5 * g / y),),
+    "relu": lambda g, y, x: (where(y <= 0, 0, g),),
     "floor": lambda g, y, x: (None,),
     "maximum": lambda g, y, a, b: (_share(a > b, a >= b, g), _share(b > a, b >= a, g)),
     "minimum": lambda g, y, a, b: (_share(a < b, a <= b, g), _share(b < a, b <= a, g)),
@@ -159,6 +161,9 @@ def _guarded_flows(node: Node, g: Array) -> Iterator[Flow]:
         finite = [_finite(x) for x in node.args]
         flows = _through_term(node.term, finite, _over_operand(node, g))
         return ((node.args[k], flow) for k, flow in flows)
+    if node.op == "window":
+        is_product = node.term.kind == "product"
+        return window_flows(node, [_finite(x) if is_product else x for x in node.args], g)
     flows_in = _flows(node, g)
     if node.op in _LINEAR:
         return flows_in
@@ -186,6 +191,8 @@ def _flows(node: Node, g: Array) -> Iterator[Flow]:
         case "dot":
             flows = _through_term(node.term, args, _over_operand(node, g))
             yield from ((args[k], flow) for k, flow in flows)
+        case "window":
+            yield from window_flows(node, args, g)
         case "max":
             is_top = apply("eq", args[0], _over_operand(node, y)).to(g.dtype)
             share = g / total(is_top, node.detail).squeeze()

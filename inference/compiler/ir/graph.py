@@ -33,7 +33,7 @@ COPIES = frozenset({"cast", "with_slopes", "with_backward", "free_sign", "select
 POINTWISE = (
     frozenset({"add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum"})
     | {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}
-    | {"where"}
+    | {"where", "relu"}
     | COPIES
     | COMPARISONS
     | LOGIC
@@ -80,7 +80,7 @@ class Node:
     shape: Shape
     dtype: DType
     detail: Any = None
-    term: Any = None  # what a `dot` adds up
+    term: Any = None  # what a `dot` adds up, or how a `window` slides
     band: tuple[Shape, Shape] | None = None  # axes that bound a `dot`'s terms, below and above
     extremes: tuple[float, float] | None = None  # bounds on its values, where they are known
     source: np.ndarray | None = None  # the memory from which a shared placeholder is read

@@ -9,6 +9,7 @@ from .graph import Array, Node, apply, ordered
 EXACT_UP_TO = 2**53
 _ASSUMED = 2.0**20  # the size of a latent, or of any value that the graph does not bound
 _NO_LARGER = {"neg", "abs", "cast", "floor", "with_slopes", "maximum", "minimum", "max", "embed"}
+_NO_LARGER |= {"relu"}
 
 
 class Magnitudes:

@@ -246,6 +246,7 @@ class Loop:
     emitted: list[Array]
     body: set[Node]
     may_stop: bool = False  # as soon as its last carry is true in every lane
+    rows: int = 0  # of every value in the body, on its first axis, if they are independent
 
 
 def results(node: Node, like: Iterable[tuple[Shape, DType]]) -> list[Array]:
@@ -263,6 +264,7 @@ def scan(
     carries: Sequence[tuple[Array, Array, Array]],
     sequences: Sequence[tuple[Array, Array]],
     emitted: Sequence[Array],
+    rows: int = 0,
 ) -> tuple[list[Array], list[Array]]:
     """A loop over time: the final carries, and the emitted values stacked.
 
@@ -278,7 +280,7 @@ def scan(
         *(start.to(slot.dtype).expand(slot.shape).squeeze() for slot, start, _ in carries),
         *(steps.arrange([0, *_long_axes(steps, 1)]) for _, steps in sequences),
     ]
-    loop = Loop(length, slots, slices, updates, [*emitted, *slots], set())
+    loop = Loop(length, slots, slices, updates, [*emitted, *slots], set(), rows=rows)
     node = Node("scan", tuple(args), (), "float64", loop)
     enclose(node)
     outputs = loop_results(node)

@@ -44,7 +44,7 @@ def switches(value: Array) -> list[Switch]:
             continue
         if node.op == "opaque" and not node.detail.is_continuous:
             found.append(Switch(None, loops, False))
-        elif node.op == "floor":
+        elif _is_step(node):
             found.append(Switch(whole(node), loops, False))
         elif node.op in ("fmod", "atan2", "div"):
             found += [Switch(x, loops, node.op == "div") for x in _branch_cuts(node)]
@@ -55,6 +55,10 @@ def switches(value: Array) -> list[Switch]:
                 may_be_idle = bool(reach) or graph.is_rare(node)
                 found.append(Switch(whole(node), loops, may_be_idle, is_equality))
     return found
+
+
+def _is_step(node: Node) -> bool:
+    return node.op == "floor" or (node.op == "window" and node.term.kind == "first")
 
 
 def _branch_cuts(node: Node) -> list[Array]:
@@ -115,7 +119,7 @@ class _Dependence:
         for node in self.loops:
             varying = self._varying(node)
             is_made_of_steps = bool(varying) and all(map(self.is_stepwise, varying))
-            if node.dtype == "bool" or node.op == "floor" or is_made_of_steps:
+            if node.dtype == "bool" or _is_step(node) or is_made_of_steps:
                 self._stepwise.add(node)
             is_exceptional = not is_made_of_steps and (
                 node.op in ("eq", "ne") or (node.op in COMPARISONS and _is_infinite(*node.args))

@@ -9,9 +9,11 @@ from .declaration import Operation
 from .factorisations import FACTORISATIONS
 from .gamma import GAMMA
 from .indexing import INDEXING
+from .layers import LAYERS
 from .matrices import MATRICES
 from .ordering import ORDERING
 from .pointwise import POINTWISE
+from .recurrent import RECURRENT
 from .reductions import REDUCTIONS
 from .rewrites import REWRITES
 from .special import SPECIAL
@@ -29,4 +31,6 @@ OPERATIONS: dict[str, Operation] = {
     **FACTORISATIONS,
     **REWRITES,
     **WINDOWS,
+    **LAYERS,
+    **RECURRENT,
 }

@@ -16,6 +16,8 @@ class Operation(NamedTuple):
     in_torch: Callable[..., Any] | None = None  # or else from tensors, by other torch operations
     has_steps: bool = False  # its real result jumps, so the rounding of its operands matters
     in_range: Callable[..., Iterable[Array]] | None = None  # if it takes indices: which are valid
+    may_round: bool = False  # its integer result is seldom used, and not worth exact operands
+    is_random: Callable[..., bool] | None = None  # from torch's arguments, if only some calls are
 
 
 def on_graph(functions: dict[str, Any], **facts: Any) -> dict[str, Operation]:

@@ -186,12 +186,12 @@ def _index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
     return _index_put(x, _along(x, dim, index), value)
 
 
-def _within(index: Array, least: int, length: int) -> list[Array]:
+def within(index: Array, least: int, length: int) -> list[Array]:
     return [] if index.is_checked(least, length) else [(index >= least) & (index < length)]
 
 
 def _on_axis(x: Array, dim: int, index: Array, *rest: Any, **options: Any) -> list[Array]:
-    return _within(index, 0, x.shape[dim] if x.ndim else 1)
+    return within(index, 0, x.shape[dim] if x.ndim else 1)
 
 
 def _from_either_end(x: Array, indices: Sequence[Array | None], *rest: Any) -> list[Array]:
@@ -199,7 +199,7 @@ def _from_either_end(x: Array, indices: Sequence[Array | None], *rest: Any) -> l
     for index in indices:
         is_mask = index is not None and index.dtype == "bool"
         if index is not None and not is_mask:
-            valid += _within(index, -x.shape[axis], x.shape[axis])
+            valid += within(index, -x.shape[axis], x.shape[axis])
         axis += index.ndim if index is not None and is_mask else 1
     return valid
 

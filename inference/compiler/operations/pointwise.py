@@ -121,14 +121,14 @@ def sigmoid(x: Array) -> Array:
     return with_slopes(value, (x, slope))
 
 
-def _softplus(x: Array) -> Array:
+def softplus(x: Array) -> Array:
     slope, _, excess = _logistic(x)
     return with_slopes(where(x < 0, 0, x) + excess, (x, slope))
 
 
 def _torch_softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     is_linear, scaled = x * beta > threshold, x * beta
-    value = where(is_linear, x, _softplus(scaled) / beta)
+    value = where(is_linear, x, softplus(scaled) / beta)
     if threshold < 20:  # low enough for the two branches to part visibly
         return value
     return with_slopes(value, (x, where(is_linear, 1, _logistic(scaled)[0])))
@@ -208,11 +208,11 @@ _WITHOUT_STEPS = {
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "sigmoid": sigmoid,
     "softplus": _torch_softplus,
-    "log_sigmoid_forward": lambda x: (-_softplus(-x), None),
+    "log_sigmoid_forward": lambda x: (-softplus(-x), None),
     "logaddexp": logaddexp,
     "xlogy": lambda x, y: _times_log(log(y), x, y),
     "special_xlog1py": lambda x, y: _times_log(log1p(y), x, y),
-    "relu": lambda x: where(x <= 0, 0, x),
+    "relu": partial(apply, "relu"),
     "clamp": _clamp,
     "clamp_min": lambda x, bound: _clamp(x, min=bound),
     "clamp_max": lambda x, bound: _clamp(x, max=bound),

@@ -56,13 +56,13 @@ def _running(
     return accumulate(op, start, x, dim % x.ndim) if x.ndim and x.shape[dim] > 1 else x
 
 
-def _shift(x: Array, axes: list[int]) -> Array:
+def finite_shift(x: Array, axes: list[int]) -> Array:
     top = largest(x, axes)
     return with_slopes(where(abs(top) < math.inf, top, 0))
 
 
 def _logsumexp(x: Array, axes: list[int]) -> Array:
-    shift = literal(0, x.dtype) if 0 in x.shape else _shift(x, axes)
+    shift = literal(0, x.dtype) if 0 in x.shape else finite_shift(x, axes)
     return log(total(exp(x - shift), axes)) + shift
 
 

@@ -12,43 +12,6 @@ from ...errors import NotLowerable
 from .declaration import Operation
 
 
-def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
-    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
-
-
-def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    return scale * torch.where(x > 0, x, alpha * (x.clamp(max=0) * input_scale).expm1())
-
-
-def _layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    variance, mean = _variance_and_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
-    precision = (variance + eps).rsqrt()
-    y = (x - mean) * precision
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias, mean, precision
-
-
-def _group_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    batch: int,
-    channels: int,
-    places: int,
-    groups: int,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    y, mean, precision = _layer_norm(x.reshape(batch, groups, -1), [1], None, None, eps)
-    y = y.reshape(batch, channels, places)
-    y = y if weight is None else y * weight[:, None]
-    y = y if bias is None else y + bias[:, None]
-    return y.view(x.shape), mean[..., 0], precision[..., 0]
-
-
 def _variance_and_mean(
     x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -220,18 +183,12 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 
 _IN_TORCH: dict[str, Callable[..., Any]] = {
-    "gelu": _gelu,
-    "elu": _elu,
-    "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
-    "leaky_relu": lambda x, negative_slope=0.01: torch.where(x > 0, x, x * negative_slope),
     "hardtanh": lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
-    "native_layer_norm": _layer_norm,
     "var_mean": _variance_and_mean,
     "binary_cross_entropy_with_logits": _cross_entropy_with_logits,
     "repeat": _repeat,
     "diag_embed": _diag_embed,
     "take": lambda x, index: x.reshape(-1)[index.reshape(-1)].view(index.shape),
-    "embedding": lambda x, index: x.index_select(0, index.reshape(-1)).view(*index.shape, -1),
     "median": _median,
     "topk": _top,
     "_is_all_true": torch.all,
@@ -241,7 +198,6 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
     "put": _put,
     "slice_scatter": _with_slice,
-    "native_group_norm": _group_norm,
     "kthvalue": _kth,
     "bincount": _weighted_counts,
     "masked_scatter": _masked_scatter,
@@ -262,7 +218,6 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "nansum": lambda x, *args, **options: x.masked_fill(x.isnan(), 0).sum(*args, **options),
     "roll": _roll,
     "trace": lambda x: x.diagonal().sum(),
-    "silu": lambda x: x * x.sigmoid(),
     "mvlgamma": _multivariate_lgamma,
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "addcmul": lambda x, a, b, value=1: x + value * a * b,

@@ -1,93 +1,171 @@
-"""Convolution and pooling, written in torch as reductions over sliding windows."""
+"""ATen's convolutions, pooling and padding, in terms of the graph's windows."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...errors import NotLowerable
-from .declaration import Operation
+from ..ir.graph import Array, data
+from ..ir.indexing import Indexing, identity, window
+from ..ir.reshaping import merged, split_view
+from ..ir.structure import concatenate, embed, total
+from ..ir.windows import Role, Slide, Window, first_largest, over_windows
+from .declaration import Operation, on_graph
 
 Sizes = Sequence[int]
+
+_FEW_SIGNALS = 4  # rows × channels; fewer cannot fill a tile of registers
 
 
 def _each(sizes: Sizes, rank: int) -> list[int]:
     return list(sizes) * (rank // len(sizes))
 
 
-def _windows(
-    x: Tensor, widths: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, fill: float = 0
-) -> Tensor:
-    """The last axes become the windows' places, and new ones after them the places inside."""
-    rank, first = len(widths), x.ndim - len(widths)
-    stride, padding, dilation = (_each(s, rank) for s in (stride or widths, padding, dilation))
-    x = pad(x, [n for n in reversed(padding) for _ in range(2)], value=fill)
-    for k, width in enumerate(widths):
-        x = x.unfold(first + k, (width - 1) * dilation[k] + 1, stride[k])[..., :: dilation[k]]
-    return x
+def _slide(
+    image: int, width: int, stride: int, padding: int, dilation: int, ceil_mode: bool = False
+) -> Slide:
+    room = image + 2 * padding - (width - 1) * dilation - 1
+    output = room // stride + 1
+    if ceil_mode and room % stride and output * stride < image + padding:
+        output += 1
+    if ceil_mode and (output - 1) * stride >= image + padding:
+        output -= 1
+    return Slide(image, width, output, stride, padding, dilation)
 
 
 def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
     transposed: bool,
     output_padding: Sizes,
     groups: int,
-) -> Tensor:
-    rank, weight = weight.ndim - 2, weight.unflatten(0, (groups, -1))
-    if transposed:  # the plain convolution of the input, spread out, with the kernel turned round
-        sizes = (_each(s, rank) for s in (stride, padding, dilation, output_padding))
-        for k, (step, cut, gap, extra) in enumerate(zip(*sizes, strict=True)):
-            spread = pad(x.movedim(k + 2, -1)[..., None], (0, step - 1)).flatten(-2)
-            margin = (weight.shape[k + 3] - 1) * gap - cut
-            x = pad(spread, (margin, margin + extra - step + 1)).movedim(-1, k + 2)
-        weight, stride, padding = weight.transpose(1, 2).flip(list(range(-rank, 0))), [1], [0]
-    x = _windows(x, weight.shape[3:], stride, padding, dilation).movedim(1, rank + 1)
-    terms = x.unflatten(rank + 1, (groups, 1, -1)) * weight
-    y = terms.sum(list(range(-rank - 1, 0))).flatten(-2)
-    return (y if bias is None else y + bias).movedim(-1, 1).contiguous()
+) -> Array:
+    rank = weight.ndim - 2
+    options = (_each(sizes, rank) for sizes in (stride, padding, dilation, output_padding))
+    slides = []
+    for size, width, step, cut, gap, extra in zip(
+        x.shape[2:], weight.shape[2:], *options, strict=True
+    ):
+        image = (size - 1) * step - 2 * cut + (width - 1) * gap + extra + 1
+        turned = Slide(image, width, size, step, cut, gap)
+        slides.append(turned if transposed else _slide(size, width, step, cut, gap))
+    # The axes are rows, groups, channels out, channels in, and then the places.
+    x = split_view(x, 1, (groups, 1, x.shape[1] // groups))
+    weight = split_view(weight, 0, (1, groups, weight.shape[0] // groups))
+    if transposed:
+        sliding = Window("product", tuple(slides), (Role.FILTER, Role.OUTPUT), Role.IMAGE)
+        y = over_windows(sliding, [weight.move(2, 3), x], [3])
+    elif x.shape[0] * groups * weight.shape[2] < _FEW_SIGNALS:
+        y = _along_signal(x, weight, slides)
+    else:
+        sliding = Window("product", tuple(slides), (Role.FILTER, Role.IMAGE), Role.OUTPUT)
+        y = over_windows(sliding, [weight, x], [3])
+    y = merged(y.select(3, 0), 1, 2)
+    return y if bias is None else y + bias.arrange([0, *[None] * rank])
+
+
+def _along_signal(x: Array, weight: Array, slides: Sequence[Slide]) -> Array:
+    """The convolution as a plain product with a padded copy, so that a tile runs along it."""
+    lead, rank = x.ndim - len(slides), len(slides)
+    shape = (*x.shape[:lead], *(slide.image + 2 * slide.padding for slide in slides))
+    if shape != x.shape:
+        inside = identity(x.shape)._replace(offset=(*[0] * lead, *(s.padding for s in slides)))
+        x = embed(shape, [(inside, x)], x.dtype)
+    steps = [*identity(shape).steps[:lead]]
+    for role, gap in ((Role.OUTPUT, "stride"), (Role.FILTER, "dilation")):
+        for k, slide in enumerate(slides, lead):
+            steps.append(window(shape, k, 0, slide[role], getattr(slide, gap)).steps[k])
+    sizes = (*shape[:lead], *(s.output for s in slides), *(s.filter for s in slides))
+    windows = x.view(Indexing(sizes, tuple(steps), (0,) * x.ndim))
+    terms = windows * weight.arrange([*range(lead), *[None] * rank, *range(lead, weight.ndim)])
+    return total(terms, [lead - 1, *range(x.ndim, terms.ndim)]).arrange(range(x.ndim))
+
+
+def _slides(
+    x: Array, rank: int, widths: Sizes, stride: Sizes, *options: Sizes, ceil_mode: bool
+) -> tuple[Slide, ...]:
+    sizes = (_each(sizes, rank) for sizes in (widths, stride or widths, *options))
+    return tuple(map(partial(_slide, ceil_mode=ceil_mode), x.shape[-rank:], *sizes))
+
+
+def _adaptive_slides(x: Array, sizes: Sizes) -> tuple[Slide, ...]:
+    pairs = zip(x.shape[-len(sizes) :], sizes, strict=True)
+    return tuple(Slide(image, math.ceil(image / output) + 1, output) for image, output in pairs)
+
+
+def _mean(x: Array, slides: tuple[Slide, ...], counted: Sequence[Slide], divisor: int = 0) -> Array:
+    """The sums of the windows, over the sizes of the `counted` ones unless there is a divisor."""
+    sums = over_windows(Window("sum", slides, (Role.IMAGE,), Role.OUTPUT), [x])
+    counts = (np.bincount(s.ties()[:, Role.OUTPUT], minlength=s.output) for s in counted)
+    return sums / (divisor or data(np.maximum(reduce(np.multiply.outer, counts), 1), x.dtype))
 
 
 def _average(
-    x: Tensor,
+    rank: int,
+    x: Array,
     widths: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Tensor:
-    if ceil_mode:
-        raise NotLowerable("ceil_mode")
+) -> Array:
+    slides = _slides(x, rank, widths, stride, padding, [1], ceil_mode=ceil_mode)
+    padded = [s._replace(image=s.image + 2 * s.padding, padding=0) for s in slides]
+    return _mean(x, slides, padded if count_include_pad else slides, divisor_override or 0)
 
-    def sums(y: Tensor) -> Tensor:
-        return _windows(y, _each(widths, 2), stride, padding, [1]).sum((-2, -1))
 
-    count = math.prod(_each(widths, 2)) if count_include_pad else sums(x.new_ones(x.shape[-2:]))
-    return sums(x) / (divisor_override or count)
+def _adaptive_average(x: Array, sizes: Sizes) -> Array:
+    slides = _adaptive_slides(x, sizes)
+    return _mean(x, slides, slides)
+
+
+def _largest_and_where(x: Array, slides: tuple[Slide, ...]) -> tuple[Array, Array]:
+    top = over_windows(Window("max", slides, (Role.IMAGE,), Role.OUTPUT), [x])
+    return top, first_largest(x, top, slides)
 
 
 def _largest(
-    x: Tensor,
+    rank: int,
+    x: Array,
     widths: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
-) -> tuple[Tensor, Tensor]:
-    if ceil_mode:
-        raise NotLowerable("ceil_mode")
-    shape = _each(widths, 2), stride, padding, dilation
-    values, best = _windows(x, *shape, -math.inf).flatten(-2).max(-1)
-    places = _windows(torch.arange(x.shape[-2:].numel()).view(x.shape[-2:]), *shape).flatten(-2)
-    return values, places.expand(*best.shape, -1).gather(-1, best[..., None])[..., 0]
+) -> tuple[Array, Array]:
+    slides = _slides(x, rank, widths, stride, padding, dilation, ceil_mode=ceil_mode)
+    return _largest_and_where(x, slides)
+
+
+def _adaptive_largest(x: Array, sizes: Sizes) -> tuple[Array, Array]:
+    return _largest_and_where(x, _adaptive_slides(x, sizes))
+
+
+def _padded(start: Callable[[Array, int, int], Array], x: Array, pad: Sizes) -> Array:
+    """`start(x, axis, n)` gives the n places before an axis. Those after it mirror that rule."""
+    if min(pad) < 0:
+        raise NotLowerable("negative padding")
+    for k, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        axis = x.ndim - 1 - k
+        left = [start(x, axis, before)] if before else []
+        right = [start(x.flip(axis), axis, after).flip(axis)] if after else []
+        x = concatenate([*left, x, *right], axis) if before or after else x
+    return x
+
+
+reflected = partial(_padded, lambda x, axis, n: x.narrow(axis, n, n, -1))
+replicated = partial(_padded, lambda x, axis, n: x.narrow(axis, 0, n, 0))
+wrapped = partial(_padded, lambda x, axis, n: x.narrow(axis, x.shape[axis] - n, n))
 
 
 def _separable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -105,13 +183,26 @@ def _separable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return rule
 
 
-_IN_TORCH: dict[str, Callable[..., Any]] = {
-    "convolution": _convolution,
-    "avg_pool2d": _average,
-    "max_pool2d_with_indices": _largest,
+WINDOWS = {
+    **on_graph(
+        {
+            "convolution": _convolution,
+            **{f"avg_pool{rank}d": partial(_average, rank) for rank in (2, 3)},
+            **{f"_adaptive_avg_pool{rank}d": _adaptive_average for rank in (2, 3)},
+            **{f"reflection_pad{rank}d": reflected for rank in (1, 2, 3)},
+            **{f"replication_pad{rank}d": replicated for rank in (1, 2, 3)},
+            "_pad_circular": wrapped,
+        }
+    ),
+    **on_graph(
+        {
+            **{f"max_pool{rank}d_with_indices": partial(_largest, rank) for rank in (2, 3)},
+            **{f"adaptive_max_pool{rank}d": _adaptive_largest for rank in (2, 3)},
+        },
+        may_round=True,
+    ),
     **{
-        name: _separable(getattr(torch.ops.aten, name))
-        for name in ("_adaptive_avg_pool2d", "upsample_bilinear2d", "upsample_bicubic2d")
+        name: Operation(in_torch=_separable(getattr(torch.ops.aten, name)))
+        for name in ("upsample_bilinear2d", "upsample_bicubic2d")
     },
 }
-WINDOWS = {name: Operation(in_torch=function) for name, function in _IN_TORCH.items()}

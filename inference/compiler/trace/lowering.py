@@ -23,6 +23,10 @@ def _is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
+def _are_real(tensors: Sequence[Tensor]) -> bool:
+    return all(x.is_floating_point() for x in tensors)
+
+
 class Lowering:
     """Also gathers the requirements that torch would enforce by raising an error."""
 
@@ -71,7 +75,7 @@ class Lowering:
             operands = [self._as_integer(x, working) for x in operands]
         if name in COMPARISONS:
             decide_on(*operands)
-        elif operation.has_steps or not all(x.is_floating_point() for x in outputs):
+        elif operation.has_steps or not (operation.may_round or _are_real(outputs)):
             for x in arrays.values():
                 decide_on(x)
         value = operation.on_graph(*operands, **options)

@@ -1,6 +1,8 @@
 """What the graph knows of real tensors, kept by storage so that views and writes need no rules."""
 
 import math
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -9,8 +11,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..ir.graph import Array, DType, data, literal, where
-from ..ir.indexing import Indexing, Shape, strided
-from ..ir.structure import Unknown, embed, merge_leading, opaque
+from ..ir.indexing import Indexing, Shape, row_major, strided
+from ..ir.reshaping import regrouped, split_view, unmerged
+from ..ir.structure import MANY_ROWS, Unknown, embed, merge_leading, opaque
 
 
 def graph_dtype(dtype: torch.dtype) -> DType:
@@ -39,6 +42,45 @@ def _constant(tensor: Tensor) -> Array:
 
 def _place(tensor: Tensor, source: Shape) -> Indexing | None:
     return strided(source, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _spans(tensor: Tensor) -> list[tuple[int, int]]:
+    """For each axis that moves, its stride and the stride that an axis before it would have."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [(stride, stride * n) for n, stride in pairs if n > 1 and stride]
+
+
+def _shape_between(cuts: Iterable[int]) -> Shape | None:
+    """The shape that has these strides, if each divides the next. The largest is its size."""
+    pairs = list(pairwise(sorted(set(cuts), reverse=True)))
+    return None if any(a % b for a, b in pairs) else tuple(a // b for a, b in pairs)
+
+
+def _refined(
+    tensor: Tensor, contents: Array, split: Callable[[Array, int, Shape], Array] = split_view
+) -> Array:
+    """The contents, with each axis split wherever one of the tensor's begins or ends."""
+    cuts = {cut for span in _spans(tensor) for cut in span}
+    for axis, low in reversed(list(enumerate(row_major(contents.shape)))):
+        high = low * contents.shape[axis]
+        parts = _shape_between([low, high, *(cut for cut in cuts if low < cut < high)])
+        if parts and len(parts) > 1:
+            contents = split(contents, axis, parts)
+    return contents
+
+
+def _merged_for(tensor: Tensor, contents: Array) -> Array:
+    """A copy of the contents that the tensor is a view of. It merges no more axes than it must."""
+    fine, spans = _refined(tensor, contents), _spans(tensor)
+    cuts = [cut for cut in row_major(fine.shape) if not any(a < cut < b for a, b in spans)]
+    shape = _shape_between([*cuts, math.prod(fine.shape)])
+    if shape and _place(tensor, shape) is not None:
+        return regrouped(fine, shape)
+    return merge_leading(contents, contents.ndim)
+
+
+def _keeping_rows(x: Array, axis: int, parts: Shape) -> Array:
+    return unmerged(x, axis, parts) if max(parts) >= MANY_ROWS else split_view(x, axis, parts)
 
 
 class Memory:
@@ -83,6 +125,17 @@ class Memory:
         key = StorageWeakRef(tensor.untyped_storage())
         self._contents[key] = contents.to(dtype).squeeze(), tensor.dtype
 
+    def reshaped(self, view: Tensor) -> None:
+        """Take note of a new shape, which may show that an axis holds rows and something else."""
+        if view not in self or view.numel() != _storage_length(view):
+            return
+        key = StorageWeakRef(view.untyped_storage())
+        contents, dtype = self._contents[key]
+        if dtype == view.dtype:
+            refined = _refined(view, contents, _keeping_rows)
+            if refined.node is not contents.node:
+                self._contents[key] = refined, dtype
+
     def _locate(self, tensor: Tensor) -> tuple[Array, Indexing]:
         """The whole storage, in a shape of which the tensor is an affine view, and that view."""
         length = _storage_length(tensor)
@@ -99,7 +152,7 @@ class Memory:
             contents = contents.squeeze()
         place = _place(tensor, contents.shape)
         if place is None:
-            contents = merge_leading(contents, contents.ndim)
+            contents = _merged_for(tensor, contents)
             place = _place(tensor, contents.shape)
         assert place is not None
         return contents, place

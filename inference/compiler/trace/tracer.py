@@ -26,6 +26,7 @@ from ..ir.graph import AGREED, Array, distinct, placeholder, where, with_slopes
 from ..ir.structure import Unknown, everywhere, opaque, take
 from ..operations import OPERATIONS, Operation
 from ..operations.complex_numbers import in_parts, involves_complex
+from ..operations.recurrent import FUSED
 from ..operations.sparse import PASSES_ENTRIES, SPARSE, is_sparse
 from .decisions import Decisions, Item
 from .lowering import Lowering
@@ -35,6 +36,7 @@ from .selections import REASON, Selections
 MAX_OPERATIONS = 20_000
 _LONG_AXIS, _FEW_ROWS = 2**14, 7
 
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split"}
 _READS_SHAPE_ONLY = {"empty", "zeros", "ones", "full", "empty_strided"}
 _LEAVES_TORCH = {"tolist", "numpy", "item", "__array__", "__dlpack__", "data_ptr", "__deepcopy__"}
 _LEAVES_TORCH |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
@@ -77,7 +79,7 @@ def _facts(func: Any) -> _Facts:
         name,
         operation,
         func._can_decompose() and operation.on_graph is None,
-        func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags,
+        func.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags,
         is_in_place,
         torch.Tag.nondeterministic_seeded in func.tags,
         name.removeprefix("new_").removesuffix("_like") in _READS_SHAPE_ONLY,
@@ -151,6 +153,8 @@ class Tracer(DispatchMode):
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         facts = _facts(func)
         name, operation, is_composite, is_view, is_in_place, is_random, reads_shape_only = facts
+        if operation.is_random:
+            is_random = operation.is_random(*args, **kwargs)
         if is_composite:  # seen only inside a rewrite; `reshape` may or may not be a view
             with self:
                 return func.decompose(*args, **kwargs)
@@ -159,7 +163,10 @@ class Tracer(DispatchMode):
             with self:
                 return self.selections.run(name, func, args, kwargs)
         if name in PASSES_ENTRIES or (is_view and not is_sparse(args[0])):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if name in ("view", "_unsafe_view"):
+                self.memory.reshaped(result)
+            return result
         if name == "_linalg_check_errors" and args[0] in self.memory:
             return self._check_factorisation(args[0])
         if not is_random and (reads_shape_only or not any(x in self.memory for x in flat)):
@@ -196,10 +203,11 @@ class Tracer(DispatchMode):
         is_long = any(n >= _LONG_AXIS for x in arrays.values() for n in x.shape)
         may_skip = self.skips_long and self.operations <= MAX_OPERATIONS and not is_in_place
         lower = partial(self.lowering, name, operation, args, kwargs, arrays)
-        may_skip = may_skip and is_long and operation.on_graph is not None
+        may_skip = may_skip and is_long and operation.on_graph is not None and not is_random
         if may_skip and (skipped := _without_running(func, args, kwargs, lower)):
-            self.memory.write(*skipped)
-            return skipped[0]
+            for pair in skipped:
+                self.memory.write(*pair)
+            return skipped[0][0] if len(skipped) == 1 else tuple(zeros for zeros, _ in skipped)
         if name == "_linalg_eigh":  # it refuses NaN, which the example may give on another's branch
             args = [args[0].nan_to_num(0, 0, 0), *args[1:]]
         result = func(*args, **kwargs)
@@ -208,7 +216,7 @@ class Tracer(DispatchMode):
         values: Sequence[Array | None] = [None] * len(outputs)
         if self.operations > MAX_OPERATIONS:
             reason = f"a graph of over {MAX_OPERATIONS:,} operations (see `scan` for long loops)"
-        elif any(x.numel() for x in outputs) and operation.on_graph:
+        elif any(x.numel() for x in outputs) and operation.on_graph and not is_random:
             try:
                 values = _items(lower(outputs))
             except (NotLowerable, TypeError) as error:
@@ -254,30 +262,42 @@ class Tracer(DispatchMode):
 
 def _without_running(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], lower: Callable[..., Any]
-) -> tuple[Tensor, Array] | None:
-    """An operation's node, and zeros to stand for its result: untouched pages take no memory.
+) -> list[tuple[Tensor, Array]]:
+    """An operation's nodes, and zeros to stand for its results: untouched pages take no memory.
 
-    Torch sees only the first few rows, which settles the dtype and the other axes.
+    Torch sees only the first few rows, which settles the dtypes, the layouts and the other axes.
     """
 
     def cut(x: Tensor) -> Tensor:
         return x[tuple(slice(_FEW_ROWS if n >= _LONG_AXIS else n) for n in x.shape)]
 
     try:
-        like = func(*tree_map_only(Tensor, cut, args), **tree_map_only(Tensor, cut, kwargs))
-        if not isinstance(like, Tensor) or not like.numel():
-            return None
-        value = lower([like])
+        few = func(*tree_map_only(Tensor, cut, args), **tree_map_only(Tensor, cut, kwargs))
+        likes = few if isinstance(few, tuple) else [few]
+        if not all(isinstance(like, Tensor) and like.numel() for like in likes):
+            return []
+        values = _items(lower(likes))
     except (RuntimeError, IndexError, NotLowerable, TypeError):
-        return None
-    if like.shape != tuple(_FEW_ROWS if n >= _LONG_AXIS else n for n in value.shape):
-        return None
-    zeros = np.zeros(math.prod(value.shape) * like.element_size(), np.uint8)
-    return torch.from_numpy(zeros).view(like.dtype).view(value.shape), value
+        return []
+    found = []
+    for like, value in zip(likes, values, strict=True):
+        if not value or like.shape != tuple(
+            _FEW_ROWS if n >= _LONG_AXIS else n for n in value.shape
+        ):
+            return []
+        order = sorted(range(like.ndim), key=like.stride, reverse=True)
+        memory = np.zeros(math.prod(value.shape) * like.element_size(), np.uint8)
+        zeros = torch.from_numpy(memory).view(like.dtype).view([value.shape[k] for k in order])
+        found.append((zeros.permute(np.argsort(order).tolist()), value))
+    return found
 
 
 def _items(x: Any) -> Sequence[Any]:
     return x if isinstance(x, list | tuple) else (x,)
+
+
+def _words(args: Sequence[Any], kwargs: dict[str, Any] | None) -> list[str]:
+    return [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, str)]
 
 
 def _is_flag(x: Tensor) -> bool:
@@ -313,6 +333,9 @@ class _Escapes(TorchFunctionMode):
                 self.tracer.refuse("it builds a tensor from a list of latents; use torch.stack")
         if name == "__setitem__" and args[1] in self.memory and _is_flag(args[1]):
             return args[0].copy_(torch.where(args[1], args[2], args[0]))  # torch would branch
+        if name in FUSED or (name == "pad" and "circular" in _words(args, kwargs)):
+            with torch._C._AutoDispatchBelowAutograd():  # so that it reaches the tracer whole
+                return func(*args, **(kwargs or {}))
         if has_lone_index(func, args, self.memory.__contains__):
             return index_by_tensors(*args)
         if name == "one_hot" and args[0] in self.memory:  # torch would read it to check its range

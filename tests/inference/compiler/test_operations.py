@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import assert_like_torch, native, normal, weighted
+from layers import LAYER_CASES
 from pyro.ops.tensor_utils import convolve, dct, idct
 from scipy import special as scipy
 from torch import fft, linalg, special
@@ -441,13 +442,13 @@ def test_sparse_matrices_match_dense_ones():
     )
 
 
-@pytest.mark.filterwarnings("ignore:index_reduce", "ignore:torch.triangular_solve")
+@pytest.mark.filterwarnings("ignore:index_reduce", "ignore:torch.triangular", "ignore:Using pad")
 def test_every_rule_has_a_case(monkeypatch):
     used, lower = set(), Lowering.__call__
     monkeypatch.setattr(Lowering, "__call__", lambda *a: used.add(a[2]) or lower(*a))
     # With no model around them, these functions would be taken to run inside pytest's `try`.
     monkeypatch.setattr("ppmodels.inference.model.callers.model_calls", lambda: ())
-    for function, shapes in CASES.values():
+    for function, shapes in [*CASES.values(), *(case() for case in LAYER_CASES.values())]:
         with tracing() as tracer:
             function(*(tracer.variable(normal(*shape))[0] for shape in shapes))
     with tracing() as tracer:

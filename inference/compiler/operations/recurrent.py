@@ -1,0 +1,222 @@
+"""ATen's recurrent layers, each as one loop forwards in time and one backwards.
+
+The loops hold only what depends on the step before. The products with the inputs, and the
+gradients of the weights, are taken over all the steps at once, outside them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..ir.graph import Array, apply, literal, placeholder, where, with_backward
+from ..ir.structure import concatenate, matmul, scan, total
+from .declaration import Operation
+
+tanh = partial(apply, "tanh")
+
+State = list[Array]  # the hidden units, and then an LSTM's memory
+
+
+class _Cell(NamedTuple):
+    """One step, from the two affine maps: `given` of the input, and `recalled` of the state."""
+
+    # (given, recalled, state) → the next state, and what the backward step needs
+    forward: Callable[[Array, Array, State], tuple[State, list[Array]]]
+    # (the next state's cotangent, state, what was saved) → those of given, recalled and state
+    backward: Callable[[State, State, list[Array]], tuple[Array, Array, list[Array | float]]]
+
+
+def _gate(x: Array) -> Array:
+    return 0.5 * tanh(0.5 * x) + 0.5
+
+
+def _parts(x: Array, count: int) -> list[Array]:
+    size = x.shape[-1] // count
+    return [x.narrow(-1, k * size, size) for k in range(count)]
+
+
+def _plain_cell(activation: str, slope: Callable[[Array, Array], Array]) -> _Cell:
+    def forward(given: Array, recalled: Array, state: State) -> tuple[State, list[Array]]:
+        hidden = apply(activation, given + recalled)
+        return [hidden], [hidden]
+
+    def backward(g: State, state: State, saved: list[Array]) -> Any:
+        flow = slope(g[0], saved[0])
+        return flow, flow, [0]
+
+    return _Cell(forward, backward)
+
+
+def _gru_forward(given: Array, recalled: Array, state: State) -> tuple[State, list[Array]]:
+    x, h = _parts(given, 3), _parts(recalled, 3)
+    reset, keep = _gate(x[0] + h[0]), _gate(x[1] + h[1])
+    admitted = reset * h[2]
+    new = tanh(x[2] + admitted)
+    return [new + keep * (state[0] - new)], [reset, keep, admitted, new]
+
+
+def _gru_backward(g: State, state: State, saved: list[Array]) -> Any:
+    reset, keep, admitted, new = saved
+    kept = g[0] * keep
+    to_new = (g[0] - kept) * (1 - new * new)
+    gates = [to_new * admitted * (1 - reset), kept * (state[0] - new) * (1 - keep)]
+    return concatenate([*gates, to_new], 1), concatenate([*gates, to_new * reset], 1), [kept]
+
+
+def _lstm_forward(given: Array, recalled: Array, state: State) -> tuple[State, list[Array]]:
+    sums = [x + h for x, h in zip(_parts(given, 4), _parts(recalled, 4), strict=True)]
+    write, keep, new, read = _gate(sums[0]), _gate(sums[1]), tanh(sums[2]), _gate(sums[3])
+    memory = keep * state[1] + write * new
+    shown = tanh(memory)
+    return [read * shown, memory], [write, keep, new, read, shown]
+
+
+def _lstm_backward(g: State, state: State, saved: list[Array]) -> Any:
+    write, keep, new, read, shown = saved
+    to_memory = g[1] + g[0] * read * (1 - shown * shown)
+    written, kept = to_memory * write, to_memory * keep
+    gates = [
+        written * new * (1 - write),
+        kept * state[1] * (1 - keep),
+        written * (1 - new * new),
+        g[0] * read * shown * (1 - read),
+    ]
+    flow = concatenate(gates, 1)
+    return flow, flow, [0, kept]
+
+
+_CELLS = {
+    "rnn_tanh": _plain_cell("tanh", lambda g, y: g * (1 - y * y)),
+    "rnn_relu": _plain_cell("relu", lambda g, y: where(y <= 0, 0, g)),
+    "gru": _Cell(_gru_forward, _gru_backward),
+    "lstm": _Cell(_lstm_forward, _lstm_backward),
+}
+
+
+def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
+    return matmul(x, weight.T) if bias is None else matmul(x, weight.T) + bias
+
+
+def _slots(stacks: Sequence[Array]) -> list[Array]:
+    return [placeholder(x.shape[1:], x.dtype) for x in stacks]
+
+
+def _outer_sum(g: Array, x: Array) -> Array:
+    """Σ g xᵀ over the rows and the steps."""
+    g, x = g.move(0, 1), x.move(0, 1)
+    return total(g.unsqueeze(-1) * x.unsqueeze(-2), [0, 1]).arrange([2, 3])
+
+
+def _through_time(
+    cell: _Cell,
+    given: Array,
+    starts: State,
+    weight: Array,
+    bias: Array | None,
+    projection: Array | None,
+) -> tuple[Array, State]:
+    """The hidden units at every step, as (steps, rows, units), and the last state."""
+    (length, rows, _), (step,) = given.shape, _slots([given])
+    state = [placeholder(x.shape, x.dtype) for x in starts]
+    (unprojected, *rest), saved = cell.forward(step, _affine(state[0], weight, bias), state)
+    hidden = unprojected if projection is None else matmul(unprojected, projection.T)
+    carries = list(zip(state, starts, [hidden, *rest], strict=True))
+    emitted = [hidden, unprojected, *state, *saved]
+    finals, (outputs, shown, *history) = scan(length, carries, [(step, given)], emitted, rows)
+
+    def pull(to_outputs: Array, to_memory: Sequence[Array]) -> list[Array]:
+        stacks = [x.flip(0) for x in (to_outputs, *history)]
+        arriving, *past = _slots(stacks)
+        g = [placeholder(x.shape, x.dtype) for x in starts]
+        to_hidden = g[0] + arriving
+        inner = to_hidden if projection is None else matmul(to_hidden, projection)
+        to_given, to_recalled, direct = cell.backward([inner, *g[1:]], past, past[len(g) :])
+        updates = [matmul(to_recalled, weight) + direct[0], *direct[1:]]
+        to_starts, flows = scan(
+            length,
+            list(zip(g, [zero, *to_memory], updates, strict=True)),  # type: ignore[arg-type]
+            list(zip([arriving, *past], stacks, strict=True)),
+            list(kinds := dict.fromkeys([to_given, to_recalled, to_hidden])),
+            rows,
+        )
+        stacked = {kind: x.flip(0) for kind, x in zip(kinds, flows, strict=True)}
+        found = [stacked[to_given], *to_starts, _outer_sum(stacked[to_recalled], history[0])]
+        found += [] if bias is None else [total(stacked[to_recalled], [0, 1]).arrange([2])]
+        return found + ([] if projection is None else [_outer_sum(stacked[to_hidden], shown)])
+
+    zero = literal(0, given.dtype)
+    inputs = [x for x in (given, *starts, weight, bias, projection) if x is not None]
+    outputs = with_backward(outputs, inputs, lambda g: pull(g, [zero] * len(rest)))
+    unused = zero.expand(outputs.shape)
+    memory = [with_backward(x, inputs, lambda g: pull(unused, [g])) for x in finals[1:]]
+    return outputs, [outputs.select(0, length - 1), *memory]
+
+
+def _layers(
+    cell: _Cell,
+    x: Array,
+    hx: Array | State,
+    params: Sequence[Array],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Array]:
+    starts, directions = hx if isinstance(hx, list) else [hx], 1 + bidirectional
+    each = len(params) // (num_layers * directions)
+    x, finals = x.move(0, 1) if batch_first else x, []
+    for layer in range(num_layers):
+        outputs = []
+        for is_reversed in range(directions):
+            k = layer * directions + is_reversed
+            of_input, of_state, *others = params[k * each : (k + 1) * each]
+            optional = [*[None] * (0 if has_biases else 2), *others, None]
+            given = _affine(x, of_input, optional[0])
+            y, final = _through_time(
+                cell,
+                given.flip(0) if is_reversed else given,
+                [start.select(0, k) for start in starts],
+                of_state,
+                optional[1],
+                optional[2],
+            )
+            outputs.append(y.flip(0) if is_reversed else y)
+            finals.append([part.unsqueeze(0) for part in final])
+        x = _joined(outputs, 2)
+    states = (_joined(parts, 0) for parts in zip(*finals, strict=True))
+    return [x.move(0, 1) if batch_first else x, *states]
+
+
+def _joined(parts: Sequence[Array], axis: int) -> Array:
+    return concatenate(parts, axis) if len(parts) > 1 else parts[0]
+
+
+def _one_step(
+    cell: _Cell,
+    x: Array,
+    hx: Array | State,
+    w_ih: Array,
+    w_hh: Array,
+    b_ih: Array | None = None,
+    b_hh: Array | None = None,
+) -> State:
+    state = hx if isinstance(hx, list) else [hx]
+    return cell.forward(_affine(x, w_ih, b_ih), _affine(state[0], w_hh, b_hh), state)[0]
+
+
+def _drops_out(*args: Any) -> bool:
+    num_layers, dropout, train = args[4:7]
+    return train and dropout > 0 and num_layers > 1
+
+
+RECURRENT = {
+    **{
+        f"{name}.input": Operation(partial(_layers, cell), is_random=_drops_out)
+        for name, cell in _CELLS.items()
+    },
+    **{f"{name}_cell": Operation(partial(_one_step, cell)) for name, cell in _CELLS.items()},
+}
+# Torch would take these apart before the tracer saw them.
+FUSED = frozenset({*_CELLS, *(f"{name}_cell" for name in _CELLS)})
