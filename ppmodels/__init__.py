@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .processes.hmm import HMM as HMM
     from .processes.linear import Linear as Linear
     from .processes.mixture import Mixture as Mixture
+    from .processes.module import Module as Module
     from .processes.network import Network as Network
     from .processes.perceptron import Perceptron as Perceptron
     from .processes.rbf import RBF as RBF
@@ -70,6 +71,7 @@ _MODULE_OF = {
     "LinearFilter": ".distributions.linear.filter",
     "MCMC": ".inference.mcmc",
     "Mixture": ".processes.mixture",
+    "Module": ".processes.module",
     "NUTS": ".inference.mcmc",
     "Network": ".processes.network",
     "Perceptron": ".processes.perceptron",

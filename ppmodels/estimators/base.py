@@ -22,7 +22,7 @@ from ppmodels.estimators import storing
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.fits import Fit, summarise
 from ppmodels.estimators.long_tables import LazyRows, Rows, chunks_of, gathered, in_blocks, is_long
-from ppmodels.estimators.members import member_chunks, member_thetas
+from ppmodels.estimators.members import member_as_module, member_chunks, member_thetas
 from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.posterior import EstimatorPosterior, Units
 from ppmodels.estimators.relevance import shares_by_column
@@ -139,6 +139,18 @@ class Estimator(BaseEstimator):
         """
         storing.save(self, path)
 
+    def to_module(self, member: int = 0) -> torch.nn.Module:
+        """One member of a fit to a `Module`, or its only network, as a copy of that module.
+
+        It is in evaluation mode, and takes X as it is. Members are numbered as in the predictions.
+
+        Example:
+            net = pp.Classifier(pp.Module(net), "map").fit(X, y).to_module()
+        """
+        check_is_fitted(self)
+        samples = {name: values.flatten(0, 1) for name, values in self.posterior_.samples.items()}
+        return member_as_module(self.process_, self.sizes_, samples, member)
+
     @property
     def posterior_(self) -> Posterior:
         """The members' parameters, for the data as the process sees them, and the diagnostics.
@@ -209,12 +221,15 @@ class Estimator(BaseEstimator):
             classes=None if c.is_floating_point() else int(c.max()) + 1,
             targets=c.shape[1] if c.ndim == 2 else None,
         )
-        training, places = self._training(x, c, weights)
+        scaling = self._target_scaling
+        process = self.process_.for_inputs(x, self.sizes_)
+        self.process_ = process.for_target(scaling.mean, scaling.scale)
+        training, places = self._training(self.process_.features(x), c, weights)
         outline = as_many_as_they_count(*training.rows)
-        self.process_ = self.process_.for_data(*outline, self.sizes_, self._target_scaling.scale)
+        self.process_ = self.process_.for_data(*outline, self.sizes_, scaling.scale)
         check_size(self.process_, self.sizes_, len(x))
         self.process_.check_inputs(x, self.sizes_)
-        training = replace(training, process=self.process_, x=self.process_.features(training.x))
+        training = replace(training, process=self.process_)
         self._keep(method_of(self.process_, self.method).fit(training), places)
         last = {name: values[:1, -1:] for name, values in self.posterior_.samples.items()}
         thetas = member_thetas(self.process_, self.sizes_, last)
@@ -358,9 +373,8 @@ def refined(fitted: Any, method: str, X: Any, y: Any, sample_weight: Any = None)
     twin._settings = replace(fitted._settings, method=method)
     with single_threaded():
         X, y, weights = weighted_rows(X, y, sample_weight)
-        x = twin._for_training(encode(twin, X, reset=False))
+        x = twin.process_.features(twin._for_training(encode(twin, X, reset=False)))
         training, places = twin._training(x, twin._learn_target(y, weights), weights)
-        training = replace(training, x=twin.process_.features(training.x))
         twin._keep(method_of(twin.process_, method).refine(fitted._result, training), places)
     return twin
 

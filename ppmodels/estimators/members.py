@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
 from ppmodels.process.incomplete import head_for
 from ppmodels.process.sizes import Sizes
+from ppmodels.processes.module import Module
 
 # These sizes suit the cache. With so many member-row pairs, a layer of 16 units takes 4 MB.
 PAIRS_AT_ONCE = 32_768
@@ -96,6 +98,19 @@ def member_thetas(process: Process, sizes: Sizes, samples: Mapping[str, Tensor])
     draws = {name: _double(value.flatten(0, 1)) for name, value in samples.items()}
     with in_float64():
         return _over_members(rebuild, draws)
+
+
+def member_as_module(
+    process: Process, sizes: Sizes, samples: Mapping[str, Tensor], member: int
+) -> torch.nn.Module:
+    """`samples` have the members on their first axis."""
+    if not isinstance(process, Module):
+        raise TypeError(f"to_module needs a pp.Module, not a {type(process).__name__}.")
+    count = _member_count(dict(samples))
+    if not (isinstance(member, Integral) and -count <= member < count):
+        raise IndexError(f"member must be a whole number from 0 to {count - 1}, not {member!r}.")
+    own = {name: values[member][None, None] for name, values in samples.items()}
+    return process.to_module({k: v[0] for k, v in member_thetas(process, sizes, own).items()})
 
 
 def member_chunks(

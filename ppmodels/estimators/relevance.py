@@ -22,7 +22,7 @@ def squared_slopes(training: Training, mode: Mapping[str, Tensor]) -> Tensor | N
     None if the head has no gradient by its inputs, as with symbols.
     """
     process, sizes, x, c = training.process, training.sizes, training.x, training.c
-    if not x.is_floating_point():
+    if not (x.is_floating_point() and process.features_are_inputs):
         return None
     theta = {name: values[0] for name, values in member_thetas(process, sizes, mode).items()}
     used = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:ROWS_USED]

@@ -136,12 +136,12 @@ class Training:
             scales=scales,
             fisher=likelihood.fisher,
             start=self._start,
-            is_standardised=process.standardise_inputs
+            is_standardised=process.has_unit_weights
             and (is_unit_target or likelihood.has_unit_outputs),
             device=settings.device,
             backend=settings.backend,
             seed=settings.seed,
-            needs_float64=has_missing_inputs or not is_unit_target,
+            needs_float64=has_missing_inputs or not is_unit_target or process.needs_float64,
             # From the prior, unlabelled rows would pull half the starts to swapped classes.
             first_rows=self.labelled().rows if has_unlabelled else None,
             start_on=self._start_on,

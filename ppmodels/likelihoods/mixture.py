@@ -25,6 +25,10 @@ class NormalMixture(ClosedForm):
             raise ValueError("likelihood='mixture' takes one target: y must be a single column.")
         return 3 * COMPONENTS
 
+    def output_units(self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        is_mean = torch.arange(3 * COMPONENTS) // COMPONENTS == 1
+        return torch.where(is_mean, mean, 0.0), torch.where(is_mean, scale, 1.0)
+
     def prior(self, sizes: Sizes, hidden: int) -> Theta:
         return {"noise_scale": draw("noise_scale", noise_prior())}
 

@@ -46,6 +46,7 @@ def has_default_noise(process: Process) -> bool:
     """Whether the process takes a likelihood, and is normal only because it was told of none."""
     settings = process.get_params(deep=False)
     is_unset = settings.get("likelihood", "") is None and settings.get("noise_covariance") is None
+    is_unset &= not process.keeps_units
     return is_unset and isinstance(likelihood_of(process, Sizes(1)), Normal)
 
 

@@ -77,8 +77,19 @@ class Process(BaseEstimator):
     """Whether the estimators shift and scale the inputs, for priors that suit any units."""
     standardise_target: ClassVar[bool] = False
     """The same for a continuous c."""
+    keeps_units: ClassVar[bool] = False
+    """Whether the network's outputs have a meaning already, which no default may change."""
+    needs_float64: ClassVar[bool] = False
+    """Whether float32 is too coarse for the head, even with weights of unit size."""
+    features_are_inputs: ClassVar[bool] = True
+    """Whether `features` leaves the columns of a table as they are."""
     robust_to: ClassVar[tuple[str, ...]] = ()
     """What else standardising deals with: "wild_cells", "long_tails", "collinearity"."""
+
+    @property
+    def has_unit_weights(self) -> bool:
+        """Whether the sites are of about unit size, if c is. The methods are then quicker."""
+        return self.standardise_inputs
 
     def prior(self, sizes: Sizes) -> Theta:
         """Draw θ with `pyro.sample`, and return it with any values derived from it."""
@@ -130,10 +141,19 @@ class Process(BaseEstimator):
         table = check_array(as_pandas(X), dtype=[np.float64, np.float32], order="C", input_name="X")
         return torch.tensor(table)
 
+    def for_inputs(self, x: Tensor, sizes: Sizes) -> Self:
+        """The process for rows like these, whose head takes their `features`."""
+        return self
+
+    def for_target(self, mean: Tensor, scale: Tensor) -> Self:
+        """The process for a c that stands for y = mean + scale × c."""
+        return self
+
     def features(self, x: Tensor) -> Tensor:
-        """What the head of a process from `for_data` takes in place of x, row for row.
+        """What the head of a process from `for_inputs` takes in place of x, row for row.
 
         It is the part of the head that does not depend on θ, and the estimators compute it once.
+        `for_data`, `start` and `fixed_sites` are given features too.
         """
         return x
 

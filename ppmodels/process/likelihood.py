@@ -55,6 +55,16 @@ class Likelihood(BaseEstimator):
         """How many outputs the network needs."""
         return sizes.targets or 1
 
+    def output_units(
+        self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """An offset and a unit for each output, which turn it to y's own units, on the link.
+
+        y, or its logarithm, is mean + scale × c. None means that the outputs have no such units.
+        """
+        are_means = self.standardise_target and self.outputs(sizes) == (sizes.targets or 1)
+        return (mean, scale) if are_means else None
+
     def prior(self, sizes: Sizes, hidden: int) -> Theta:
         """Draw the likelihood's own parameters, above a last hidden layer of so many units."""
         return {}

@@ -1,0 +1,45 @@
+"""Copies of a user's module, and where its parameters are."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Place(NamedTuple):
+    """`owner` holds a parameter under `key`. A tied parameter has several places."""
+
+    name: str
+    owner: nn.Module
+    key: str
+
+
+def check_module(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Module takes an instance of torch.nn.Module, not {module!r}.")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise TypeError("Module cannot take TorchScript. Pass the module that it was made from.")
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy, even if the module keeps results of its last run, as `weight_norm` does."""
+    results = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in (*vars(part).values(), *part._buffers.values())
+        if isinstance(value, Tensor) and value.grad_fn is not None
+    }
+    with torch.inference_mode(False):
+        return copy.deepcopy(module, results)
+
+
+def places_of(module: nn.Module) -> dict[str, list[Place]]:
+    """Each parameter by its first name, as in `named_parameters`, with all of its places."""
+    places: dict[int, list[Place]] = {}
+    for path, owner in module.named_modules(remove_duplicate=False):
+        for key, value in owner._parameters.items():
+            if value is not None:
+                name = f"{path}.{key}" if path else key
+                places.setdefault(id(value), []).append(Place(name, owner, key))
+    return {found[0].name: found for found in places.values()}
