@@ -18,6 +18,7 @@ class Likelihood(StrEnum):
     lognormal = "lognormal"
     poisson = "poisson"
     negative_binomial = "negative_binomial"
+    zero_inflated = "zero_inflated"
     mixture = "mixture"
 
 
@@ -49,9 +50,7 @@ Changes = Annotated[
 ]
 GivenLikelihood = Annotated[
     Likelihood | None,
-    option(
-        "--likelihood", None, "Of a regression; normal by default, or negative_binomial for counts."
-    ),
+    option("--likelihood", None, "Of a regression; by default the normal, or one for counts."),
 ]
 Weights = Annotated[
     str | None, option("--weights", "COLUMN", "How much each row counts; 3 is the row three times.")

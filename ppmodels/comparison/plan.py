@@ -37,7 +37,7 @@ from ppmodels.inference.parallel.tasks import worker_count
 from ppmodels.inference.samplers.base import Sampler
 from ppmodels.likelihoods.table import has_default_likelihood
 from ppmodels.process.contract import Process, with_settings
-from ppmodels.tables.targets import are_counts
+from ppmodels.tables.targets import likelihood_for_counts
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
 _PACKAGES = ("ppmodels", "torch", "pyro-ppl", "numpy", "scikit-learn")
@@ -177,8 +177,8 @@ class Plan:
         options, data = self.options, self.data
         # It is settled once, since the rows of a fold could each tell otherwise.
         is_open = data.task == "regress" and has_default_likelihood(process)
-        if is_open and may_be_counts(data.y) and self._are_counts(slice(data.rows)):
-            process = with_settings(process, likelihood="negative_binomial")
+        if is_open and may_be_counts(data.y) and (name := self._for_counts(slice(data.rows))):
+            process = with_settings(process, likelihood=name)
         elif is_open and self._would_mistake_for_counts:
             process = with_settings(process, likelihood="normal")
         return (Classifier if self.data.task == "classify" else Regressor)(
@@ -196,11 +196,11 @@ class Plan:
     def _would_mistake_for_counts(self) -> bool:
         """Whether some fold trains on counts alone, though other rows are not counts."""
         splits = self.data.splits
-        return not may_be_counts(self.data.y) and any(self._are_counts(rows) for rows, _ in splits)
+        return not may_be_counts(self.data.y) and any(self._for_counts(rows) for rows, _ in splits)
 
-    def _are_counts(self, rows: Any) -> bool:
+    def _for_counts(self, rows: Any) -> str | None:
         weights = self.data.sample_weight
-        return are_counts(self.data.y[rows], None if weights is None else weights[rows])
+        return likelihood_for_counts(self.data.y[rows], None if weights is None else weights[rows])
 
     def _settings(self) -> dict[str, Any]:
         """All that the scores depend on."""

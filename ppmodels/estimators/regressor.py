@@ -18,7 +18,7 @@ from ppmodels.inference.options import check_count
 from ppmodels.likelihoods.table import has_default_likelihood
 from ppmodels.process.contract import with_settings
 from ppmodels.processes.network import Network
-from ppmodels.tables.targets import are_counts
+from ppmodels.tables.targets import likelihood_for_counts
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -119,8 +119,10 @@ class Regressor(RegressorMixin, Estimator):
 
     def _fit_target(self, y: NDArray[Any], weights: NDArray[np.float64] | None) -> Tensor:
         values = _numbers(y)
-        if has_default_likelihood(self.process_) and are_counts(values, weights):
-            self.process_ = with_settings(self.process_, likelihood="negative_binomial")
+        if has_default_likelihood(self.process_) and (
+            name := likelihood_for_counts(values, weights)
+        ):
+            self.process_ = with_settings(self.process_, likelihood=name)
         self._target = Target.learn(self.process_, values, weights)
         return self._target.for_training(values)
 

@@ -52,6 +52,10 @@ class Counts(ClosedForm):
         """Panjer's P(0), a and b, with which P(k) = P(k − 1) (a + b / k)."""
         raise NotImplementedError
 
+    def extra_zeros(self, *parameters: Tensor) -> Tensor | float:
+        """The probability of 0 that the recurrence leaves out."""
+        return 0.0
+
     def rank(self, c: Tensor, *parameters: Tensor) -> Tensor:
         return (super().rank(c, *parameters) + super().rank(c - 1, *parameters)) / 2
 
@@ -60,7 +64,8 @@ class Counts(ClosedForm):
         if self._bracket(max(levels), *mixture_moments(*parameters[:2]))[1].max() > _MOST_ADDED:
             return super().quantiles(levels, *parameters).ceil().clamp(min=0).abs()
         probability, a, b = self.recurrence(*parameters)
-        wanted, total = probability.new_tensor(levels), probability.mean(0)[..., None]
+        wanted = probability.new_tensor(levels)
+        total = (probability + self.extra_zeros(*parameters)).mean(0)[..., None]
         found = torch.zeros_like(total + wanted)
         for k in range(1, _MOST_ADDED + 1):
             if not (is_short := total < wanted).any():

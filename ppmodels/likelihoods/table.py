@@ -10,6 +10,7 @@ from ppmodels.likelihoods.normal import Normal
 from ppmodels.likelihoods.own_head import OwnHead
 from ppmodels.likelihoods.poisson import Poisson
 from ppmodels.likelihoods.student_t import StudentT
+from ppmodels.likelihoods.zero_inflated import ZeroInflated
 from ppmodels.process.contract import Process
 from ppmodels.process.likelihood import Likelihood
 from ppmodels.process.sizes import Sizes, Theta
@@ -22,6 +23,7 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
     "lognormal": LogNormal,
     "poisson": Poisson,
     "negative_binomial": NegativeBinomial,
+    "zero_inflated": ZeroInflated,
     "mixture": NormalMixture,
 }
 DEFAULTS = {"classify": "categorical", "regress": "normal"}

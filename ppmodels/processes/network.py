@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import pyro.distributions as dist
@@ -20,7 +20,7 @@ from ppmodels.processes.gibbs import Gibbs
 
 ROWS_FOR_TWO_LAYERS = 1000
 DEFAULT_HIDDEN = {"classify": (16,), "regress": (16, 16)}
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[float, float]]] = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
     "sigmoid": (torch.sigmoid, (0.0, 1.0)),
     "relu": (functional.relu, (0.0, math.inf)),

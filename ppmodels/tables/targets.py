@@ -20,6 +20,7 @@ _FEWEST_ROWS_PER_NUMBERED_CLASS = 3
 _FEWEST_COUNTS = 6  # different values
 _TAIL_FROM, _MOST_IN_THE_TAIL = 0.7, 0.15  # of the greatest value; of the rows that are not 0
 _LEAST_DISPERSION = 0.8  # variance over mean; a Poisson's is 1, and other counts' is more
+_LEAST_ONES = 0.1  # for each zero; or, where most are zeros, for each other count
 
 
 def checked_target(y: Any, rows: int | None, taker: str, *, vectors: bool = False) -> NDArray[Any]:
@@ -95,6 +96,15 @@ def are_counts(y: Any, weights: NDArray[np.float64] | None = None) -> bool:
     by_chance = (len(shares) / np.count_nonzero(y)) ** 0.5
     has_one_peak = len(values) > _MOST_NUMBERED_CLASSES or _unevenness(shares) < by_chance
     return bool(is_spread and thins_out and has_one_peak)
+
+
+def likelihood_for_counts(y: Any, weights: NDArray[np.float64] | None = None) -> str | None:
+    """Its name, or None if y is no count. A negative binomial with many zeros has many ones too."""
+    if not are_counts(y, weights):
+        return None
+    zeros, ones, more = np.bincount(np.asarray(y, dtype=float).clip(0, 2).astype(int), weights)
+    do_zeros_stand_apart = ones + 1 < _LEAST_ONES * min(zeros, ones + more)
+    return "zero_inflated" if do_zeros_stand_apart else "negative_binomial"
 
 
 def _unevenness(shares: NDArray[np.float64]) -> float:

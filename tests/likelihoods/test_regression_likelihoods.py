@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 from sklearn.linear_model import PoissonRegressor
 from torch.autograd.functional import jacobian, jvp
 
@@ -17,10 +17,11 @@ from ppmodels.estimators.uncertainty import (
     predictive_cdf,
 )
 from ppmodels.likelihoods.table import as_likelihood
-from ppmodels.tables.targets import infer_task
+from ppmodels.tables.targets import infer_task, likelihood_for_counts
 
 QUICK = {"progress": False, "random_state": 0}
-NAMES = ["normal", "student_t", "lognormal", "poisson", "negative_binomial", "mixture"]
+NAMES = ["normal", "student_t", "lognormal", "poisson", "negative_binomial", "zero_inflated"]
+NAMES += ["mixture"]
 LEVELS = np.array([0.001, 0.05, 0.5, 0.95])
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 
@@ -52,6 +53,10 @@ def scipy_members(name, fitted, x, y):
     if name == "negative_binomial":
         r = (spread * noise) ** -2
         return stats.nbinom(r, r / (r + y.mean() * np.exp(spread * a))), equal
+    if name == "zero_inflated":  # each member is two: its counts, and a count that is surely 0
+        r, gate = (spread * noise) ** -2, special.expit(outputs[:, 1])
+        chance = r / (r + y.mean() * np.exp(spread * a))
+        return stats.nbinom(np.r_[r, r], np.r_[chance, [1.0] * 5]), np.r_[1 - gate, gate] / 5
     if name == "lognormal":
         centre, unit = np.log(y).mean(), np.log(y).std()
         return stats.lognorm(unit * noise, scale=np.exp(centre + unit * a)), equal
@@ -140,6 +145,7 @@ def simulated(name, rows, size=1.0):
         "lognormal": stats.lognorm(0.7, scale=mean),
         "poisson": stats.poisson(mean),
         "negative_binomial": stats.nbinom(2, 2 / (2 + mean)),
+        "zero_inflated": stats.nbinom(2, 2 / (2 + mean)),
         "mixture": stats.dweibull(4, size * X[:, 0], size),
     }[name]
     return X, truth.rvs(random_state=rng), truth
@@ -248,6 +254,25 @@ def test_by_default_counts_are_negative_binomial_and_other_zeros_are_a_floor(fro
 def test_counts_are_told_from_numbered_classes(frequencies, task):
     found, note = infer_task(pd.Series(np.repeat(np.arange(len(frequencies)), frequencies)))
     assert found == task and ("counts" in note) == (task == "regress")
+
+
+@pytest.mark.parametrize(("r", "mean"), [(0.1, 20), (0.5, 200), (1, 0.8), (50, 6), (0.05, 0.1)])
+def test_zeros_get_a_cause_of_their_own_only_if_they_stand_apart(r, mean):
+    y = stats.nbinom(r, r / (r + mean)).rvs(3000, random_state=0)
+    assert likelihood_for_counts(y) == "negative_binomial"
+    amounts = 500 * y * (np.arange(3000) % 3 > 0)
+    assert likelihood_for_counts(amounts) == "zero_inflated"
+
+
+@pytest.mark.long
+def test_amounts_that_are_mostly_zero_in_one_group_are_predicted_near_their_means():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.integers(0, 2, 700), rng.normal(size=(700, 6))]
+    chance, size = np.where(X[:, 0] > 0, 0.99, 0.2), 6000 * np.exp(0.3 * X[:, 1])
+    y = (rng.random(700) < chance) * (size * rng.gamma(4, 1 / 4, 700)).round(-2)
+    fitted = pp.Regressor(**QUICK, num_chains=8, num_warmup=100, num_samples=100)
+    errors = fitted.fit(X[:400], y[:400]).predict(X[400:]) - (chance * size)[400:]
+    assert np.sqrt(np.mean(errors**2)) < 0.3 * (chance * size).std()
 
 
 def test_students_distribution_function_is_scipys():
