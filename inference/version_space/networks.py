@@ -12,12 +12,13 @@ from ..compiler.contract import Density
 from ..density.backends import build_density
 from ..errors import BackendRefused, FallbackWarning, warn
 from ..model.chunks import at_once
+from ..model.counting import TensorCount
 from ..model.isolation import isolated
 from ..model.joint import SetLatents, Site
 from ..model.promotion import Promotion
 from .workers import Floats
 
-_VALUES_A_PAIR = 128  # for a member and a row: room for the hidden layers
+_VALUES_A_PAIR = 128  # for a member and a row: the least room for the hidden layers
 
 
 class Networks:
@@ -27,6 +28,7 @@ class Networks:
         self.prior, self.logits = prior, logits
         self.spans: dict[str, slice] = {}
         self.size = 0
+        self._values_a_pair: int | None = None
 
         def discover(site: Site) -> Tensor:
             shape = site["fn"].shape()
@@ -50,11 +52,11 @@ class Networks:
 
     def labels(self, z: Floats, x: Tensor) -> Tensor:
         """(members, rows): the class with the greatest logit."""
-        return self._in_blocks(lambda z: self.logits(x, self._run(z)[0]).argmax(-1), z, len(x))
+        return self._in_blocks(lambda z: self.logits(x, self._run(z)[0]).argmax(-1), z, x)
 
     def margins(self, z: Floats, x: Tensor, c: Tensor) -> Floats:
         """(members, rows): by how much the true class's logit beats the best of the others."""
-        margins = self._in_blocks(lambda z: self._margins(z, x, c), z, len(x))
+        margins = self._in_blocks(lambda z: self._margins(z, x, c), z, x)
         return margins.nan_to_num(-torch.inf).numpy()
 
     def error_counter(self, x: Tensor, c: Tensor) -> Callable[[Floats, int, float], Floats]:
@@ -70,7 +72,7 @@ class Networks:
             u = np.empty((len(z), self.size + 2))
             u[:, :-2], u[:, -2], u[:, -1] = z, rows, level
             if native is None:
-                return self._in_blocks(errors, u, len(x)).numpy()
+                return self._in_blocks(errors, u, x).numpy()
             return native(torch.from_numpy(u))[0].numpy()
 
         native = self._native(errors, [len(x) + 0.5, 0.0])
@@ -84,7 +86,7 @@ class Networks:
 
         def both(z: Floats) -> tuple[Floats, Floats]:
             if native is None:
-                results = [self._in_blocks(f, z, len(x)) for f in (value, torch.func.grad(value))]
+                results = [self._in_blocks(f, z, x) for f in (value, torch.func.grad(value))]
             else:
                 results = list(native(torch.from_numpy(z)))
             return results[0].numpy(), results[1].nan_to_num(0.0, 0.0, 0.0).numpy()
@@ -126,9 +128,14 @@ class Networks:
         with SetLatents(choose):
             return self.prior(), sites
 
-    def _in_blocks(self, function: Callable[[Tensor], Tensor], z: Floats, rows: int) -> Tensor:
-        step = at_once(_VALUES_A_PAIR * rows + self.size)
+    def _in_blocks(self, function: Callable[[Tensor], Tensor], z: Floats, x: Tensor) -> Tensor:
         with isolated(), torch.no_grad(), _in_float64():
+            if self._values_a_pair is None:
+                theta = self._run(torch.zeros(self.size))[0]
+                with TensorCount() as counted:
+                    self.logits(x[:1], theta)
+                self._values_a_pair = max(counted.elements, _VALUES_A_PAIR)
+            step = at_once(self._values_a_pair * len(x) + self.size)
             blocks = torch.from_numpy(np.ascontiguousarray(z)).split(step)
             return torch.cat([torch.vmap(function)(block) for block in blocks])
 

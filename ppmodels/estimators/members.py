@@ -13,6 +13,7 @@ from ppmodels.inference.compiler.mapping import NativeMap
 from ppmodels.inference.errors import NotLowerable, NotTraceable
 from ppmodels.inference.model.batching import vectorised
 from ppmodels.inference.model.chunks import at_once
+from ppmodels.inference.model.counting import TensorCount
 from ppmodels.likelihoods.table import likelihood_of
 from ppmodels.process.contract import Process, Theta, in_float64
 from ppmodels.process.incomplete import head_for
@@ -24,6 +25,8 @@ PAIRS_AT_ONCE = 32_768
 MEMBERS_AT_ONCE = 128
 
 WORTH_COMPILING = 2**18  # pairs, times a sequence's values: eager torch then takes as long
+_USUAL_VALUES = 256  # that a pair makes on the way, in the networks for which that was measured
+_FEW_PAIRS = 64
 _FEWEST_COMPILED = 4  # members; with fewer, most lanes would be idle
 _COMPILED_ROWS_AT_ONCE = 4096
 _OUTPUTS_AT_ONCE = 2**20
@@ -118,7 +121,8 @@ def member_chunks(
 ) -> Iterator[Tensor]:
     """function(θ, *rows) for all members, a few rows at a time. A large job is compiled."""
     done = 0
-    work = _member_count(thetas) * len(data[0]) * _sequence_values(data[0])
+    size = max(_sequence_values(data[0]), _values_a_pair(function, thetas, data) // _USUAL_VALUES)
+    work = _member_count(thetas) * len(data[0]) * size
     if work >= WORTH_COMPILING and _member_count(thetas) >= _FEWEST_COMPILED:
         for outputs in _compiled_chunks(function, thetas, data):
             done += outputs.shape[1]
@@ -174,6 +178,7 @@ def eager_chunks(
     members, weights = _member_count(thetas), _weight_count(thetas)
     # A mixture holds a difference for each weight. A sequence's every value meets every state.
     pairs = min(at_once(weights // 4), at_once(16 * _sequence_values(data[0])), PAIRS_AT_ONCE)
+    pairs = min(pairs, at_once(_values_a_pair(function, thetas, data) // 4))
     fewest_rows = min(max(len(data[0]), 1), 32)  # or reading the weights would take all the time
     together = min(members, MEMBERS_AT_ONCE, max(pairs // fewest_rows, 1))
     groups = [
@@ -186,6 +191,18 @@ def eager_chunks(
         with in_float64():
             outputs = torch.cat([_over_members(function, group, *rows) for group in groups])
         yield outputs
+
+
+def _values_a_pair(function: Callable[..., Tensor], thetas: Theta, data: Sequence[Tensor]) -> int:
+    """The values that one member makes for one more row. A convolution has few weights for them."""
+    theta, counts = {name: value[0] for name, value in thetas.items()}, []
+    if _member_count(thetas) * len(data[0]) < _FEW_PAIRS or len(data[0]) < 2:
+        return 0
+    for rows in (1, 2):
+        with in_float64(seed=0), TensorCount() as counted:
+            function(theta, *(_double(column[:rows]) for column in data))
+        counts.append(counted.elements)
+    return counts[1] - counts[0]
 
 
 def _member_count(thetas: Theta) -> int:

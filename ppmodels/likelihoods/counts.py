@@ -41,7 +41,9 @@ class Counts(ClosedForm):
         spread = c.var(0, correction=0).maximum(mean).sqrt() / mean
         return {"log_usual_count": mean.log(), "count_spread": spread.clamp(max=1)}
 
-    def output_units(self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def output_units(
+        self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
         return theta["log_usual_count"].reshape(-1), theta["count_spread"].reshape(-1)
 
     def log_mean(self, outputs: Tensor, theta: Theta) -> Tensor:

@@ -25,7 +25,9 @@ class NormalMixture(ClosedForm):
             raise ValueError("likelihood='mixture' takes one target: y must be a single column.")
         return 3 * COMPONENTS
 
-    def output_units(self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def output_units(
+        self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
         is_mean = torch.arange(3 * COMPONENTS) // COMPONENTS == 1
         return torch.where(is_mean, mean, 0.0), torch.where(is_mean, scale, 1.0)
 

@@ -24,7 +24,7 @@ def overrides_for(runner: Runner, priors: Mapping[str, Override] | None) -> dict
     if not isinstance(priors, Mapping | None):
         raise TypeError(f"priors must be a dict such as {{'0.weight': 0.5}}, not {priors!r}.")
     known = {place.name: name for name, places in runner.places.items() for place in places}
-    found = {}
+    found: dict[str, Any] = {}
     for key, prior in sorted((priors or {}).items(), key=lambda item: item[0] in known):
         named = [name for alias, name in known.items() if _matches(alias, str(key))]
         if not named:
@@ -43,7 +43,7 @@ def _matches(name: str, key: str) -> bool:
 def _shaped(key: str, prior: Any, shape: torch.Size) -> Any:
     if isinstance(prior, Real) and not isinstance(prior, bool) and 0 < float(prior) < math.inf:
         return float(prior)
-    if not isinstance(prior, Distribution) or prior.support.is_discrete:
+    if not isinstance(prior, Distribution) or getattr(prior.support, "is_discrete", True):
         raise ValueError(
             f"priors[{key!r}] must be a positive standard deviation or a continuous distribution, "
             f"not {prior!r}."

@@ -74,7 +74,9 @@ def _in_a_layer(module: nn.Module, place: Place, value: Tensor) -> Role | None:
     """None if the parameter is not one that torch's own layers have."""
     name, owner, key = place
     is_length = key in ("weight_g", "original0")
-    kinds = [type(part).__name__ for part in (*owner.children(), *owner._forward_pre_hooks.values())]
+    kinds = [
+        type(part).__name__ for part in (*owner.children(), *owner._forward_pre_hooks.values())
+    ]
     if any(kind.endswith("SpectralNorm") for kind in kinds) and not key.startswith("bias"):
         raise ValueError(
             f"{name!r} is under spectral_norm, whose estimate holds only for its present value. "
@@ -95,7 +97,9 @@ def _in_a_layer(module: nn.Module, place: Place, value: Tensor) -> Role | None:
     if isinstance(owner, nn.PReLU):
         return Role(_GAIN_SPREAD, 0.25)
     if isinstance(owner, _TRANSPOSED):  # a stride spreads each input over more outputs
-        taps = math.prod(max(k / s, 1) for k, s in zip(owner.kernel_size, owner.stride, strict=True))
+        taps = math.prod(
+            max(k / s, 1) for k, s in zip(owner.kernel_size, owner.stride, strict=True)
+        )
         return _weight(owner.in_channels // owner.groups * taps)
     return _weight(value[0].numel() if isinstance(owner, _PRODUCT_LAYERS) else 1)
 
@@ -120,8 +124,9 @@ class _FanIns(TorchFunctionMode):
                 name, _ = self._sources[id(tensor)]
                 terms = _with_ones(func, arguments, None) - _with_ones(func, arguments, tensor)
                 self.fan_ins[name] = max(terms, self.fan_ins.get(name, 1))
-        elif len(own) == 1 and isinstance(result, Tensor):  # a transpose, say, or a mask
-            if len(tensors) == 1 or result.shape == own[0].shape:
+        elif len(own) == 1 and isinstance(result, Tensor):
+            is_masked = result.shape == own[0].shape
+            if is_masked or len(tensors) == 1:  # or transposed, say
                 self._sources.setdefault(id(result), (self._sources[id(own[0])][0], result))
         return result
 

@@ -28,7 +28,9 @@ def materialised(module: nn.Module, x: Tensor) -> nn.Module:
     module.eval()
     dtype = next(module.parameters()).dtype
     with torch.no_grad():
-        _as_floats_or_integers(lambda whole: module(x.to(torch.int64 if whole else dtype, copy=True)), x)
+        _as_floats_or_integers(
+            lambda whole: module(x.to(torch.int64 if whole else dtype, copy=True)), x
+        )
     for part, mode in modes.items():
         part.training = mode
     return module
@@ -94,10 +96,10 @@ def _as_floats_or_integers(run: Callable[[bool], Any], x: Tensor) -> None:
             errors.append(error)
         else:
             return
-    error = errors["Long" in str(errors[0])]  # the complaint of an operation that wants indices
+    cause = errors[any(word in str(errors[0]) for word in ("Long", "long"))]  # it wants indices
     raise ValueError(
-        f"The module fails on X, whose rows have the shape {tuple(x.shape[1:])}: {error}"
-    ) from error
+        f"The module fails on X, whose rows have the shape {tuple(x.shape[1:])}: {cause}"
+    ) from cause
 
 
 def _first_run(runner: Runner, x: Tensor, takes_integers: bool) -> None:

@@ -31,7 +31,7 @@ class Units:
     unit: dict[str, Tensor] = field(default_factory=dict)
     offset: dict[str, Tensor] = field(default_factory=dict)
     means: dict[str, tuple[str, Tensor, bool]] = field(default_factory=dict)
-    """For a bias: its weight, the mean input of each entry of that, and whether inputs are first."""
+    """For a bias: its weight, the mean input of each entry of that, and if it is transposed."""
     reaches_target: bool = True  # whether the outputs can be of y's size
     is_even: bool = True  # whether all sites are then of about unit size
     needs_float64: bool = False
@@ -158,7 +158,7 @@ def _standardise_outputs(
     silent = {name: 0 * theta[name] for layer, _ in last for name in _names(layer)}
     gap = usual - runner.outputs({**theta, **silent}, rows).nanmean(0)
     is_reached = torch.zeros(len(usual), dtype=torch.bool)
-    for layer, feeds in sorted(reversed(last), key=lambda each: each[0].bias is None):
+    for layer, feeds in sorted(last[::-1], key=lambda each: each[0].bias is None):
         share = feeds / feeds.sum(0).clamp(min=1)
         size = spread if layer.bias else spread.hypot(gap)
         unit = torch.where(feeds.any(0), size @ share, 1.0)
@@ -168,7 +168,10 @@ def _standardise_outputs(
             units.unit[layer.weight] = units.unit.get(layer.weight, 1) * unit.view(shape)
         if layer.bias:
             shape = runner.given[layer.bias].shape
-            units.unit[layer.bias], units.offset[layer.bias] = unit.view(shape), (gap @ share).view(shape)
+            units.unit[layer.bias], units.offset[layer.bias] = (
+                unit.view(shape),
+                (gap @ share).view(shape),
+            )
             gap = gap.masked_fill(feeds.any(1), 0)
         is_reached |= feeds.any(1)
     is_far = (spread.log().abs() > math.log(_FAR)) | (gap.abs() > _FAR * spread.clamp(max=1))
@@ -232,7 +235,9 @@ class _Watch(TorchFunctionMode):
     def _name(self, value: Any) -> str | None:
         return self._known.get(id(value), (None,))[0]
 
-    def _layers(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[_Layer]:
+    def _layers(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Iterator[_Layer]:
         def layer(x: Tensor, weight: Any, bias: Any, kind: str, axis: int = -1) -> _Layer:
             inputs = x.movedim(axis, -1).reshape(-1, x.shape[axis]).clone()
             return _Layer(inputs, self._name(weight), self._name(bias), kind, axis)
@@ -245,7 +250,7 @@ class _Watch(TorchFunctionMode):
         elif name in ("matmul", "__matmul__", "mm") and self._name(args[1]) and args[1].ndim < 3:
             yield layer(args[0], args[1], None, "product" if kind == "turned" else "transposed")
         elif name == "batch_norm" and "weight" in kwargs and args[1] is not None:
-            x = torch.nn.functional.batch_norm(*args[:3], eps=kwargs["eps"])
+            x = torch.nn.functional.batch_norm(args[0], args[1], args[2], eps=kwargs["eps"])
             yield layer(x, kwargs["weight"], kwargs["bias"], "gain", 1)
         elif name in _LOOPS and isinstance(args[2], list):
             weights, has_biases, layers, *_, is_bidirectional, _ = args[2:]

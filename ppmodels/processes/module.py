@@ -128,7 +128,8 @@ class Module(Process):
 
     def start(self, x: Tensor, c: Tensor, sizes: Sizes, seed: int) -> Theta:
         """Small weights, as torch would begin with, or the trained ones."""
-        known, proposed = self._known(sizes), {}
+        known = self._known(sizes)
+        proposed: Theta = {}
         is_trained = self.init == "trained" or known.starts_trained
         for name, role in known.roles.items():
             site, given, trained = known.sites[name], known.overrides.get(name), known.trained[name]
@@ -143,8 +144,8 @@ class Module(Process):
         if is_trained and self.centre == "zero":
             for name in self._scaled(known):
                 role = known.roles[name]
-                size = (known.trained[name] - role.centre).square().mean().sqrt() / role.spread
-                proposed[_scale(known.sites[name])] = size.clamp(min=1)
+                own = (known.trained[name] - role.centre).square().mean().sqrt() / role.spread
+                proposed[_scale(known.sites[name])] = own.clamp(min=1)
         return proposed
 
     def likelihood_for(self, sizes: Sizes) -> Likelihood:
@@ -257,7 +258,7 @@ class Module(Process):
         with in_float64(seed=0):
             taken = {"c", "rows", *poutine.trace(likelihood.prior).get_trace(sizes, 0).nodes}
 
-        def surveyed() -> Self:
+        def surveyed() -> Any:
             module = materialised(self.module, x)
             runner = survey(module, x, has_classes=sizes.task == "classify", may_split=may_split)
             features = runner.features(x)

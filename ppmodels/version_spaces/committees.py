@@ -10,13 +10,20 @@ from numpy.typing import NDArray
 from scipy import special
 from torch import Tensor
 
+from ppmodels.estimators.members import member_as_module
 from ppmodels.frames import as_pandas
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.version_space.networks import Networks
 from ppmodels.process.contract import Process, Theta
 from ppmodels.process.sizes import Sizes
+from ppmodels.tables.arrays import as_array, as_tensor
 
 Floats = NDArray[np.float64]
+
+
+def as_x(process: Process, X: Any) -> Tensor:
+    """The values of X, unchanged."""
+    return as_tensor(as_array(X)).clone() if process.takes_arrays else process.prepare(X).double()
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,12 @@ class Family:
         X = as_pandas(X)
         if self.columns is not None and list(getattr(X, "columns", self.columns)) != self.columns:
             raise ValueError(f"X has the columns {list(X.columns)}, not {self.columns}.")
-        x = self.process.prepare(X).double()
-        if x.shape[-1] != self.sizes.inputs:
+        x, shape = as_x(self.process, X), self.sizes.shape
+        if shape and x.shape[1:] != shape:
+            raise ValueError(f"The rows of X have the shape {tuple(x.shape[1:])}, not {shape}.")
+        if not shape and x.shape[-1] != self.sizes.inputs:
             raise ValueError(f"X has {x.shape[-1]} columns, not {self.sizes.inputs}.")
-        return x
+        return self.process.features(x).double()
 
     def networks(self) -> Networks:
         def logits(x: Tensor, theta: Theta) -> Tensor:
@@ -115,6 +124,10 @@ class NetworkCommittee(Committee):
         """The value of each site of the prior, with members on the first axis."""
         with torch.no_grad():
             return self._family.networks().samples(self._points)
+
+    def to_module(self, member: int = 0) -> torch.nn.Module:
+        """One member, as a copy of the torch module of a `Module`."""
+        return member_as_module(self._family.process, self._family.sizes, self.samples, member)
 
     def _labels(self, x: Tensor) -> NDArray[np.intp]:
         return self._family.networks().labels(self._points, x).numpy()

@@ -11,7 +11,7 @@ from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.sizes import Sizes
 from ppmodels.processes.perceptron import Perceptron, is_a_cone
 from ppmodels.tables.targets import encode_labels
-from ppmodels.version_spaces.committees import Family
+from ppmodels.version_spaces.committees import Family, as_x
 from ppmodels.version_spaces.spaces import Effort, NetworkSpace, PerceptronSpace
 
 
@@ -33,8 +33,8 @@ def version_space(
     Args:
         num_samples: The number of members.
         fit_intercept, noise: Those of the `Perceptron`, which is the default process.
-        process: Another process, such as `Network(hidden=(4,), activation="sign")`, whose prior and
-            head are then used under a 0/1 likelihood.
+        process: Another process, such as `Network(hidden=(4,), activation="sign")` or a
+            `Module`, whose prior and head are then used under a 0/1 likelihood.
         classes: All the labels, if y lacks some.
         num_particles: For the volume. None chooses enough for a standard error of 0.05 nats, within
             a budget, for a perceptron; and 1,000 or `num_samples` for a network.
@@ -60,15 +60,17 @@ def version_space(
     process = clone(process)
     check_task(process, "classify")
     X = as_pandas(X)
-    x = process.prepare(X)
-    if x.ndim != 2:
+    x = as_x(process, X)
+    if x.ndim != 2 and not process.takes_arrays:
         raise ValueError(
             f"A version space needs a table, which {type(process).__name__} is not for."
         )
-    x = x.double()
     labels, c = encode_labels(y, len(x), classes)
-    sizes = Sizes(x.shape[1], len(labels))
+    shape = tuple(x.shape[1:]) if process.takes_arrays else None
+    sizes = Sizes(x[0].numel(), len(labels), shape=shape)
     process.check_inputs(x, sizes)
+    process = process.for_inputs(x, sizes)
+    x = process.features(x).double()
     family = Family(process, sizes, labels, list(X.columns) if hasattr(X, "columns") else None)
     effort = Effort(num_samples, num_particles, seed, progress)
     if is_a_cone(process):
