@@ -24,6 +24,7 @@ from ..compiler.contract import (
     without_nan,
 )
 from ..errors import FallbackWarning, warn
+from ..model.batching import slow_rules_allowed
 from ..model.isolation import isolated
 from ..model.rejections import is_rejection
 from ..model.tape import DispatchMode, Replay, record
@@ -110,7 +111,7 @@ class TorchDensity(_InTorch):
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         chains = len(z)
         self._calls[chains] += 1
-        with torch.no_grad(), all_threads():
+        with torch.no_grad(), all_threads(), slow_rules_allowed():
             if chains not in self._by_count:
                 self._by_count[chains] = self._batched(chains)
             elif self._calls[chains] == _CALLS_BEFORE_RECORDING:

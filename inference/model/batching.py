@@ -1,6 +1,7 @@
 """Run a function of one draw over many draws, in bounded memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ from .tape import record
 Flat = Callable[..., Any]  # of tensors alone
 
 _warn_of_slow_rules = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+
+
+@contextmanager
+def slow_rules_allowed() -> Iterator[None]:
+    """Where `vmap` has no rule it loops, and would ask the user to write to torch's authors."""
+    _warn_of_slow_rules(False)
+    try:
+        yield
+    finally:
+        _warn_of_slow_rules(True)
 
 
 def map_rows(
@@ -80,8 +91,7 @@ def _by_vmap(
 ) -> Any:
     batched = by_paths(function) if branches else torch.vmap(function, randomness="different")
     count = len(leaves[0])
-    _warn_of_slow_rules(False)  # the warning asks users to write to torch's authors
-    try:
+    with slow_rules_allowed():
         first = batched(*(x[:together] for x in leaves))
         if together >= count:
             return tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), first)
@@ -92,8 +102,6 @@ def _by_vmap(
             found = batched(*(x[part] for x in leaves)) if start else first
             for whole, x in zip(results, tree_flatten(found)[0], strict=True):
                 whole[part] = x
-    finally:
-        _warn_of_slow_rules(True)
     return tree_unflatten(results, layout)
 
 

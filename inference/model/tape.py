@@ -49,6 +49,11 @@ def is_being_recorded(z: Tensor) -> bool:
     return is_wrapped or bool(torch._C._len_torch_dispatch_stack())
 
 
+def needs_vmap_rules() -> bool:
+    """Whether the code that is running is under `torch.func`, or on a tape that will be."""
+    return _active.get() is not None or torch._C._are_functorch_transforms_active()
+
+
 class _Call(NamedTuple):
     function: Any
     args: Any  # (args, kwargs), with a _Use for each tensor

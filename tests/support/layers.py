@@ -1,6 +1,7 @@
 """Torch's layers at seeded random shapes, each as a function of its input and its parameters."""
 
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from compiled import normal
 from torch import nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 
@@ -221,6 +223,31 @@ def recurrent(draw, kind=None):
     return of_module(layer, (*shape, inputs), call)
 
 
+def packed(draw, kind=None):
+    kind = kind or draw.choice([nn.GRU, nn.LSTM, nn.RNN])
+    projection = {"proj_size": draw.choice([0, 2])} if kind is nn.LSTM else {}
+    layer = kind(2, 3, draw.randint(1, 2), bidirectional=draw.random() < 0.7, **projection)
+    lengths, first = torch.tensor(draw.sizes(draw.rows, 1, 5)), draw.flag()
+
+    def call(f, x):
+        y, state = f(pack_padded_sequence(x, lengths, first, enforce_sorted=False))
+        return pad_packed_sequence(y, not first, 0.5, 6)[0], state
+
+    return of_module(layer, (draw.rows, 5, 2) if first else (5, draw.rows, 2), call)
+
+
+def bags(draw):
+    tokens = (draw.data(draw.rows, draw.randint(1, 4)).abs() * 100).long() % 5
+    padding = draw.choice([None, 0, -1])
+
+    def function(table, weight):
+        modes = ("sum", "mean", "max")
+        found = [F.embedding_bag(tokens, table, mode=m, padding_idx=padding) for m in modes]
+        return *found, F.bilinear(*found[:2], weight, weight[:, 0, 0])
+
+    return function, [(5, 3), (2, 3, 3)]
+
+
 class _Twice(nn.ModuleList):
     def forward(self, x):
         return [cell(x.cos(), cell(x)) for cell in self]
@@ -235,10 +262,12 @@ def cells(draw):
 FAMILIES = [
     *(convolution, transposed_convolution, one_signal, pooling, normalisation, activations),
     *(embedding, dot_product_attention, multihead_attention, encoder_layer, recurrent, cells),
+    *(packed, bags),
 ]
 # Between them, these reach every rule of the compiler that is about layers.
 LAYER_CASES = {
-    **{family.__name__: lambda family=family: family(Draw(0)) for family in FAMILIES},
+    **{family.__name__: lambda family=family: family(Draw(0)) for family in FAMILIES[:-2]},
+    "bags": lambda: bags(Draw(0)),
     **{f"pooling in {k}-D": lambda k=k: pooling(Draw(2 * k + 1), k) for k in (1, 2, 3)},
     **{
         f"{mode} padding": lambda mode=mode, k=k: convolution(Draw(k), k, mode)
@@ -247,5 +276,9 @@ LAYER_CASES = {
     **{
         f"{kind} layers": lambda kind=kind, seed=seed: recurrent(Draw(seed), kind)
         for seed, kind in enumerate(["LSTM", "GRU", "tanh", "relu"])
+    },
+    **{
+        f"packed {seed}": lambda kind=kind, seed=seed: packed(Draw(seed), kind)
+        for seed, kind in enumerate([nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, nonlinearity="relu")])
     },
 }

@@ -36,6 +36,13 @@ def _gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> A
     return take(_aligned(x, dim % x.ndim, index), index) if x.ndim else x
 
 
+def looked_up(table: Array, index: Array) -> Array:
+    """The rows of a matrix, at indices of any shape."""
+    shape = (*index.shape, table.shape[1])
+    source = table.arrange([0, *[None] * index.ndim, 1], (table.shape[0], *shape))
+    return take(source, index.unsqueeze(-1).expand(shape))
+
+
 def _scatter_sums(shape: Shape, dim: int, index: Array, values: Operand, like: Array) -> Array:
     if isinstance(values, Array):
         values = values.arrange(range(values.ndim), index.shape)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..ir.graph import Array, Operand, apply, literal, polynomial, where, with_slopes
 from ..ir.reshaping import merged, split_view
-from ..ir.structure import lower_triangle, matmul, take, total
+from ..ir.structure import lower_triangle, matmul, total
 from .declaration import Operation, on_graph
-from .indexing import within
+from .indexing import looked_up, within
 from .pointwise import exp, maximum, minimum, sigmoid, softplus, sqrt
 from .reductions import finite_shift
 
@@ -119,19 +119,6 @@ def _batch_norm(
     return [_scaled(x - mean, _scaled(1 / sqrt(variance + eps), weight, None), bias), None, None]
 
 
-def _embedding(
-    table: Array,
-    index: Array,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Array:
-    """The options change only torch's gradient. Ours is always that of the value."""
-    shape = (*index.shape, table.shape[1])
-    source = table.arrange([0, *[None] * index.ndim, 1], (table.shape[0], *shape))
-    return take(source, index.unsqueeze(-1).expand(shape))
-
-
 def _weights(scores: Array, axis: int) -> tuple[Array, Array]:
     """A softmax's numerator and denominator. If every score is −∞, their ratio is 0."""
     weights = exp(scores - finite_shift(scores, [axis]))
@@ -185,8 +172,10 @@ LAYERS = {
             "_safe_softmax": _safe_softmax,
         }
     ),
+    # Its options change only torch's gradient. Ours is always that of the value.
     "embedding": Operation(
-        _embedding, in_range=lambda table, index, *options: within(index, 0, table.shape[0])
+        lambda table, index, *options: looked_up(table, index),
+        in_range=lambda table, index, *options: within(index, 0, table.shape[0]),
     ),
     "_scaled_dot_product_flash_attention_for_cpu": Operation(
         _attention, is_random=lambda query, key, value, dropout_p=0, *rest, **options: dropout_p > 0

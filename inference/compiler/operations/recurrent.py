@@ -8,9 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..ir.graph import Array, apply, literal, placeholder, where, with_backward
+import numpy as np
+
+from ...errors import NotLowerable
+from ..ir.graph import Array, Operand, apply, data, literal, placeholder, where, with_backward
+from ..ir.reshaping import merged
 from ..ir.structure import concatenate, matmul, scan, total
 from .declaration import Operation
+from .indexing import looked_up
 
 tanh = partial(apply, "tanh")
 
@@ -23,7 +28,7 @@ class _Cell(NamedTuple):
     # (given, recalled, state) → the next state, and what the backward step needs
     forward: Callable[[Array, Array, State], tuple[State, list[Array]]]
     # (the next state's cotangent, state, what was saved) → those of given, recalled and state
-    backward: Callable[[State, State, list[Array]], tuple[Array, Array, list[Array | float]]]
+    backward: Callable[[State, State, list[Array]], tuple[Array, Array, list[Operand]]]
 
 
 def _gate(x: Array) -> Array:
@@ -114,28 +119,44 @@ def _through_time(
     weight: Array,
     bias: Array | None,
     projection: Array | None,
+    is_live: Array | None,
 ) -> tuple[Array, State]:
-    """The hidden units at every step, as (steps, rows, units), and the last state."""
-    (length, rows, _), (step,) = given.shape, _slots([given])
+    """The hidden units at every step, as (steps, rows, units), and the last state.
+
+    Where a step of a row is not live, its state stands still.
+    """
+    (length, rows, _), masks = given.shape, [] if is_live is None else [is_live]
+    step, *live = _slots([given, *masks])
+
+    def if_live(chosen: Sequence[Operand], others: Sequence[Operand]) -> list[Any]:
+        pairs = zip(chosen, others, strict=True)
+        return [where(live[0], *pair) for pair in pairs] if live else list(chosen)
+
     state = [placeholder(x.shape, x.dtype) for x in starts]
     (unprojected, *rest), saved = cell.forward(step, _affine(state[0], weight, bias), state)
     hidden = unprojected if projection is None else matmul(unprojected, projection.T)
-    carries = list(zip(state, starts, [hidden, *rest], strict=True))
-    emitted = [hidden, unprojected, *state, *saved]
-    finals, (outputs, shown, *history) = scan(length, carries, [(step, given)], emitted, rows)
+    moved = if_live([hidden, *rest], state)
+    finals, (outputs, shown, *history) = scan(
+        length,
+        list(zip(state, starts, moved, strict=True)),
+        list(zip([step, *live], [given, *masks], strict=True)),
+        [moved[0], unprojected, *state, *saved],
+        rows,
+    )
 
     def pull(to_outputs: Array, to_memory: Sequence[Array]) -> list[Array]:
-        stacks = [x.flip(0) for x in (to_outputs, *history)]
-        arriving, *past = _slots(stacks)
+        arriving, *past = _slots([to_outputs, *history])
+        stacks = [x.flip(0) for x in (to_outputs, *history, *masks)]
         g = [placeholder(x.shape, x.dtype) for x in starts]
-        to_hidden = g[0] + arriving
+        to_state = [g[0] + arriving, *g[1:]]
+        to_hidden, *to_rest = if_live(to_state, [0] * len(g))
         inner = to_hidden if projection is None else matmul(to_hidden, projection)
-        to_given, to_recalled, direct = cell.backward([inner, *g[1:]], past, past[len(g) :])
-        updates = [matmul(to_recalled, weight) + direct[0], *direct[1:]]
+        to_given, to_recalled, direct = cell.backward([inner, *to_rest], past, past[len(g) :])
+        updates = if_live([matmul(to_recalled, weight) + direct[0], *direct[1:]], to_state)
         to_starts, flows = scan(
             length,
-            list(zip(g, [zero, *to_memory], updates, strict=True)),  # type: ignore[arg-type]
-            list(zip([arriving, *past], stacks, strict=True)),
+            list(zip(g, [zero, *to_memory], updates, strict=True)),
+            list(zip([arriving, *past, *live], stacks, strict=True)),
             list(kinds := dict.fromkeys([to_given, to_recalled, to_hidden])),
             rows,
         )
@@ -163,6 +184,7 @@ def _layers(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    is_live: Array | None = None,
 ) -> list[Array]:
     starts, directions = hx if isinstance(hx, list) else [hx], 1 + bidirectional
     each = len(params) // (num_layers * directions)
@@ -181,12 +203,23 @@ def _layers(
                 of_state,
                 optional[1],
                 optional[2],
+                is_live and (is_live.flip(0) if is_reversed else is_live),
             )
             outputs.append(y.flip(0) if is_reversed else y)
             finals.append([part.unsqueeze(0) for part in final])
         x = _joined(outputs, 2)
     states = (_joined(parts, 0) for parts in zip(*finals, strict=True))
     return [x.move(0, 1) if batch_first else x, *states]
+
+
+def _packed_layers(cell: _Cell, x: Array, counts: Array, *rest: Any) -> list[Array]:
+    """x holds one step's rows after another's. They are padded for the loop, and packed again."""
+    if not counts.is_constant:
+        raise NotLowerable("lengths that are not data")
+    is_live = np.arange(counts.numpy()[0]) < counts.numpy()[:, None]
+    padded = looked_up(x, data(is_live.cumsum().reshape(is_live.shape) - 1, "float64"))
+    y, *states = _layers(cell, padded, *rest, False, data(is_live[..., None], "bool"))  # type: ignore[call-arg]
+    return [looked_up(merged(y, 0, 2), data(np.flatnonzero(is_live), "float64")), *states]
 
 
 def _joined(parts: Sequence[Array], axis: int) -> Array:
@@ -206,15 +239,16 @@ def _one_step(
     return cell.forward(_affine(x, w_ih, b_ih), _affine(state[0], w_hh, b_hh), state)[0]
 
 
-def _drops_out(*args: Any) -> bool:
-    num_layers, dropout, train = args[4:7]
+def _drops_out(first: int, *args: Any) -> bool:
+    num_layers, dropout, train = args[first : first + 3]
     return train and dropout > 0 and num_layers > 1
 
 
 RECURRENT = {
     **{
-        f"{name}.input": Operation(partial(_layers, cell), is_random=_drops_out)
+        f"{name}.{form}": Operation(partial(rule, cell), is_random=partial(_drops_out, first))
         for name, cell in _CELLS.items()
+        for form, rule, first in (("input", _layers, 4), ("data", _packed_layers, 5))
     },
     **{f"{name}_cell": Operation(partial(_one_step, cell)) for name, cell in _CELLS.items()},
 }

@@ -1,21 +1,76 @@
-"""Torch's layers in machine code, against torch: every element of the result, and the gradient."""
+"""Torch's layers on each back end, against torch: every element of the result, and the gradient."""
 
 import pytest
-from compiled import assert_like_torch
+import torch
+import torch.nn.functional as F
+from compiled import assert_like_torch, eager, native, normal, weighted
 from layers import FAMILIES, LAYER_CASES, Draw
+
+from ppmodels.inference.density.torch_backend import TorchDensity
+from ppmodels.inference.model.promotion import Promotion
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
+def as_in_a_model(function):
+    def promoted(*args):
+        with Promotion(args[0].dtype, args[0].device):
+            return function(*args)
+
+    return promoted
+
+
+def assert_native(function, shapes):
+    assert_like_torch(
+        as_in_a_model(function), *shapes, reference=function, chains=2, tolerance=1e-7
+    )
+
+
+def assert_in_torch(function, shapes):
+    """In float32, which takes torch's fused kernels, and often enough to be replayed."""
+    total, size = weighted(function, shapes)
+    points = normal(2, size)
+    density = TorchDensity(as_in_a_model(total), points[0].float())
+    found = [density(points.float()) for _ in range(4)][-1]
+    for x, expected in zip(found, eager(total, points), strict=True):
+        torch.testing.assert_close(x.double(), expected, rtol=0, atol=1e-3 * expected.abs().max())
+
+
 @pytest.mark.parametrize("name", LAYER_CASES)
 def test_layers_match_torch(name):
-    function, shapes = LAYER_CASES[name]()
-    assert_like_torch(function, *shapes, chains=2, tolerance=1e-7)
+    assert_native(*LAYER_CASES[name]())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name",
+    ["LSTM layers", "GRU layers", "packed 1", "cells", "encoder_layer", "normalisation", "bags"],
+)
+def test_fused_layers_run_under_vmap_in_silence(name, capfd):
+    assert_in_torch(*LAYER_CASES[name]())
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 17))
+@pytest.mark.parametrize("seed", range(1, 13))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_layers_match_torch_at_random_shapes(family, seed):
-    function, shapes = family(Draw(seed))
-    assert_like_torch(function, *shapes, chains=2, tolerance=1e-7)
+    assert_native(*family(Draw(seed)))
+    if seed <= 4:
+        assert_in_torch(*family(Draw(seed)))
+
+
+def test_the_first_of_equal_maxima_takes_the_gradient():
+    total, size = weighted(
+        lambda x: [F.max_pool2d(x, 3, 2, 1), F.adaptive_max_pool1d(x[0], 4)], [(2, 3, 5, 6)]
+    )
+    points = normal(3, size).round()
+    torch.testing.assert_close(native(total, points[0])(points), eager(total, points))
+
+
+def test_gelu_in_float32_is_right_to_rounding():
+    x = torch.linspace(-9, 9, 201)
+    total, _ = weighted(F.gelu, [x.shape])
+    z = torch.cat([x, torch.ones(201)])[None]
+    found, expected = native(total, z[0])(z)[1], eager(total, z.double())[1]
+    torch.testing.assert_close(found.double(), expected, rtol=3e-7, atol=6e-7)
