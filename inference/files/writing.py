@@ -7,15 +7,23 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Whatever fails, and whoever is reading, the path holds all of the old file or of the new."""
+    with writing_atomically(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """The same, for content that comes a part at a time."""
     with _beside(path) as (temporary, target):
         with temporary.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, temporary)
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)

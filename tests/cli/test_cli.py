@@ -287,7 +287,7 @@ def test_text_cannot_become_a_formula_and_numbers_stay_numbers():
         "-2e-3",
         "a-b",
     ]
-    write_csv(pd.DataFrame({"=name": cells, "value": -1.5}), Path("out.csv"))
+    write_csv([pd.DataFrame({"=name": cells, "value": -1.5})], Path("out.csv"))
     with open("out.csv", newline="") as file:
         header, *rows = csv.reader(file)
     assert header == ["'=name", "value"]

@@ -1,7 +1,8 @@
 """Read a file to predict or to score on, just as the training file was read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,15 @@ from ppmodels.tables.files.cleaning import (
     without_missing,
     without_totals,
 )
-from ppmodels.tables.files.formats import naming, open_table
-from ppmodels.tables.files.layout import NamedCells, find_table
+from ppmodels.tables.files.formats import naming, open_in_pieces, open_table
+from ppmodels.tables.files.layout import NamedCells, find_layout
 from ppmodels.tables.files.long_form import KEYS, gather, label_sequences, order_steps
+from ppmodels.tables.files.pieces import Pieces, with_new_spellings
 from ppmodels.tables.files.reading import Form, Reading
 from ppmodels.tables.files.training import TrainingFile
 from ppmodels.tables.indexes import counts_from_start, resembles_index
 from ppmodels.tables.notation import looks_numeric, read_amounts
+from ppmodels.tables.notes import added_up
 
 
 class LaterFile(NamedTuple):
@@ -63,7 +66,10 @@ def read_later(
         c.name: replace(c, unit=c.unit or form.unit(c.name)) for c in (*keys, *features, *target)
     }
     with naming(path):
-        table = _find(path, reading, form, wanted)
+        raw = open_table(
+            path, reading, limited=False, is_lone=partial(_is_lone, reading, form, wanted)
+        )
+        table = _finder(Pieces.whole(raw), reading, form, wanted)(raw)
         texts = [name for name, column in wanted.items() if column.kind == "category"]
         marks = find_marks(
             table.cells.drop(columns=texts), table.separator, reading.decimal, form.decimal
@@ -99,36 +105,117 @@ def read_later(
         return LaterFile(X, y, order, notes + jumps + filled, doubts)
 
 
-def _find(path: Path, reading: Reading, form: Form, wanted: dict[str, Column]) -> NamedCells:
-    """The table with just the wanted columns, under their names in training."""
+class TableToPredict:
+    """What `read_later` gives for a table with no target, a piece at a time.
 
-    def is_lone(line: str) -> bool:
-        """Whether a first line is the one feature's name or value, so no line is to be cut."""
-        first, *others = wanted.values()
-        known = [*[first.name] * (form.named and line[0] != " "), *first.categories]
-        is_number = "," in (reading.decimal, form.decimal) and looks_numeric(line.strip())
-        return not others and (is_number or loosely(line).strip('"') in map(loosely, known))
+    A long file is read three times: for its layout, for the ways in which its numbers are written,
+    and for its rows. All but the last are over when this has been made.
 
-    raw = open_table(path, reading, limited=False, is_lone=is_lone)
-    header = reading.header
-    if (
-        header is None
-        and not form.named
-        and not isinstance(raw, pd.DataFrame)
-        and len(raw.text) == 1
-    ):
+    Attributes:
+        rows: How many there are.
+        notes: On how the file is read.
+        doubts: About numbers unlike those of training. They are complete after the last piece.
+    """
+
+    def __init__(
+        self, path: Path, reading: Reading, form: Form, features: Sequence[Column]
+    ) -> None:
+        wanted = {c.name: replace(c, unit=c.unit or form.unit(c.name)) for c in features}
+        self._numbers = {name: c for name, c in wanted.items() if c.kind != "category"}
+        self._missing = (*form.missing, *reading.missing)
+        self._pieces = open_in_pieces(path, reading, partial(_is_lone, reading, form, wanted))
+        self._find = _finder(self._pieces, reading, form, wanted)
+        outline, numbers = self._find(self._pieces.outline), list(self._numbers)
+
+        self._spellings = {name: outline.cells[name][:0].astype(object) for name in numbers}
+        self.rows, self.notes = 0, list[str]()
+        for table in map(self._find, self._pieces.read()):
+            self.rows, self.notes = self.rows + len(table.cells), added_up(self.notes, table.notes)
+            if self._pieces.unbroken is not None:
+                self._learn_spellings(table.cells)
+        spellings = {name: each.reset_index(drop=True) for name, each in self._spellings.items()}
+        shown = outline.cells[numbers]
+        if any(map(len, spellings.values())):
+            shown = pd.concat([shown, pd.DataFrame(spellings, dtype=object)])
+        self._marks = find_marks(shown, outline.separator, reading.decimal, form.decimal)
+
+        kept = without_totals(outline._replace(notes=[]), self._marks, numbers)
+        self._totals = outline.cells.index.difference(kept.cells.index)
+        self.rows, self.notes = self.rows - len(self._totals), self.notes + kept.notes
+        typical = self._read(kept.cells)
+        self._outside = {n: c.note_outside(typical[n].to_numpy()) for n, c in self._numbers.items()}
+        self.doubts = [str(note) for notes in self._outside.values() for note in notes]
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        """The features, indexed by their lines or rows in the file."""
+        for table in map(self._find, self._pieces.read()):
+            if len(cells := table.cells.drop(index=self._totals, errors="ignore")):
+                X = self._read(cells)
+                for name, column in self._numbers.items():
+                    far = [] if self._outside[name] else column.note_far(X[name])
+                    self.doubts = added_up(self.doubts, far)
+                yield X
+
+    def _learn_spellings(self, cells: pd.DataFrame) -> None:
+        for name, known in self._spellings.items():
+            if not is_real(cells[name]):
+                # Some of a kind may be codes for a missing value, or stand in a row of totals.
+                each = 2 + len(self._missing)
+                self._spellings[name] = with_new_spellings(known, cells[name], each)
+
+    def _read(self, cells: pd.DataFrame) -> pd.DataFrame:
+        X = {}
+        for name, column in cells.items():
+            if name in self._numbers:
+                others = self._spellings[name]
+                others = others[~others.index.isin(column.index.union(self._totals))]
+                column = pd.concat([column, others]).sort_index() if len(others) else column
+            texts = [name] * (name not in self._numbers)
+            column = without_missing(column.to_frame(), self._missing, self._marks, texts)[name]
+            X[name] = column if texts else self._numbers[name].numbers(column, self._marks)
+        return pd.DataFrame({name: column.loc[cells.index] for name, column in X.items()})
+
+
+def _is_lone(reading: Reading, form: Form, wanted: dict[str, Column], line: str) -> bool:
+    """Whether a first line is the one feature's name or value, so no line is to be cut."""
+    first, *others = wanted.values()
+    known = [*[first.name] * (form.named and line[0] != " "), *first.categories]
+    is_number = "," in (reading.decimal, form.decimal) and looks_numeric(line.strip())
+    return not others and (is_number or loosely(line).strip('"') in map(loosely, known))
+
+
+def _finder(
+    pieces: Pieces[Any], reading: Reading, form: Form, wanted: dict[str, Column]
+) -> Callable[[Any], NamedCells]:
+    """From a piece to its table, with just the wanted columns under their names in training."""
+    raw, header = pieces.outline, reading.header
+    is_one_line = not isinstance(raw, pd.DataFrame) and len(raw.text) == 1
+    if header is None and not form.named and is_one_line:
         header = False
     units = None if form.target in wanted else form.units
-    table = find_table(
-        raw, header, (*form.missing, *reading.missing), [*wanted] * form.named, units
-    )
-    if not (table.named and form.named):
-        return _by_position(table, form, wanted)
-    return table._replace(cells=select_columns(table.cells, list(wanted)))
+    missing, expected = (*form.missing, *reading.missing), [*wanted] * form.named
+    table_in = find_layout(raw, header, missing, expected, units, pieces.unbroken)
+    order, notes = None, list[str]()
+    if not ((outline := table_in(raw)).named and form.named):
+        order, notes = _by_position(outline, form, wanted, pieces.unbroken)
+
+    def find(piece: Any) -> NamedCells:
+        table = table_in(piece)
+        if order is None:
+            return table._replace(cells=select_columns(table.cells, list(wanted)))
+        cells = table.cells.iloc[:, : len(order)].set_axis(order, axis=1)
+        return table._replace(cells=cells[list(wanted)], notes=table.notes + notes)
+
+    return find
 
 
-def _by_position(table: NamedCells, form: Form, wanted: dict[str, Column]) -> NamedCells:
-    """Without a header in both files, the columns are those that fit in number and in range."""
+def _by_position(
+    table: NamedCells, form: Form, wanted: dict[str, Column], unbroken: int | None
+) -> tuple[list[str], list[str]]:
+    """Without a header in both files, the columns are those that fit in number and in range.
+
+    Returns their names, and notes.
+    """
     cells, names = table.cells, list(form.columns)
     orders = {"those of training": names}
     orders |= {"those of training, without the first": names[1:]}
@@ -136,7 +223,7 @@ def _by_position(table: NamedCells, form: Form, wanted: dict[str, Column]) -> Na
         f"{k}, less the target": [n for n in o if n != form.target] for k, o in orders.items()
     }
     orders |= {"the features": [name for name in names if name in wanted]}
-    first = read_numbers(cells.iloc[:, 0])[0]
+    first = read_numbers(cells.iloc[:, 0].loc[:unbroken])[0]
     if (first % 1 == 0).all() and (first.is_unique or resembles_index(first)):
         orders |= {
             f"an index, then {k}": ["", *o] for k, o in orders.items() if o and o[0] in wanted
@@ -161,9 +248,8 @@ def _by_position(table: NamedCells, form: Form, wanted: dict[str, Column]) -> Na
             "The first column may be an index or the first feature. Remove it or, if it is a "
             "feature, remove the target's column."
         )
-    notes = table.notes + ["The first row was taken as a header (see --no-header)."] * table.named
-    notes.append(f"The columns were taken by position, as {best}.")
-    return table._replace(cells=fitting[best][list(wanted)], notes=notes)
+    notes = ["The first row was taken as a header (see --no-header)."] * table.named
+    return orders[best], [*notes, f"The columns were taken by position, as {best}."]
 
 
 def _misfits(cells: pd.DataFrame, wanted: dict[str, Column]) -> int:

@@ -1,5 +1,6 @@
 """Tell what a row of a file is, by how it differs from the lower rows, which are surely data."""
 
+import copy
 from itertools import islice
 
 import numpy as np
@@ -32,6 +33,12 @@ class Rows:
         for c, cells in zip(self.used, self.sample.T[self.used], strict=True):
             is_numeric = sum(map(looks_numeric, cells)) >= max(1, sum(map(is_word, cells)))
             (self.numeric if is_numeric else self.texts).append(c)
+
+    def judging(self, rows: pd.DataFrame, widths: pd.Series) -> "Rows":
+        """Other rows of the same file, to be held against the same sample."""
+        other = copy.copy(self)
+        other.rows, other.widths, other._cells = rows, widths, rows.to_numpy()
+        return other
 
     def count_titles(self) -> int:
         """How many rows come before the header or, without one, before the data."""
