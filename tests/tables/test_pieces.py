@@ -70,7 +70,7 @@ READABLE = {
         end="Total,1,\n\nMeasured at noon by the usual means\n",
     ),
     "short and far rows": text(
-        {n: "3.5" for n in range(5, 330, 37)} | {9: "1,99,x", 301: "1,98,x"}
+        dict.fromkeys(range(5, 330, 37), "3.5") | {9: "1,99,x", 301: "1,98,x"}
     ),
     "a quoted line break": text({69: '1,2,"x\ny"', 70: '1,2,"x\ny"', 201: '1,2,"x\ny"'}),
     "late proof of thousands": text({3: '"1,234",1,x', 203: '"1,234.5",1,x'}, row="{n},{v},01"),
