@@ -16,6 +16,7 @@ from sklearn.ensemble import (
 )
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, RidgeCV
 
+from ppmodels.comparison.arrays import summarise_tokens
 from ppmodels.comparison.learners import Examples, boosted, cross_fitted, weight_keyword
 from ppmodels.comparison.predictions import Predictions, class_predictions
 from ppmodels.comparison.sequences import summarise_sequences
@@ -60,9 +61,13 @@ def all_baselines(own: Any, task: str, *, weighted: bool) -> dict[str, Any]:
     return baselines
 
 
-def as_features(X: Any, training: np.ndarray) -> np.ndarray:
+def as_features(X: Any, training: np.ndarray, are_tokens: bool = False) -> np.ndarray:
     """Standardised numbers for every row, by what the training rows teach."""
-    numbers = torch.tensor((summarise_sequences if X.ndim == 1 else encode_fold)(X, training))
+    if isinstance(X, np.ndarray) and X.ndim > 1 and not are_tokens:
+        numbers = torch.from_numpy(X.reshape(len(X), -1).astype(float))
+    else:
+        encode = summarise_sequences if X.ndim == 1 else encode_fold
+        numbers = torch.tensor((summarise_tokens if are_tokens else encode)(X, training))
     scaling = Scaling.of_inputs(numbers[training])
     x = scaling.standardise(numbers).masked_fill(scaling.constant, 0).numpy()
     return x.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppmodels.comparison.arrays import as_columns, check_arrays, hold_tokens
 from ppmodels.comparison.folds import choose_folds
 from ppmodels.comparison.pairing import Pairing
 from ppmodels.comparison.row_facts import read_facts
@@ -46,6 +47,7 @@ class Data:
     _times: np.ndarray | None
     _labels: np.ndarray | None  # the classes as the user has them
     _sequences: bool
+    _tokens: bool  # whether X holds the numbers of tokens, for an embedding
     notes: list[str]
     _cautions: list[str]  # those of the notes that cast doubt on every score
 
@@ -57,6 +59,11 @@ class Data:
     @property
     def test_rows(self) -> int:
         return len(self.tested)
+
+    @property
+    def _has_columns(self) -> bool:
+        """Whether X is a table, and not sequences, images or the like."""
+        return self.X.ndim == 2
 
     @property
     def _is_grouped(self) -> bool:
@@ -88,9 +95,13 @@ def read_data(
     X, X_test = as_pandas(X), as_pandas(X_test)
     tables = [X] if test is None else [X, X_test]
     by_position = not all(process.standardise_inputs for process in processes)
-    inputs: Any
+    takes_arrays = any(process.takes_arrays for process in processes)
+    inputs: Any = None
     if isinstance(first, SequenceProcess):
         inputs, features = check_sequences(X, X_test)
+    elif takes_arrays and not isinstance(X, pd.DataFrame):
+        inputs = check_arrays(X, X_test)
+        features = [str(place) for place in range(inputs.shape[1] * (inputs.ndim == 2))]
     elif np.ndim(X) != 2:
         raise ValueError("The training inputs must be a dense table of shape (rows, features).")
 
@@ -100,11 +111,16 @@ def read_data(
     names = [name for name in targets.columns if isinstance(name, str)]
     facts = read_facts(tables, targets, groups, time, sample_weight, by_position=by_position)
     notes = list(facts.notes)
-    if not isinstance(first, SequenceProcess):
+    if inputs is None:
         if facts.set_aside:
             X, X_test = _without(facts.set_aside, X, X_test)
+        if takes_arrays:  # a table's checks would let text and missing values through
+            is_named = isinstance(X_test, pd.DataFrame) and set(X.columns) <= set(X_test.columns)
+            exact = check_arrays(X, X_test[X.columns] if is_named else X_test)
         inputs, remarks = check_table(X, X_test, by_position=by_position)
         features, notes = list(inputs.columns), notes + remarks
+        if takes_arrays:
+            inputs = pd.DataFrame(exact, columns=features)
     if task is None:
         task, assumption = choose_task(targets, processes)
         notes.insert(0, assumption)
@@ -135,8 +151,8 @@ def read_data(
             may_train = is_shuffled and chosen.groups is None
             splits, untested = without_unscorable(process, inputs, splits, may_train)
             notes += untested
-    if not isinstance(first, SequenceProcess):
-        cautions += note_leaks(inputs.iloc[:rows], values[:rows], task)
+    if (table := as_columns(inputs)) is not None:
+        cautions += note_leaks(table.iloc[:rows], values[:rows], task)
 
     return Data(
         X=inputs,
@@ -154,6 +170,7 @@ def read_data(
         _times=chosen.times,
         _labels=labels,
         _sequences=isinstance(first, SequenceProcess),
+        _tokens=hold_tokens(inputs, processes),
         notes=notes + cautions,
         _cautions=cautions,
     )

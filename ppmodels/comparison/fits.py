@@ -8,11 +8,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from pandas.api.types import is_numeric_dtype
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import DataConversionWarning
 from torch import Tensor
 
+from ppmodels.comparison.arrays import as_columns
 from ppmodels.comparison.baselines import as_features, predict_baseline
 from ppmodels.comparison.learners import Examples
 from ppmodels.comparison.predictions import INTERVAL, Predictions, class_predictions
@@ -69,9 +71,9 @@ def method_jobs(
 
 
 def baseline_job(
-    baselines: Mapping[str, Any], rows: Examples, split: Split, counts: bool
+    baselines: Mapping[str, Any], rows: Examples, split: Split, counts: bool, tokens: bool
 ) -> Fitting:
-    run = partial(_fit_baselines, baselines, rows, split, counts)
+    run = partial(_fit_baselines, baselines, rows, split, counts, tokens)
     return Fitting(run, "baselines", _BASELINES_COST)
 
 
@@ -101,9 +103,13 @@ def run_jobs(jobs: Sequence[Fitting], n_jobs: int | None, progress: bool) -> lis
 
 
 def take(X: Any, rows: np.ndarray, process: Process | None) -> Any:
-    """Unnamed columns stay so, and reach a `prepare` of the process's own as an array."""
+    """Unnamed columns stay so, and reach a `prepare` of the process's own as an array.
+
+    A process that takes tables gets rows of any other shape flat.
+    """
     if isinstance(X, np.ndarray):
-        return X[rows]
+        is_flattened = X.ndim > 2 and process is not None and not process.takes_arrays
+        return X[rows].reshape(len(rows), -1) if is_flattened else X[rows]
     if list(X.columns) != [str(column) for column in range(X.shape[1])]:
         return X.iloc[rows]
     if process is not None and type(process).prepare is not Process.prepare:
@@ -218,27 +224,30 @@ def _chain_losses(fitted: Any, samples: Mapping[str, Tensor], X: Any, y: np.ndar
 
 
 def _fit_baselines(
-    baselines: Mapping[str, Any], rows: Examples, split: Split, counts: bool
+    baselines: Mapping[str, Any], rows: Examples, split: Split, counts: bool, tokens: bool
 ) -> dict[str, Fold]:
     (y, seen), trained = targets_for(split, rows.y), _some_training_rows(split)
     scored, tests = np.r_[split.test, trained], len(split.test)
     with held_warnings():  # the methods' fits give the same one
         weights = rows.of_rows(split.training).weights
         counted = weighted_rows(split.training, split.training, weights)[0]
-    encoded = replace(rows, x=as_features(rows.x, counted), y=y)
+    encoded = replace(rows, x=as_features(rows.x, counted, tokens), y=y)
 
     def predict(model: Any, table: Examples) -> Predictions:
         examples, held = table.of_rows(split.training), table.of_rows(scored)
         return predict_baseline(model, examples, held.x, held.y, counts)
 
     def predict_own(model: Any) -> Predictions:
-        """From the table as it is, unless that has text or missing values which it refuses."""
+        """From X as it is, unless it refuses text, missing values, or rows that are not flat."""
         table = take(rows.x, np.arange(len(y)), None)
         try:
             return predict(model, replace(encoded, x=table))
         except Exception:  # each library has errors of its own
-            is_numeric = table.ndim == 2 and all(map(is_numeric_dtype, table.dtypes))
-            if is_numeric and table.notna().all(axis=None):
+            if table.ndim > 2:
+                return predict(model, replace(encoded, x=table.reshape(len(y), -1)))
+            columns = as_columns(table)
+            is_numeric = columns is not None and all(map(is_numeric_dtype, columns.dtypes))
+            if is_numeric and pd.notna(table).all(axis=None):
                 raise
         return predict(model, encoded)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ppmodels.comparison.arrays import as_columns
 from ppmodels.tables.cells import is_real
 from ppmodels.tables.indexes import labels_rows
 
@@ -59,8 +60,10 @@ def merge_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _columns(X: Any, y: np.ndarray) -> list[pd.Series]:
     """The inputs and the targets, less any row number, which copies would not share."""
-    if isinstance(X, pd.DataFrame):
-        inputs = [c for _, c in X.items() if not labels_rows(c, is_first=False, is_named=True)]
+    if (table := as_columns(X)) is not None:
+        inputs = [c for _, c in table.items() if not labels_rows(c, is_first=False, is_named=True)]
+    elif X.ndim > 2:
+        inputs = [pd.Series(pd.factorize(np.array([row.tobytes() for row in X], object))[0])]
     else:
         sequences = pd.Series([str(np.asarray(sequence).tolist()) for sequence in X])
         inputs = [pd.Series(pd.factorize(sequences)[0])]

@@ -171,7 +171,7 @@ class Plan:
         data = self.data
         groups = data.groups if data._is_grouped else None
         rows = Examples(data.X, data.y, data.sample_weight, groups, self.options.seed)
-        return baseline_job(self.baselines, rows, split, counts)
+        return baseline_job(self.baselines, rows, split, counts, data._tokens)
 
     def _estimator(self, process: Process) -> Classifier | Regressor:
         options, data = self.options, self.data

@@ -153,7 +153,7 @@ def _setting(value: Any) -> str:
 
 def _data(comparison: Comparison) -> dict[str, str]:
     features, classes = comparison.features, comparison.classes or []
-    if features == [str(place) for place in range(len(features))]:
+    if features and features == [str(place) for place in range(len(features))]:
         features = [f"{len(features)}, with no names"]
     shown = {
         "sequences" if comparison._sequences else "rows": f"{comparison.rows:,}",
@@ -162,6 +162,7 @@ def _data(comparison: Comparison) -> dict[str, str]:
         "groups": f"{comparison._group_count():,}" if comparison.groups is not None else "",
         "target": comparison.target or "",
         "classes": _listed(classes),
+        "shape of a row": " × ".join(map(str, comparison.X.shape[1:])) * (comparison.X.ndim > 2),
         "channels" if comparison._sequences else "features": _listed(features),
     }
     return {name: text for name, text in shown.items() if text}

@@ -129,7 +129,7 @@ def _overfitting(comparison: Comparison) -> Picture:
 
 
 def _importances(comparison: Comparison) -> Iterator[Group]:
-    if comparison._sequences:
+    if not comparison._has_columns:
         return
     name = ranked(comparison.methods, baselines=False)[0]
     rises = comparison.importances(name)
@@ -204,7 +204,7 @@ def _fits(comparison: Comparison, process: str) -> Iterator[Group]:
     if not comparison.classes:
         for k, name in enumerate(_target_names(comparison)[:_MOST_TARGETS]):
             drawings.append((f"Intervals for {name}", partial(_bands, comparison, scores, k)))
-    elif not comparison._sequences:
+    elif comparison._has_columns and not comparison._tokens:
         drawings.append(("Boundaries", partial(_boundaries, comparison, scores)))
     for title, draw in drawings:
         try:
@@ -231,7 +231,7 @@ def _boundaries(comparison: Comparison, scores: list[Score]) -> tuple[str, list[
 
 def _bands(comparison: Comparison, scores: list[Score], target: int) -> tuple[str, list[Picture]]:
     split, targets = comparison.splits[0], _target_names(comparison)
-    is_curve = not comparison._sequences and is_one_number(comparison.X)
+    is_curve = comparison._has_columns and not comparison._tokens and is_one_number(comparison.X)
     rows = split.training if is_curve else split.test
     X = take(comparison.X, rows, scores[0].estimator.process_)
     y = pd.DataFrame(comparison.y[rows].reshape(len(rows), -1), columns=targets)

@@ -86,7 +86,7 @@ class Comparison(Data):
         names = ranked(self.methods, baselines=False)
         if method not in (None, *names):
             raise ValueError(f"method must be one of {names}, not {method!r}.")
-        if self._sequences:
+        if not self._has_columns:
             raise ValueError("Only the columns of a table can be shuffled.")
         fitted = self.methods[method or names[0]].estimator
         return permutation_importances(fitted, self, self.settings["seed"])
@@ -169,6 +169,8 @@ class Comparison(Data):
     def _heading(self) -> str:
         feature, rows = ("channel", "sequences") if self._sequences else ("feature", "rows")
         features = f"{len(self.features)} {feature}{'s' * (len(self.features) != 1)}"
+        if self.X.ndim > 2:
+            features = f"rows of shape {self.X.shape[1:]}"
         values = "numeric"
         if self.classes:
             shown = self.classes if len(self.classes) <= 10 else [*self.classes[:8], "..."]

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from sklearn.base import clone
+from torch import nn
 
 from ppmodels.estimators.classifier import Classifier
-from ppmodels.estimators.members import last_member_outputs
 from ppmodels.estimators.regressor import Regressor
-from ppmodels.estimators.storing import FORMAT, restore, upgraded
+from ppmodels.estimators.storing import FORMAT, probed_outputs, restore, upgraded
 from ppmodels.inference.files import container
 from ppmodels.inference.files.values import from_json
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import ProcessOrModel, as_process
+from ppmodels.processes.module import Module
 from ppmodels.processes.network import Network
+from ppmodels.saving.errors import WrongProcess
 from ppmodels.saving.families import (
     Record,
-    WrongProcess,
     describe,
     is_complete,
     matched,
@@ -37,16 +38,21 @@ def load(path: str | os.PathLike[str], process: ProcessOrModel | None = None) ->
     Args:
         path: The file.
         process: Needed if the fit's process was one of your own or a Pyro model, or had an
-            object among its settings. It is checked against the one that was saved.
+            object among its settings. It is checked against the one that was saved. A `Module`
+            is needed unless it is a `Sequential` of torch's common layers. Only its code is used:
+            all its parameters and buffers come from the file.
 
     Example:
         >>> fitted.save("model.safetensors")
         >>> pp.load("model.safetensors").predict(X)
     """
-    given = None if process is None else as_process(process)
+    is_bare = isinstance(process, nn.Module)
+    given = None if process is None or is_bare else as_process(process)
     with _reading(path) as document:
         estimator = _ESTIMATORS[document["estimator"]](**document["arguments"])
         record, argument = document["process"], document["process_argument"]
+        if is_bare:
+            given = _around(process, record)
         if given is None:
             fitted = rebuild(record)
         else:
@@ -54,8 +60,11 @@ def load(path: str | os.PathLike[str], process: ProcessOrModel | None = None) ->
             _check_name(given, document)
         restore(estimator, fitted, document)
         fit = fitted, estimator.sizes_, estimator.posterior_.samples
-        check_process(*fit, partial(last_member_outputs, *fit), document["probe"])
-        if argument is not None:
+        check_process(*fit, partial(probed_outputs, estimator._result), document["probe"])
+        if argument is not None and record.get("module") and argument["family"] == record["family"]:
+            # With the saved tensors, so that a new fit has the same frozen layers.
+            estimator.process = clone(fitted).set_params(**argument["settings"])
+        elif argument is not None:
             own = clone(fitted) if process is None else process
             estimator.process = rebuild(argument) if is_complete(argument) else own
     return estimator
@@ -79,6 +88,13 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[Record]:
             f"{path} does not follow the format of a saved model, although its checksum is right "
             f"({type(error).__name__}: {error}). Was it written by another program?"
         ) from error
+
+
+def _around(module: Any, record: Record) -> Process:
+    """A torch module may be passed alone, if the file holds all the other settings."""
+    if not record.get("module"):
+        return as_process(module)
+    return Module(module, **record["settings"])
 
 
 def _check_name(process: Process, document: Record) -> None:

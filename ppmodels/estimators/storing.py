@@ -14,9 +14,10 @@ from typing import Any
 
 from sklearn.base import is_regressor
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from ppmodels.estimators.conditioning import Conditioning
-from ppmodels.estimators.encoding import SequenceEncoding, TableEncoding
+from ppmodels.estimators.encoding import ArrayEncoding, SequenceEncoding, TableEncoding
 from ppmodels.estimators.fits import Fit
 from ppmodels.estimators.members import last_member_outputs
 from ppmodels.estimators.moderated import ModeratedFit
@@ -36,7 +37,7 @@ from ppmodels.saving.families import Record, describe
 from ppmodels.saving.probe import probe
 from ppmodels.tables.columns import Column
 
-FORMAT = container.Format("model", 2)
+FORMAT = container.Format("model", 3)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class _Fields:
         return [(entry.split("=")[0], entry.split("=")[-1]) for entry in self.keys.split()]
 
 
-_SIZES = _Fields(Sizes, "inputs classes targets steps symbols")
+_SIZES = _Fields(Sizes, "inputs classes targets steps symbols shape dtype")
 _SCALING = _Fields(Scaling, "mean scale constant")
 _CONDITIONING = {
     "wild_cells": _Fields(WildCells, "fences replacements"),
@@ -101,7 +102,6 @@ def save(
     arguments |= {"device": str(arguments["device"]), "sampler": sampler_name(arguments["sampler"])}
     if not isinstance(arguments["random_state"], Integral | None):
         arguments["random_state"] = settings.seed
-    outputs = partial(last_member_outputs, fit.process, fit.sizes, fit.posterior.samples)
     document = {
         "written_by": _release(),
         "estimator": type(estimator).__name__,
@@ -116,12 +116,20 @@ def save(
         },
         "laplace": _write_laplace(fit),
         "process": describe(fit.process),
-        "process_argument": None if given is None else describe(as_process(given)),
-        "probe": probe(outputs, fit.sizes),
+        "process_argument": None
+        if given is None
+        else describe(as_process(given), with_tensors=False),
+        "probe": probe(partial(probed_outputs, fit), fit.sizes),
         "notes": dict(notes or {}),
     }
     arrays: container.Arrays = {}
     container.write(Path(path), FORMAT, to_json(document, arrays), arrays)
+
+
+def probed_outputs(fit: Fit, x: Tensor) -> Tensor:
+    """One member's, from rows that have yet to pass through any frozen layers."""
+    features = fit.process.features(x)
+    return last_member_outputs(fit.process, fit.sizes, fit.posterior.samples, features)
 
 
 def upgraded(document: Record, version: int) -> Record:
@@ -129,6 +137,9 @@ def upgraded(document: Record, version: int) -> Record:
     if version < 2:
         added = {"inputs": _CONDITIONING, "target": ["knee"]}
         document |= {part: dict.fromkeys(keys) | document[part] for part, keys in added.items()}
+    if version < 3:
+        for part in (document, document["inputs"]):
+            part["sizes"] |= {"shape": None, "dtype": None}
     return document
 
 
@@ -164,6 +175,8 @@ def _write_inputs(estimator: Any) -> Record:
     }
     if isinstance(encoding, SequenceEncoding):
         own = {"kind": "sequences", "alphabet": encoding.alphabet, "channels": encoding.channels}
+    elif isinstance(encoding, ArrayEncoding):
+        own = {"kind": "arrays", "names": encoding.names}
     else:
         columns = encoding.columns and [_COLUMN.write(column) for column in encoding.columns]
         own = {"kind": "table", "columns": columns, "named": encoding.named}
@@ -174,6 +187,8 @@ def _read_inputs(estimator: Any, record: Record) -> None:
     sizes, scaling = _SIZES.read(record["sizes"]), _SCALING.read(record["scaling"])
     if record["kind"] == "sequences":
         encoding: Any = SequenceEncoding(sizes, scaling, record["alphabet"], record["channels"])
+    elif record["kind"] == "arrays":
+        encoding = ArrayEncoding(sizes, record["names"])
     else:
         columns = record["columns"] and tuple(Column(**column) for column in record["columns"])
         encoding = TableEncoding(sizes, scaling, columns, record["named"])

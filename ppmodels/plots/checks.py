@@ -27,14 +27,24 @@ def check_kind(estimator: Any, *kinds: str) -> str:
 
 
 def takes_tables(estimator: Any) -> bool:
-    from ppmodels.process.sequences import SequenceProcess
-
-    return not isinstance(estimator.process_, SequenceProcess)
+    return _what_is_no_table(estimator) is None
 
 
 def check_takes_tables(estimator: Any) -> None:
-    if not takes_tables(estimator):
-        raise ValueError("Sequences have no features to draw against; only a table does.")
+    if things := _what_is_no_table(estimator):
+        raise ValueError(f"{things} have no features to draw against; only a table does.")
+
+
+def _what_is_no_table(estimator: Any) -> str | None:
+    from ppmodels.process.sequences import SequenceProcess
+    from ppmodels.processes.module import Module
+
+    process, shape = estimator.process_, estimator.sizes_.shape
+    if shape and len(shape) > 1:
+        return f"Rows of shape {shape}"
+    if isinstance(process, Module) and process.takes_tokens():
+        return "Tokens"
+    return "Sequences" if isinstance(process, SequenceProcess) else None
 
 
 def row_classes(classifier: Any, X: Any, y: Any) -> NDArray[np.intp]:

@@ -167,13 +167,17 @@ def _principal_components(centred: Floats) -> Floats:
 
 def _table(X: Any) -> pd.DataFrame:
     """X with its own column names, and with numbers wherever the estimators would read them."""
-    table = X.copy() if isinstance(X, pd.DataFrame) else pd.DataFrame(X)
+    table = X.copy() if isinstance(X, pd.DataFrame) else pd.DataFrame(_as_numpy(X))
     for place, (_, column) in enumerate(list(table.items())):
         if types.is_object_dtype(column) or isinstance(column.dtype, pd.StringDtype):
             numbers, words = read_numbers(column)
             if not words.any():
                 table.isetitem(place, numbers.to_numpy())
     return table
+
+
+def _as_numpy(X: Any) -> Any:
+    return X.numpy(force=True) if hasattr(X, "detach") else X
 
 
 def _position(table: pd.DataFrame, feature: Any) -> int:

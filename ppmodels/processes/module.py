@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -182,6 +183,16 @@ class Module(Process):
     def features_are_inputs(self) -> bool:  # type: ignore[override]
         habits = self._known().runner.habits
         return len(habits.shape) == 1 and not (habits.is_split or habits.takes_integers)
+
+    def takes_tokens(self, x: Tensor | None = None) -> bool:
+        """Whether X holds indices, and not quantities. Before a fit, some of its rows tell."""
+        if x is None:
+            return self._known().runner.habits.takes_integers
+        check_module(self.module)
+        x = x[torch.arange(ROWS) % len(x)]
+        with isolated(seed=0):
+            run = partial(survey, x=x, has_classes=False, may_split=False)
+            return apart(lambda: run(materialised(self.module, x))).habits.takes_integers
 
     def for_target(self, mean: Tensor, scale: Tensor) -> Self:
         return self._having(target=(mean, scale))

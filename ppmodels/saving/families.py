@@ -12,9 +12,12 @@ from ppmodels.processes.exact_gibbs import ExactGibbs
 from ppmodels.processes.hmm import HMM
 from ppmodels.processes.linear import Linear
 from ppmodels.processes.mixture import Mixture
+from ppmodels.processes.module import Module
 from ppmodels.processes.network import Network
 from ppmodels.processes.perceptron import Perceptron
 from ppmodels.processes.rbf import RBF
+from ppmodels.saving.errors import WrongProcess
+from ppmodels.saving.modules import describe_module, rebuild_module, with_saved_tensors
 
 Record = dict[str, Any]
 
@@ -24,26 +27,33 @@ FAMILIES: dict[str, type[Process]] = {
     "HMM": HMM,
     "Linear": Linear,
     "Mixture": Mixture,
+    "Module": Module,
     "Network": Network,
     "Perceptron": Perceptron,
     "RBF": RBF,
 }
 
 
-class WrongProcess(ValueError):
-    """The process that was passed in is not the one that was saved, or none was."""
-
-
-def describe(process: Process) -> Record:
+def describe(process: Process, *, with_tensors: bool = True) -> Record:
+    """Unless `with_tensors`, a torch module is withheld like any other object."""
     settings = process.get_params(deep=False)
-    parts = {k: describe(v) for k, v in settings.items() if isinstance(v, Process)}
+    parts = {
+        k: describe(v, with_tensors=with_tensors)
+        for k, v in settings.items()
+        if isinstance(v, Process)
+    }
     plain = {name: value for name, value in settings.items() if is_savable(value)}
+    module = (
+        describe_module(process.module) if with_tensors and isinstance(process, Module) else None
+    )
+    known = {*plain, *parts, *["module"] * bool(module and module["layers"])}
     return {
         "family": type(process).__name__,
         "built_in": FAMILIES.get(type(process).__name__) is type(process),
         "settings": plain,
         "processes": parts,
-        "withheld": [name for name in settings if name not in plain and name not in parts],
+        "module": module,
+        "withheld": [name for name in settings if name not in known],
     }
 
 
@@ -59,6 +69,12 @@ def rebuild(record: Record) -> Process:
         cause = "a process of your own, whose code"
         if name == PlainModel.__name__:
             name, cause = "a Pyro model", "whose code"
+        elif record["built_in"] and record["withheld"] == ["module"]:
+            raise WrongProcess(
+                f"it was fitted with a {record['module']['class']}, whose code a file cannot hold. "
+                "Pass a module of the same form, with any weights: "
+                "pp.load(path, process=pp.Module(module))."
+            )
         elif record["built_in"]:
             cause = f"whose {' and '.join(record['withheld'])}"
         raise WrongProcess(
@@ -66,6 +82,8 @@ def rebuild(record: Record) -> Process:
             "pp.load(path, process=...)."
         )
     parts = {setting: rebuild(part) for setting, part in record["processes"].items()}
+    if module := record.get("module"):
+        return FAMILIES[name](rebuild_module(module), **record["settings"])  # type: ignore[call-arg]
     return FAMILIES[name](**record["settings"], **parts)
 
 
@@ -81,7 +99,11 @@ def matched(process: Process, record: Record, argument: Record | None) -> Proces
             f"it was fitted with {record['family']}, which has the settings {missing} that the "
             f"given {name} lacks."
         )
-    argument, changes = argument or record, {}
+    argument, changes = argument or record, dict[str, Any]()
+    if module := record.get("module"):
+        if not isinstance(process, Module):
+            raise WrongProcess(f"it was fitted with {record['family']}, not with {name}.")
+        changes["module"] = with_saved_tensors(process.module, module)
     for setting, value in saved.items():
         own, is_part = given[setting], setting in record["processes"]
         is_as_given = setting in argument["settings"] and _same(own, argument["settings"][setting])

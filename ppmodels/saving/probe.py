@@ -13,7 +13,7 @@ from torch import Tensor
 from ppmodels.inference.errors import held_warnings
 from ppmodels.process.contract import Process, in_float64
 from ppmodels.process.sizes import Sizes
-from ppmodels.saving.families import WrongProcess
+from ppmodels.saving.errors import WrongProcess
 
 _STEPS = 6
 
@@ -21,7 +21,7 @@ _STEPS = 6
 def probe(outputs: Callable[[Tensor], Tensor], sizes: Sizes) -> dict[str, Tensor] | None:
     """None if the head takes none of the rows, as can happen with a `prepare` of the user's."""
     rows = _made_up_rows(sizes)
-    for x in (rows, rows[-2:], rows[-2:].long()):
+    for x in (rows, rows[-2:], rows[-2:].long(), rows[-1:]):
         with suppress(Exception):
             return {"x": x, "outputs": _quietly(outputs, x)}
     return None
@@ -55,9 +55,10 @@ def check_process(
         found = _quietly(outputs, saved["x"])
     except Exception as error:
         raise WrongProcess(f"{name} fails on rows that the saved process took: {error}") from error
-    # Loose enough for another processor's rounding of float32 constants.
+    # Loose enough for another processor's rounding of float32 constants, or of frozen layers.
+    rtol, atol = (1e-4, 1e-4) if process.takes_arrays else (1e-5, 1e-6)
     if found.shape != saved["outputs"].shape or not torch.allclose(
-        found, saved["outputs"], rtol=1e-5, atol=1e-6, equal_nan=True
+        found, saved["outputs"], rtol, atol, equal_nan=True
     ):
         raise WrongProcess(
             f"{name} does not predict what the saved process did from the same parameters, so its "
@@ -77,7 +78,8 @@ def _quietly(outputs: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def _made_up_rows(sizes: Sizes) -> Tensor:
     """Signed numbers, fractions, counts and bits: some of them suit a head of any support."""
     generator = np.random.default_rng(0)
-    shape = (sizes.inputs,) if sizes.steps is None else (min(sizes.steps, _STEPS), sizes.inputs)
+    steps = () if sizes.steps is None else (min(sizes.steps, _STEPS),)
+    shape = sizes.shape or (*steps, sizes.inputs)
     if sizes.symbols:
         rows = generator.integers(sizes.symbols, size=(4, *shape))
     else:

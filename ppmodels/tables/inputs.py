@@ -93,7 +93,9 @@ def check_table(
     so that every fold treats a column alike.
     """
     given = _compared(X, "training")
+    limits.check_held(*given.shape)
     training, columns, notes = learn_table(given, by_position=by_position)
+    limits.check_held(len(given), sum(len(column.input_names) for column in columns))
     constant = [name for name, column in training.items() if column.nunique(dropna=False) == 1]
     notes += [f"Column {name!r} is constant, so it tells nothing." for name in constant]
     notes += note_row_numbers(training)

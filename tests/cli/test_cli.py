@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 import ppmodels as pp
 from ppmodels.cli.commands import app
 from ppmodels.inference.parallel import cluster
+from ppmodels.tables.files import pieces
 from ppmodels.tables.files.safe_csv import write_csv
 
 pytestmark = [
@@ -464,6 +465,27 @@ def test_a_later_column_in_other_units_is_named_once(saved):
     table.assign(u=table["u"] - 7).to_csv("new.csv")
     said = ppmodels("predict", saved[0], "new.csv").stderr
     assert said.count("Warning: Column 'u' lies mostly outside its range in training") == 1
+
+
+@pytest.mark.long
+def test_a_long_file_is_predicted_in_pieces_and_a_late_error_leaves_no_output(saved, monkeypatch):
+    table = simulate(300, 1)
+    table.loc[[10, 250], "u"], table.loc[[20, 260], "code"] = np.nan, ["new", "newer"]
+    table.to_csv("new.csv", index=False)
+    whole = ppmodels("predict", saved[0], "new.csv")
+    monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 30)
+    monkeypatch.setattr(pieces, "FEWEST_ROWS", 70)
+    done = ppmodels("predict", saved[0], "new.csv")
+    assert done.stderr == whole.stderr and "in 2 of the rows: 'new', 'newer'" in done.stderr
+    found, expected = (pd.read_csv(io.StringIO(each.stdout)) for each in (done, whole))
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-12)
+
+    table.assign(u=table["u"].mask(table.index == 290, np.inf)).to_parquet("new.parquet")
+    Path("out.csv").write_text("old")
+    for output in ([], ["-o", "out.csv"]):
+        failed = ppmodels("predict", saved[0], "new.parquet", *output, status=2)
+        assert "row 291: 'inf' is not finite" in failed.stderr and not failed.stdout
+    assert Path("out.csv").read_text() == "old" and len(os.listdir()) == 3
 
 
 def test_a_failed_write_leaves_the_old_predictions(saved, monkeypatch):

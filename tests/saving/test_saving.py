@@ -89,11 +89,11 @@ def test_a_model_of_any_earlier_release_opens_whole_and_can_be_saved_again(old, 
     check_answers(reloaded(estimator, path, PASSED_IN.get(old.stem)), old)
 
 
-def test_a_model_of_format_1_is_saved_again_in_format_2_with_no_new_step(path):
+def test_a_model_of_format_1_is_saved_again_in_the_latest_with_no_new_step(path):
     assert container.read(kept("network-default-numbers"), FORMAT)[2] == 1
     pp.load(kept("network-default-numbers")).save(path)
     document, _, version = container.read(path, FORMAT)
-    assert version == 2 and document["target"]["knee"] is None
+    assert version == FORMAT.version and document["target"]["knee"] is None
     assert [document["inputs"][key] for key in ("wild_cells", "warp", "widening")] == [None] * 3
     assert not pp.load(path).process_.linear_path
 
@@ -116,7 +116,7 @@ def test_each_default_of_none_is_filled_in_by_a_fit_or_has_a_meaning_of_its_own(
     meanings = {"prior_scale", "noise_covariance", "priors", "cause_prior", "nodes"}
     meanings |= {"likelihood", "target_moments", "least_widths"}
     data = torch.eye(3), torch.zeros(3), pp.Sizes(3), torch.ones(1)
-    for family in families.FAMILIES.values():
+    for family in set(families.FAMILIES.values()) - {pp.Module}:  # whose choices are its findings
         for name, value in family().for_data(*data).get_params(deep=False).items():
             assert value is not None or name in meanings or (family, name) == (pp.Mixture, "family")
 
@@ -360,7 +360,7 @@ def test_a_file_that_is_cut_or_changed_anywhere_is_refused(fitted, path):
         (b"size,label\n1,a\n2,b\n", "not a model saved by ppmodels"),
         (pickle.dumps({"weights": [1.0]}), "looks like a pickle"),
         (safetensors.numpy.save({"w": np.ones(2)}), "some other program"),
-        (safetensors.numpy.save({}, {"ppmodels_format": "3"}), "newer ppmodels, in format 3"),
+        (safetensors.numpy.save({}, {"ppmodels_format": "4"}), "newer ppmodels, in format 4"),
         (safetensors.numpy.save({}, {"ppmodels_format": "x"}), "format version is 'x'"),
     ],
     ids=["table", "pickle", "safetensors", "newer", "no version"],
@@ -423,4 +423,6 @@ def test_the_manual_names_every_key_of_the_format():
     parts = [document[key] for key in ("inputs", "target", "posterior", "process", "laplace")]
     parts += [document["inputs"]["columns"][0], document["laplace"]["gaussian"], document["probe"]]
     parts += [newer["inputs"], newer["target"], *steps]
+    module = container.read(kept("module-layers"), FORMAT)[0]
+    parts += [module["inputs"], module["process"], module["process"]["module"]]
     assert [key for part in (document, *parts) for key in part if f"`{key}`" not in page] == []

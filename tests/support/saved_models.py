@@ -17,6 +17,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
+from torch import nn
 
 import ppmodels as pp
 
@@ -41,10 +42,27 @@ class Shifted(pp.Process):
         return dist.Normal(theta["mean"][c], self.width).to_event(1)
 
 
+class Reader(nn.Module):
+    """Stands for a user's own module: a frozen embedding, and a layer on its mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.out = nn.Embedding(5, 3).requires_grad_(False), nn.Linear(3, 1)
+
+    def forward(self, tokens):
+        return self.out(self.embedding(tokens).mean(1))
+
+
+def small_cnn():
+    front = [nn.Conv2d(1, 2, 2).requires_grad_(False), nn.BatchNorm2d(2), nn.ReLU()]
+    return nn.Sequential(*front, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 3))
+
+
 # What `load` must be given.
 PASSED_IN = {
     "mixture-counts": pp.Mixture(2, family=dist.Poisson, priors={"rate": dist.Gamma(2.0, 0.5)}),
     "own-process": Shifted(),
+    "module-tokens": pp.Module(Reader()),
 }
 
 
@@ -74,6 +92,9 @@ def cases():
 
     def with_likelihood(name):
         return pp.Network(2, likelihood=name)
+
+    images = generator.integers(256, size=(ROWS, 1, 3, 3), dtype=np.uint8)
+    tokens = generator.integers(5, size=(ROWS, 4))
 
     def classifier(process, method, **options):
         return pp.Classifier(process, method, **SHORT | options)
@@ -123,6 +144,8 @@ def cases():
         "student-t": (regressor(with_likelihood("student_t"), "committee"), X, number),
         "lognormal": (regressor(with_likelihood("lognormal"), "committee"), X, number),
         "mixture-head": (regressor(with_likelihood("mixture"), "committee"), X, number),
+        "module-layers": (classifier(pp.Module(small_cnn()), "committee"), images, grade),
+        "module-tokens": (regressor(PASSED_IN["module-tokens"], "laplace"), tokens, number),
     }
 
 
@@ -139,7 +162,9 @@ def answers(estimator, X, y):
         found["std"] = estimator.predict(X, return_std=True)[1]
         found["quantiles"] = estimator.predict_quantiles(X, [0.05, 0.95])
     if estimator.method == "laplace":
-        found |= {"evidence": estimator.evidence_.log_evidence, "relevance": estimator.relevance_}
+        found["evidence"] = estimator.evidence_.log_evidence
+    if hasattr(estimator, "relevance_"):
+        found["relevance"] = estimator.relevance_
     found["converged"] = estimator.posterior_.diagnostics["converged"]
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
