@@ -47,31 +47,27 @@ CASES = {
     "perceptron-hard": Case(pp.Perceptron(), pp.Sizes(3, 2)),
     "perceptron-noisy": Case(pp.Perceptron(noise=1.0), pp.Sizes(3, 2)),
 }
-# Each family meets each method in one of its cases. Laplace contains a MAP fit.
-SECOND_CASES = ("network-vector", "rbf-number", "linear-vector", "mixture-number", "hmm-symbols")
-LEFT_OUT = dict.fromkeys(SECOND_CASES, ("map", "ensemble", "early_stopping", "variational"))
-LEFT_OUT |= dict.fromkeys(CASES.keys() - {*SECOND_CASES, "exact-number"}, ("laplace",))
-LEFT_OUT["hmm-symbols"], LEFT_OUT["hmm-numbers"] = ("laplace",), LEFT_OUT["hmm-symbols"]
+# The rest of each case's methods are studies. Laplace contains a MAP fit.
+QUICK_METHODS = {
+    "network-classes": ("committee", "map", "ensemble", "early_stopping", "variational"),
+    "network-vector": ("laplace",),
+    "rbf-classes": ("committee", "map"),
+    "rbf-number": ("laplace",),
+    "exact-number": ("map",),
+    "linear-classes": ("committee", "map"),
+    "linear-vector": ("laplace",),
+    "mixture-classes": ("committee", "map"),
+    "mixture-number": ("laplace",),
+    "hmm-numbers": ("committee",),
+    "hmm-symbols": ("map",),
+    "perceptron-hard": ("committee", "map", "ensemble", "bayes_point", "gibbs"),
+    "perceptron-noisy": ("committee", "map", "bayes_point", "gibbs"),
+}
 FITS = [
-    (name, method, "conditional")
-    for name, case in CASES.items()
-    for method in case.process.methods
-    if method not in LEFT_OUT.get(name, ())
+    pytest.param(name, way, "conditional", marks=[pytest.mark.slow] * (way not in quick))
+    for name, quick in QUICK_METHODS.items()
+    for way in CASES[name].process.methods
 ] + [(name, "map", "joint") for name, case in CASES.items() if "joint" in case.process.objectives]
-
-
-def by_cost(fit):
-    """Three methods ask no more of a family than MAP does, so most families try them in a study."""
-    name, method, _ = fit
-    is_study = method in ("ensemble", "early_stopping", "variational") and name not in (
-        "network-classes",
-        "perceptron-hard",
-    )
-    # A second case checks the other kind of target, for which one method is enough.
-    is_study |= name in SECOND_CASES and method != "laplace" and name != "hmm-symbols"
-    is_study |= (name, method) in [("hmm-numbers", "laplace"), ("hmm-symbols", "committee")]
-    is_study |= name == "exact-number" and method != "map"
-    return pytest.param(*fit, marks=[pytest.mark.slow] * is_study)
 
 
 def baseline_loss(data):
@@ -183,7 +179,7 @@ def test_a_family_simulates_from_the_model_that_its_head_inverts(name, simulated
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "method", "objective"), list(map(by_cost, FITS)))
+@pytest.mark.parametrize(("name", "method", "objective"), FITS)
 def test_a_family_learns_by_each_of_its_methods(name, method, objective, simulated, tmp_path):
     (process, sizes), data = CASES[name], simulated(name)
     kind = pp.Classifier if sizes.classes else pp.Regressor
