@@ -21,7 +21,7 @@ class Normal(ClosedForm):
     """σ = noise_scale × noise_ratio × exp(hidden · weight_noise).
 
     Only vector targets have ratios, whose geometric mean is 1. The last factor is there if the
-    network offers hidden units to move the noise.
+    network offers hidden units to move the noise. If θ holds least_noise, σ² gains its square.
     """
 
     standardise_target = True
@@ -44,6 +44,8 @@ class Normal(ClosedForm):
         is_vector = noise.ndim > 0
         if "weight_noise" in theta:
             noise = noise * (hidden @ theta["weight_noise"]).exp()
+        if "least_noise" in theta:
+            noise = (noise.square() + theta["least_noise"].square()).sqrt()
         if is_vector:
             return dist.Normal(outputs, noise).to_event(1)
         return dist.Normal(outputs.squeeze(-1), noise.squeeze(-1) if noise.ndim else noise)

@@ -19,6 +19,7 @@ from ppmodels.process.sizes import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
 
 ROWS_FOR_TWO_LAYERS = 1000
+_LEAST_NOISE_AT_AN_ATOM = 0.1
 DEFAULT_HIDDEN = {"classify": (16,), "regress": (16, 16)}
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[float, float]]] = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
@@ -33,6 +34,7 @@ SETTINGS = {
     "activation": rules.one_of(ACTIVATIONS),
     "prior_scale": rules.scale,
     "noise": rules.one_of(("varying", "constant")),
+    "least_noise": rules.optional(rules.not_negative),
     "linear_path": rules.optional(rules.flag),
     "curved_output": rules.optional(rules.flag),
 }
@@ -56,6 +58,8 @@ class Network(Gibbs):
             every bias N(0, 1).
         noise: For regression. "varying" lets the last hidden layer move the log of the noise;
             "constant" does not.
+        least_noise: A varying noise stays above this, in standard deviations of the target. None
+            lets the estimators take 0.1 if a fifth of the targets are equal, and otherwise 0.
         linear_path: Whether the inputs also feed the outputs directly, by weights with a scale that
             can switch them off. None lets the estimators add it, if they choose `hidden` and no
             `prior_scale` is given.
@@ -75,6 +79,7 @@ class Network(Gibbs):
         activation: str = "tanh",
         prior_scale: float | None = None,
         noise: str = "varying",
+        least_noise: float | None = None,
         linear_path: bool | None = None,
         curved_output: bool | None = None,
         likelihood: str | Likelihood | None = None,
@@ -83,6 +88,7 @@ class Network(Gibbs):
         self.activation = activation
         self.prior_scale = prior_scale
         self.noise = noise
+        self.least_noise = least_noise
         self.linear_path = linear_path
         self.curved_output = curved_output
         self.likelihood = likelihood
@@ -110,7 +116,10 @@ class Network(Gibbs):
         if self.curved_output and sizes.task == "regress":
             theta["output_curve"] = normal("output_curve", 1.0, layers["out"])
         varies = self.noise == "varying" and len(layers) > 1
-        return theta | self.likelihood_for(sizes).prior(sizes, len(theta["weight_out"]) * varies)
+        theta |= self.likelihood_for(sizes).prior(sizes, len(theta["weight_out"]) * varies)
+        if self.least_noise and "weight_noise" in theta:
+            theta["least_noise"] = theta["noise_scale"].new_tensor(self.least_noise)
+        return theta
 
     def scales(self, sizes: Sizes) -> dict[str, tuple[str, ...]]:
         self._check_gradient()  # every fit by gradients asks for the scales first
@@ -151,6 +160,8 @@ class Network(Gibbs):
             "linear_path": is_default,
             "curved_output": is_default and gives_a_mean,
         }
+        if sizes.task == "regress" and self.standardise_target and _has_an_atom(c):
+            defaults["least_noise"] = _LEAST_NOISE_AT_AN_ATOM
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return with_settings(self, **unset)
 
@@ -195,3 +206,8 @@ class Network(Gibbs):
         widths = hidden if isinstance(hidden, Sequence) else (hidden,)
         outputs = self.likelihood_for(sizes).outputs(sizes)
         return {str(layer): int(width) for layer, width in enumerate(widths)} | {"out": outputs}
+
+
+def _has_an_atom(c: Tensor) -> bool:
+    """Whether many targets are equal. A density can be infinite there, by a noise of zero."""
+    return c.ndim == 1 and int(c.unique(return_counts=True)[1].max()) >= max(len(c) / 5, 10)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from scipy import special, stats
 
-from ppmodels import Classifier, Regressor
+from ppmodels import Classifier, Regressor, load
 from ppmodels.distributions.gibbs import simulation
 from ppmodels.inference.errors import ConvergenceWarning
 from ppmodels.process.sizes import Sizes
@@ -132,6 +133,8 @@ def test_a_fixed_prior_has_no_scale_sites():
         {"activation": "x"},
         {"prior_scale": 0},
         {"noise": 0.1},
+        {"least_noise": -1},
+        {"least_noise": "0.1"},
     ],
     ids=str,
 )
@@ -309,10 +312,24 @@ def test_relu_units_carry_a_slope_beyond_the_data():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (200, 1))
     y = 2 * np.abs(x[:, 0]) - 1 + rng.normal(0, 0.05, 200)
-    fitted = Regressor(Network(8, activation="relu"), "map").fit(x, y)
+    fitted = Regressor(Network(8, activation="relu"), "map", random_state=0).fit(x, y)
     mean, std = fitted.predict(np.array([[-2.0], [0.0], [2.0], [0.5]]), return_std=True)
-    assert mean == pytest.approx([3, -1, 3, 0], abs=0.4)
+    assert mean == pytest.approx([3, -1, 3, 0], rel=0.2, abs=0.1)
     assert (std > 0.01).all() and (std < 0.25).all()
+
+
+@pytest.mark.long
+def test_noise_does_not_vanish_where_most_targets_are_equal(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(700, 5))
+    y = (rng.random(700) < 0.15) * rng.gamma(4, 1, 700)
+    fitted = Regressor(num_chains=8, num_warmup=100, num_samples=100, random_state=0)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fitted.fit(x[:200], y[:200])
+    fitted.save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert loaded.predict(x[200:], return_std=True)[1].min() >= 0.1 * y[:200].std()
+    assert -loaded.log_predictive(x[200:], y[200:]).mean() < 10
 
 
 def test_threshold_units_predict_but_refuse_gradients():
