@@ -60,7 +60,7 @@ def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.dev
     return device
 
 
-def _may_jump(function: Function, example: Tensor) -> bool:
+def may_jump(function: Function, example: Tensor) -> bool:
     example = example.cpu().double()
     return finds_jump(function, example, *trace_paths(function, example))
 
@@ -154,7 +154,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
         reason = f"cannot be traced: {error}"
     else:
         reason, cost = "", work(ordered([value]))
-        looks_for_jump = partial(_may_jump, function, example) if switches(value) else lambda: False
+        looks_for_jump = partial(may_jump, function, example) if switches(value) else lambda: False
         if backend != "torch" and example.device.type == "cpu":
             if backend == "auto" and _suits_blas(value):
                 with suppress(NotLowerable, NotTraceable, RuntimeError):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,17 @@ from ..results.diagnostics import mixing
 from ..results.posterior import Posterior, from_run
 from ..results.runs import ChainRun, Judgement, check_size
 from ..samplers.base import Sampler
+from ..samplers.driver import Chains
 from ..samplers.mclmc import Mclmc
 from ..samplers.nuts import Nuts
 from ..samplers.spread import spread
+from .batch_committee import start_chains
+from .batch_plan import BatchPlan, plan_batches
 from .row_model import RowModel, RowRun
+from .rows import RowJoint
 from .training import train, whitened
 
-MEMBERS = 1024
+CHAINS, MEMBERS = 16, 1024  # two AVX2 cores' worth of chains
 _ENOUGH, _DOUBTFUL = 0.002, 0.01  # nats a row that are lost to Monte Carlo error
 _STILL = 0.03  # nats a training row, from one round to the next; new rows gain under half of that
 _MIXED, _APART = 1.1, 1.5  # R-hat. Past the latter, chains differ more than a chain's draws do.
@@ -50,6 +54,7 @@ class CommitteeRun(RowRun, ChainRun):
     """Hidden units can swap, so the chains are asked to agree on predictions, not on weights."""
 
     predictions: Predictions
+    must_mix: bool = True  # if not, chains may stay apart as long as their average is settled
 
     def judge(self, samples: dict[str, Tensor]) -> Judgement:
         log_q = self.predictions(samples).unflatten(0, self.z.shape[:2])
@@ -58,7 +63,7 @@ class CommitteeRun(RowRun, ChainRun):
         r_hat = float(np.quantile(r_hats, 0.9, method="higher"))
         ess, loss = float(np.quantile(sizes, 0.1, method="lower")), monte_carlo_loss(log_q)
         found, advice = self.judge_steps()
-        if not (loss < _DOUBTFUL and r_hat < _APART):
+        if not (loss < _DOUBTFUL and (r_hat < _APART or not self.must_mix)):
             advice = [
                 "The committee has not converged: its chains disagree on their predictions, or "
                 f"are still changing them (R-hat {r_hat:.2f}; Monte Carlo error adds about "
@@ -93,7 +98,7 @@ def draw_committee(
     model: RowModel,
     predictions: Predictions,
     sampler: str | Sampler,
-    count: int,
+    count: int | None,
     warmup: int | None,
     draws: int | None,
     progress: bool,
@@ -103,25 +108,20 @@ def draw_committee(
 
     The earlier rounds become warm-up.
     """
-    scales = model.scales_of(model.joint())
-    joint = model.joint(noncentred=scales.weights)
-    check_size(joint, count, max(MEMBERS // count, 8))
-    trained = train(model, joint, scales, count, progress)
-    if not model.is_standardised:
-        joint, trained = whitened(joint, trained)
-    engine, density, starts = trained
-    name, usual = _schedule(sampler, density)
-    chains = spread(engine.chains(density, usual.sampler, starts), n_jobs)
-
-    work, discarded, last_loss = usual.draws * (density.work or 0), 0, math.inf
-    first, last = _times_within(_LITTLE_WORK, work, 1, 2), _times_within(_MOST_WORK, work, 4, 16)
+    plan = plan_batches(model) if sampler == "mclmc" else None
+    start = (plan and _by_batches(plan, count, progress)) or _by_all_rows(
+        model, sampler, count or CHAINS, progress
+    )
+    joint, usual, first, last = start.joint, start.usual, start.first, start.last
+    chains, count = spread(start.chains, n_jobs), len(start.chains.state.position)
+    discarded, last_loss = 0, math.inf
     if warmup is not None or draws is not None:
         first, last = 4, 0
     warmup, draws = first * usual.warmup if warmup is None else warmup, draws or first * usual.draws
     with progress_bar("committee", warmup + draws, progress) as bar:
         chains.bar = bar
         while True:
-            thin = min(-(-draws * count // MEMBERS), max(draws // 8, 1))
+            thin = min(-(-draws * count // start.members), max(draws // 8, 1))
             kept = draws // thin
             if warmup:
                 chains.sampler.warm_up(chains, warmup)
@@ -132,13 +132,14 @@ def draw_committee(
                 statistics.pop("position"),
                 chains.density.backend,
                 statistics,
-                {"sampler": name, "warmup": discarded + warmup},
+                {**start.found, "warmup": discarded + warmup},
                 fixed=model.fixed,
                 chains=chains,
                 thin=thin,
                 made=kept * thin,
                 progress=progress,
                 predictions=predictions,
+                must_mix=start.must_mix,
             )
             found = (posterior := from_run(run)).diagnostics
             # Chains can stay a little apart for long after their fit has stopped moving.
@@ -149,6 +150,45 @@ def draw_committee(
             discarded, warmup, draws = discarded + warmup + run.made, 2 * warmup, 2 * draws
             last_loss = found["training_loss"]
             bar.total += warmup + draws
+
+
+class _Start(NamedTuple):
+    joint: RowJoint
+    chains: Chains
+    usual: Schedule
+    first: int  # the lengths of the first round and of the longest, in usual ones
+    last: int
+    found: dict[str, Any]
+    members: int = MEMBERS
+    must_mix: bool = True
+
+
+def _by_all_rows(model: RowModel, sampler: str | Sampler, count: int, progress: bool) -> _Start:
+    scales = model.scales_of(model.joint())
+    joint = model.joint(noncentred=scales.weights)
+    check_size(joint, count, max(MEMBERS // count, 8))
+    trained = train(model, joint, scales, count, progress)
+    if not model.is_standardised:
+        joint, trained = whitened(joint, trained)
+    engine, density, starts = trained
+    name, usual = _schedule(sampler, density)
+    work = usual.draws * (density.work or 0)
+    first, last = _times_within(_LITTLE_WORK, work, 1, 2), _times_within(_MOST_WORK, work, 4, 16)
+    chains = engine.chains(density, usual.sampler, starts)
+    return _Start(joint, chains, usual, first, last, {"sampler": name})
+
+
+def _by_batches(plan: BatchPlan, count: int | None, progress: bool) -> _Start | None:
+    """No run that can be afforded takes a network's chain far from where its training ended.
+
+    Its draws are therefore much alike, and fewer are kept.
+    """
+    if not (started := start_chains(plan, count, progress)):
+        return None
+    joint, chains, length, most, found = started
+    usual = Schedule(chains.sampler, length // 3, length - length // 3)
+    start = _Start(joint, chains, usual, 1, most, {"sampler": "mclmc", **found})
+    return start._replace(members=MEMBERS // 4, must_mix=False) if plan.is_network else start
 
 
 def _schedule(sampler: str | Sampler, density: Density) -> tuple[str, Schedule]:

@@ -1,5 +1,6 @@
 """A model of independent rows, with all that the methods of this package need to know of it."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,8 @@ class RowModel:
     needs_float64: bool = False  # even so, as log factorials and marginal covariances do
     first_rows: tuple[Tensor, ...] | None = None  # easier ones, to train what `start` leaves open
     start_on: Callable[[Tensor], Start] | None = None  # `start`, from the rows that a mask keeps
+    batch_size: int | None = sys.maxsize  # rows in a gradient; None leaves it to `plan_batches`
+    noise_weights: frozenset[str] = frozenset()  # any sites by which the noise varies with x
 
     def joint(self, noncentred: Collection[str] = ()) -> RowJoint:
         return RowJoint(holding(self.model, self.fixed), self.rows, self.options, noncentred)

@@ -68,7 +68,7 @@ class RowJoint(LogJoint):
         noncentred: Collection[str] = (),
     ) -> None:
         self._piece: int | None = None
-        self._basis: tuple[Tensor, Tensor] | None = None
+        self.basis: tuple[Tensor, ...] = ()
         if len(args[0]) > 2 and args[0].numel() > _FEW_VALUES:
             first = [x[:1] for x in args]
             super().__init__(model, first, kwargs, noncentred)
@@ -94,7 +94,7 @@ class RowJoint(LogJoint):
         The root is a matrix, or its diagonal.
         """
         twin = copy.copy(self)
-        twin._basis = centre, root
+        twin.basis = centre, root
         return twin
 
     def run_at(self, z: Tensor, **options: Any) -> Trace:
@@ -104,9 +104,9 @@ class RowJoint(LogJoint):
         return super().latent_values(self._from_basis(z))
 
     def _from_basis(self, z: Tensor) -> Tensor:
-        if self._basis is None:
+        if not self.basis:
             return z
-        centre, root = (part.to(z) for part in self._basis)
+        centre, root = (part.to(z) for part in self.basis)
         return centre + (root * z if root.ndim == 1 else root @ z)
 
     def _elements(self, rows: int) -> int:

@@ -15,7 +15,6 @@ from ..model.joint import LogJoint
 from ..optimisers.adam import Adam
 from ..optimisers.climb import climb
 from ..optimisers.curvature import coordinate_scales, curvature_times
-from ..optimisers.lbfgs import LbfgsState
 from ..parallel.progress import progress_bar
 from ..samplers.driver import Chains
 from .evidence import Scales, hyperparameters
@@ -43,19 +42,21 @@ def train(model: RowModel, joint: LogJoint, scales: Scales, count: int, progress
         if not model.is_standardised:
             ends = climb(density, model.tamed(joint, density, z), _STEPS, is_free, bar)
             margin = _FAR_BEHIND * len(joint.args[0]) + joint.size
-            return Trained(engine, density, _without_stragglers(ends, margin))
+            return Trained(
+                engine, density, without_stragglers(ends.position, ends.log_density, margin)
+            )
         chains = Chains(density, Adam(), z, bar=bar)
         chains.set(rate=Adam.rate * is_free)
         chains.run(_STEPS)
     return Trained(engine, density, chains.state.position)
 
 
-def _without_stragglers(ends: LbfgsState, margin: float) -> Tensor:
+def without_stragglers(z: Tensor, log_density: Tensor, margin: float) -> Tensor:
     """A start from a vague prior can be stranded on a plateau. It joins one that has arrived."""
-    has_arrived = ends.log_density >= ends.log_density.max() - margin
-    arrived = ends.position[has_arrived]
+    has_arrived = log_density >= log_density.max() - margin
+    arrived = z[has_arrived]
     copies = arrived[torch.arange(len(has_arrived)) % len(arrived)]
-    return torch.where(has_arrived[:, None], ends.position, copies)
+    return torch.where(has_arrived[:, None], z, copies)
 
 
 def units(density: Density, z: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class Chains:
         worth: float = 1.0,
     ) -> None:
         """A draw moves the `bar` on by `worth`."""
-        self.density, self.sampler, self.bar, self._worth = density, sampler, bar, worth
+        self.density, self.sampler, self.bar, self.worth = density, sampler, bar, worth
         self.draws = self.gradients = 0  # so far: of each chain, and of all
         # It may change the density's coordinates, and then returns the window in the new ones.
         self.after_window: Callable[[Chains, Window], Window] | None = None
@@ -89,7 +89,7 @@ class Chains:
 
         def report(finished: float) -> None:
             if self.bar is not None:
-                reached = min(before + self._worth * finished, self.bar.total)
+                reached = min(before + self.worth * finished, self.bar.total)
                 self.bar.update(reached - self.bar.n)
 
         paths = [self._paths[k] for k in fields]

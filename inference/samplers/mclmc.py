@@ -19,7 +19,7 @@ from .base import Running, Sampler, select
 from .integrators import Phase, isokinetic_step, unit
 from .metric import DiagonalMetric
 
-_JUDGE_ABOVE, _UNDO_ABOVE = 9, 1e4  # squared energy errors, in units of their target
+JUDGE_ABOVE, UNDO_ABOVE = 9, 1e4  # squared energy errors, in units of their target
 
 
 class MclmcStatistics(NamedTuple):
@@ -108,13 +108,13 @@ class Mclmc(Sampler):
 
         # A step that is undone and reversed leaves the target unchanged, as a rejection does.
         excess = error.square() / (size * self.energy_variance)
-        is_good = excess < _UNDO_ABOVE
+        is_good = excess < UNDO_ABOVE
         steps = torch.where(state.finished, 0, state.steps) + 1
         undone = state.statistics.undone_steps + ~is_good
         if self.judges_large_errors:
             order = torch.arange(1, self.steps_per_draw + 1, device=steps.device)
             toss = torch.where(order == steps, noise.uniform, 0).sum()
-            is_good = is_good & ((excess < _JUDGE_ABOVE) | (toss < (-error).exp()))
+            is_good = is_good & ((excess < JUDGE_ABOVE) | (toss < (-error).exp()))
         return state._replace(
             **select(is_good, end, start.reversed())._asdict(),
             adaptation=state.adaptation.updated(excess),

@@ -73,7 +73,7 @@ class _SpreadChains(Chains):
         self.draws += draws * thin
         self._count(sum(x[2] for x in results))
         if self.bar is not None:
-            self.bar.update(min(draws * thin, self.bar.total - self.bar.n))
+            self.bar.update(min(self.worth * draws * thin, self.bar.total - self.bar.n))
         return records
 
 

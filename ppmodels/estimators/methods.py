@@ -13,7 +13,7 @@ from ppmodels.estimators.members import member_log_density_chunks
 from ppmodels.estimators.moderated import approximate
 from ppmodels.estimators.relevance import squared_slopes
 from ppmodels.estimators.training import Training
-from ppmodels.inference.networks.committee import draw_committee
+from ppmodels.inference.networks.committee import CHAINS, draw_committee
 from ppmodels.inference.networks.early_stopping import stop_early
 from ppmodels.inference.networks.modes import MOST_STEPS, Modes, find_modes
 from ppmodels.inference.networks.variational import fit_guide
@@ -24,7 +24,6 @@ from ppmodels.inference.results.runs import check_size
 from ppmodels.process.contract import Process
 from ppmodels.processes.perceptron import is_a_cone
 
-CHAINS = 16  # two AVX2 cores' worth
 RESTARTS = 8
 ROWS_JUDGED = 128
 
@@ -65,7 +64,7 @@ class BayesCommittee(NetworkMethod):
             with_copies_discounted(training).row_model(),
             predictions,
             settings.sampler,
-            settings.num_chains or CHAINS,
+            settings.num_chains,
             settings.num_warmup,
             settings.num_samples,
             settings.progress,

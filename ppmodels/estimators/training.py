@@ -145,6 +145,8 @@ class Training:
             # From the prior, unlabelled rows would pull half the starts to swapped classes.
             first_rows=self.labelled().rows if has_unlabelled else None,
             start_on=self._start_on,
+            batch_size=settings.batch_size,
+            noise_weights=frozenset({"weight_noise"}),
         )
 
     @cached_property

@@ -18,8 +18,8 @@ from ppmodels.process.sites import draw, normal
 from ppmodels.process.sizes import Sizes, Theta
 from ppmodels.processes.gibbs import Gibbs
 
-ROWS_FOR_TWO_LAYERS = 1000
 _LEAST_NOISE_AT_AN_ATOM = 0.1
+WIDTH_FROM_ROWS = {1000: 16, 5000: 32, 300_000: 48}  # of two hidden layers
 DEFAULT_HIDDEN = {"classify": (16,), "regress": (16, 16)}
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[float, float]]] = {
     "tanh": (torch.tanh, (-1.0, 1.0)),
@@ -155,8 +155,9 @@ class Network(Gibbs):
         is_default = type(self) is Network and self.hidden is None and self.prior_scale is None
         is_default &= self.activation != "sign"
         gives_a_mean = sizes.task == "regress" and self.likelihood in (None, "normal", "student_t")
+        widths = [width for rows, width in WIDTH_FROM_ROWS.items() if len(x) >= rows]
         defaults = {
-            "hidden": (16, 16) if len(x) >= ROWS_FOR_TWO_LAYERS else DEFAULT_HIDDEN[sizes.task],
+            "hidden": (widths[-1],) * 2 if widths else DEFAULT_HIDDEN[sizes.task],
             "linear_path": is_default,
             "curved_output": is_default and gives_a_mean,
         }

@@ -1,0 +1,167 @@
+"""Whether a fit takes minibatches, of what size, and how often it may pass through the table.
+
+The rules count arithmetic and rows, and never seconds, so that a seed gives one result.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler.codegen.schedule import work
+from ..compiler.ir.graph import ordered
+from ..compiler.trace import trace_paths
+from ..density.backends import may_jump
+from ..errors import BackendRefused, NotTraceable, held_warnings, warn
+from ..methods.engine import Engine
+from ..model.joint import LogJoint
+from .batches import Batches, BatchJoint, Deal, dealt
+from .row_model import RowModel
+from .rows import Weighted
+
+# Minibatches pay on many rows, or on fewer that are each costly. Work is that of one value.
+_MANY_ROWS, _MUCH_WORK = 5000, 4e6
+_SOME_ROWS, _COSTLY_ROW = 512, 1.5e4
+_SIZES, _LEAST_BATCHES = (128, 512), 8
+_PASSES, _LEAST_VISITS, _VERY_LONG = 160, 1.4e6, 100_000  # visits are passes × rows
+_NETWORK_ROW = 400  # work; with less, a row has no hidden layer to speak of
+_ROWS_TRIED, _ROWS_TO_START = 128, 2048
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    model: RowModel
+    sample: RowModel  # on a few rows, and with weights. It stands in for the table in eager runs.
+    size: int
+    row_work: float
+
+    @property
+    def is_network(self) -> bool:
+        return self.row_work >= _NETWORK_ROW
+
+    @property
+    def passes(self) -> float:
+        """What a whole fit may spend. A very long table repeats itself, and so needs fewer."""
+        rows = len(self.model.rows[0])
+        return max(_LEAST_VISITS / rows, _PASSES * min(1, _VERY_LONG / rows) ** 0.3)
+
+    def deal(self, rows: Tensor | None = None) -> Deal:
+        """Of the rows with these numbers, or of all."""
+        x, _, *weights = self.model.rows
+        rows = torch.arange(len(x)) if rows is None else rows
+        generator = np.random.default_rng(self.model.seed)
+        return dealt(rows, weights[0] if weights else None, self.size, generator)
+
+    def compile(
+        self,
+        engine: Engine,
+        deal: Deal | None = None,
+        objective: Callable[[LogJoint, Tensor], Tensor] = LogJoint.__call__,
+    ) -> Batches | None:
+        """None if only whole tables can be compiled, as when a model gives x to NumPy.
+
+        The engine is that of a joint of `sample`.
+        """
+        deal, is_optional = deal or self.deal(), self.model.batch_size is None
+        x, c, *_ = self.model.rows
+        function = BatchJoint(engine.joint, objective, x, c, deal)
+        try:
+            with held_warnings() as held:
+                density = engine.compile(function, appended=len(deal.rows) - 1)
+        except BackendRefused:
+            if is_optional:
+                return None
+            raise
+        if density.backend == "eager" and is_optional:
+            return None
+        for warning in held:
+            warn(*warning)
+        # A batch's number, and a test of its data, would look like jumps.
+        few = engine.joint.on_rows(slice(_ROWS_TRIED))
+        density.looks_for_jump = partial(_may_jump, few, engine.points[0])
+        return Batches(engine, density, deal)
+
+
+def plan_batches(model: RowModel) -> BatchPlan | None:
+    """None if every gradient is to read every row."""
+    rows, size = len(model.rows[0]), model.batch_size
+    if rows < _SOME_ROWS if size is None else size >= rows:
+        return None
+    sample = _sample(model, _ROWS_TRIED if model.is_standardised else _ROWS_TO_START)
+    try:
+        joint = sample.joint().on_rows(slice(_ROWS_TRIED))
+        whole = _work(joint)
+        if size is None and not _pays(rows, whole / _ROWS_TRIED):
+            return None
+        is_sum = _is_sum_over_rows(joint, sample.engine(joint).points)
+    except (RuntimeError, ValueError, IndexError):
+        model.engine(model.joint())  # which raises, if the fault is not that of the fewer rows
+        is_sum = False
+    if not is_sum:
+        if size is None:
+            return None
+        raise ValueError(
+            f"batch_size={size} needs a model that treats each row on its own, but this one's log "
+            "density is not a sum over the rows. It may use a statistic of x, such as its mean, or "
+            "have a latent or a factor for each row. Leave batch_size at None, to use every row."
+        )
+    half = len(joint.args[0]) // 2
+    row_work = max(whole - _work(joint.on_rows(slice(half))), 1) / (len(joint.args[0]) - half)
+    if size is None:
+        usual = min(max(math.isqrt(rows) // 2, _SIZES[0]), _SIZES[1], rows // _LEAST_BATCHES)
+        size = max(usual, round(whole / row_work) - _ROWS_TRIED)  # what no row needs is paid again
+        if size > rows // _LEAST_BATCHES or not _pays(rows, row_work):
+            return None
+    return BatchPlan(model, sample, max(size, 2), row_work)
+
+
+def _pays(rows: int, row_work: float) -> bool:
+    return rows * row_work >= _MUCH_WORK and (rows >= _MANY_ROWS or row_work >= _COSTLY_ROW)
+
+
+def _sample(model: RowModel, count: int) -> RowModel:
+    generator = np.random.default_rng(model.seed)
+
+    def some(x: Tensor, c: Tensor, weights: Tensor | None = None) -> tuple[Tensor, ...]:
+        rows = torch.from_numpy(generator.choice(len(x), min(count, len(x)), replace=False))
+        ones = torch.ones(len(rows), dtype=torch.float64)
+        return x[rows], c[rows], ones if weights is None else weights[rows]
+
+    return replace(
+        model,
+        model=model.model if len(model.rows) == 3 else Weighted(model.model),
+        rows=some(*model.rows),
+        first_rows=model.first_rows and some(*model.first_rows),
+    )
+
+
+def _work(joint: LogJoint) -> float:
+    try:
+        return work(ordered([trace_paths(joint, torch.zeros(joint.size, dtype=torch.float64))[0]]))
+    except NotTraceable:
+        return 0
+
+
+def _may_jump(joint: LogJoint, example: Tensor) -> bool:
+    try:
+        return may_jump(joint, example)
+    except NotTraceable:
+        return True
+
+
+def _is_sum_over_rows(joint: LogJoint, points: Tensor) -> bool:
+    """Whether unequal parts of the rows, in another order, give the whole's density on average."""
+    x, c, weights = joint.args
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(x)))
+    parts = [rows for rows in order.tensor_split([1, len(x) // 3 + 1]) if len(rows)]
+    arguments = [(x[rows], c[rows], len(parts) * weights[rows]) for rows in parts]
+    with torch.no_grad():
+        for z in points[[0, -1]]:
+            values = torch.stack([joint.with_arguments(a, joint.kwargs)(z) for a in arguments])
+            if not (values.mean() - joint(z)).abs() <= 1e-9 * (1 + values.abs().sum()):
+                return False
+    return True

@@ -1,0 +1,162 @@
+"""A table dealt into minibatches, and its density as a function of z and a batch's number."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..compiler.contract import Density
+from ..compiler.trace import rows_at
+from ..methods.engine import Engine
+from ..model.joint import LogJoint
+from ..optimisers.batch_adam import BatchAdam
+from ..optimisers.curvature import coordinate_scales
+from ..samplers.base import Sampler
+from ..samplers.batches import Tally
+from ..samplers.driver import Chains
+
+_RATE, _LEAST_STEPS = 0.04, 400
+
+
+class Deal(NamedTuple):
+    """Each is (batches, size). A batch's rows, weighted by its shares, stand for all the rows."""
+
+    rows: Tensor  # as floats, which is how the native code holds integers
+    shares: Tensor
+
+
+def dealt(rows: Tensor, weights: Tensor | None, size: int, generator: np.random.Generator) -> Deal:
+    """These rows in a random order, in batches of at most that size, over which they count in full.
+
+    A heavy row is split among several batches, so that none stands out. So are a few others, to
+    make the batches equal.
+    """
+    weights = torch.ones(len(rows), dtype=torch.float64) if weights is None else weights[rows]
+    places = (weights / weights.mean()).round().long().clamp(min=1).numpy()
+    count = -(-int(places.sum()) // size)
+    np.add.at(places, generator.integers(len(rows), size=-int(places.sum()) % count), 1)
+    order = np.repeat(np.arange(len(rows)), places)
+    generator.shuffle(order)
+    order = np.sort(order.reshape(count, -1))  # memory is read faster in one direction
+    return Deal(rows.double()[order], (count * weights / torch.from_numpy(places))[order])
+
+
+@dataclass
+class BatchJoint:
+    """`joint` takes x, c and weights. A last batch, of no weight, gives the prior alone."""
+
+    joint: LogJoint
+    objective: Callable[[LogJoint, Tensor], Tensor]
+    x: Tensor
+    c: Tensor
+    deal: Deal
+    _on_device: dict[torch.device, list[Tensor]] = field(default_factory=dict)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        if z.device not in self._on_device:
+            tables = self.x, self.c, *(part.flatten() for part in self.deal)
+            self._on_device[z.device] = [table.to(z.device) for table in tables]
+        x, c, order, shares = self._on_device[z.device]
+        (count, size), batch = self.deal.rows.shape, (z[-1].detach() + 0.5).long()
+        places = batch.clamp(0, count - 1) * size + torch.arange(size, device=z.device)
+        rows, weights = rows_at(order, places).long(), rows_at(shares, places) * (batch < count)
+        arguments = rows_at(x, rows), rows_at(c, rows), weights
+        return self.objective(self.joint.with_arguments(arguments, self.joint.kwargs), z[:-1])
+
+
+class Sums(NamedTuple):
+    """Over some batches, at each of some points."""
+
+    log_density: Tensor
+    gradient: Tensor
+    information: Tensor  # the diagonal of the Fisher information, as the batches' scatter shows it
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The compiled density of a `BatchJoint`, and what can be done with it."""
+
+    engine: Engine
+    density: Density
+    deal: Deal
+
+    @property
+    def count(self) -> int:
+        return len(self.deal.rows)
+
+    @property
+    def size(self) -> int:
+        return self.deal.rows.shape[1]
+
+    def chains(self, sampler: Sampler, z: Tensor) -> Chains:
+        return self.engine.chains(self.density, sampler, self.at(z, 0))
+
+    def at(self, z: Tensor, batch: int) -> Tensor:
+        """The density's argument for these points."""
+        return torch.nn.functional.pad(z, (0, 1), value=batch)
+
+    def sums(self, z: Tensor, batches: range | None = None) -> Sums:
+        """From one pass through the batches, in float64 on the CPU."""
+        batches, chains = batches or range(self.count), self._tally
+        chains.restart(self.at(z, 0))
+        chains.set_in("cycle", batch=batches.start, first=batches.start, end=batches.stop)
+        chains.run(len(batches))
+        value, gradient, square = (x.cpu() / len(batches) for x in chains.state[2:])
+        value = torch.where((value + gradient.sum(1)).isfinite(), value, -torch.inf)
+        return Sums(value, gradient, (square - gradient.square()).clamp(min=0) / self._noise)
+
+    def log_prior(self, z: Tensor) -> Tensor:
+        return self.density(self.at(z, self.count).to(self.engine.like))[0].cpu()
+
+    def prior_scales(self, z: Tensor) -> Tensor:
+        """How far each coordinate can move under the prior alone, near the points z."""
+        z = z.cpu().double()
+        scales = coordinate_scales(
+            self.density, self.at(z, self.count), self.at(torch.ones_like(z), 0)
+        )
+        return scales[:, :-1].median(0).values
+
+    @cached_property
+    def _tally(self) -> Chains:
+        return Chains(self.density, Tally(), self.density.source[1])
+
+    @cached_property
+    def _noise(self) -> float:
+        """The variance of a batch's gradient, in units of the table's information."""
+        shares = self.deal.shares.flatten()
+        return float(shares @ shares / shares.sum())
+
+
+class Descent:
+    """Runs of Adam, in each of which the rate falls evenly to nothing."""
+
+    def __init__(self, batches: Batches, adam: BatchAdam, z: Tensor, bar: tqdm) -> None:
+        self._batches, self._bar = batches, bar
+        self._chains = batches.chains(adam, z)
+
+    def begin(
+        self, z: Tensor, epochs: float, worth: float, rate: float = 1, among: range | None = None
+    ) -> None:
+        """A run moves the bar on by `worth`. The `rate` is in units of the usual one."""
+        chains, among, each = (
+            self._chains,
+            among or range(self._batches.count),
+            BatchAdam.steps_per_draw,
+        )
+        self._draws, self._worth = math.ceil(max(epochs * len(among), _LEAST_STEPS) / each), worth
+        chains.restart(self._batches.at(z, 0))
+        chains.set(rate=rate * _RATE, fall=rate * _RATE / (self._draws * each))
+        chains.set_in("cycle", batch=among.start, first=among.start, end=among.stop)
+
+    def go_on(self, share: float, unit: Tensor) -> Tensor:
+        """Where the points are after that share of the run. A `unit` of 0 holds a coordinate."""
+        self._chains.set(unit=unit)
+        self._chains.bar, self._chains.worth = self._bar, self._worth / self._draws
+        self._chains.run(math.ceil(share * self._draws))
+        return self._chains.state.before.cpu().double()
