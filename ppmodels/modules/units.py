@@ -21,6 +21,7 @@ from ppmodels.modules.survey import ROWS, shaken
 _MOST_ROWS, _FEWEST_ROWS = 4096, 32
 _FAR = 10.0  # a factor by which weights may differ from unit size, and still train well
 _CANCELS = 100.0  # a mean of so many standard deviations costs float32 two of its digits
+_WITH_ONE_UNIT, _NEVER_LAST = ("length", "spread"), ("spread", "loop")  # kinds of layer
 _LOOPS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 
 
@@ -60,7 +61,7 @@ class _Layer:
     inputs: Tensor  # (cases, channels)
     weight: str | None
     bias: str | None
-    kind: str = "product"  # or "transposed", "length" (of weight_norm), "gain" or "loop"
+    kind: str = "product"  # or "transposed", "gain", "length" (of weight_norm), "spread" or "loop"
     axis: int = -1  # of the channels in the result
     width: int = 1
     follows_frozen: bool = False
@@ -109,10 +110,11 @@ def _standardise_inputs(
     if not varies.any():
         return
     is_data = is_data if is_data.all() else varies  # a unit that is switched off is no constant
-    is_centred = layer.bias is not None and layer.bias not in fixed and layer.kind != "length"
+    has_one_unit = layer.kind in _WITH_ONE_UNIT
+    is_centred = layer.bias is not None and layer.bias not in fixed and not has_one_unit
     mean = inputs.mean(0) * is_data * is_centred
     spread = (inputs - mean).square().mean(0).sqrt()
-    if layer.kind == "length" or layer.follows_frozen:  # learnt features share a unit already
+    if has_one_unit or layer.follows_frozen:  # learnt features share a unit already
         spread = spread[is_data].square().mean().sqrt().expand_as(spread)
     else:  # a column that seldom leaves one value, as an indicator, must not be blown up
         is_sparse = (inputs == inputs.median(0).values).double().mean(0) > 0.5
@@ -120,7 +122,7 @@ def _standardise_inputs(
         spread = torch.where(varies, spread, spread.maximum(spread[varies].max()))
     spread = torch.where(is_data, spread, 1.0)
     weight = runner.given[layer.weight]
-    if layer.kind == "length":
+    if has_one_unit:
         units.unit[layer.weight] = 1 / spread.max()
         return
     units.unit[layer.weight] = _by_input(1 / spread, weight, layer.kind)
@@ -151,7 +153,7 @@ def _standardise_outputs(
     names = Counter(name for layer in base.layers for name in (layer.weight, layer.bias))
     last: list[tuple[_Layer, Tensor]] = []
     for index, layer in enumerate(base.layers):
-        if layer.kind != "loop" and all(names[name] == 1 for name in _names(layer)):
+        if layer.kind not in _NEVER_LAST and all(names[name] == 1 for name in _names(layer)):
             moved = _Watch(runner, theta, rows[:ROWS], (index, step)).outputs - base.outputs
             is_fed = ((moved[..., None] / step - _pushes(layer.width)).abs() < 1e-5).all(0)
             last += [(layer, is_fed.double())] * bool(is_fed.any())  # (outputs, channels)
@@ -220,7 +222,7 @@ class _Watch(TorchFunctionMode):
         for layer in self._layers(name, args, kwargs or {}):
             if not _names(layer):
                 continue
-            if layer.kind != "loop":
+            if layer.kind not in _NEVER_LAST:
                 layer.width = result.shape[layer.axis] if result.ndim == args[0].ndim else 1
                 if self._push and self._push[0] == len(self.layers):
                     shape = (-1, *[1] * (result.ndim - 2)) if layer.axis == 1 else (-1,)
@@ -249,6 +251,8 @@ class _Watch(TorchFunctionMode):
             yield layer(args[0], args[1], bias, kind, -1 if name == "linear" else 1)
         elif name in ("matmul", "__matmul__", "mm") and self._name(args[1]) and args[1].ndim < 3:
             yield layer(args[0], args[1], None, "product" if kind == "turned" else "transposed")
+        elif name.startswith("conv_transpose") and kind:
+            yield layer(args[0], args[1], None, "spread", 1)
         elif name == "batch_norm" and "weight" in kwargs and args[1] is not None:
             x = torch.nn.functional.batch_norm(args[0], args[1], args[2], eps=kwargs["eps"])
             yield layer(x, kwargs["weight"], kwargs["bias"], "gain", 1)
