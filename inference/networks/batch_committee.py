@@ -19,8 +19,6 @@ from .row_model import CHAINS_IN_A_VECTOR
 from .rows import RowJoint, row_count
 from .training import train, whitened, without_stragglers
 
-_TRAINING_SHARE, _MOST_EPOCHS = 0.7, 150  # of the passes
-_SHRUNK = 0.5  # of a draw from the prior
 _SCALES_PACE = 0.3
 _FAR_BEHIND = 0.05  # nats a row
 _MORE_FOR_CHEAP_ROWS = 16  # times the passes
@@ -45,9 +43,7 @@ def start_chains(plan: BatchPlan, count: int | None, progress: bool) -> Started 
     check_size(joint, count, 8)
     late = {*scales.of_weights, *(sample.noise_weights & joint.latents.keys())}
     if sample.is_standardised:
-        engine, z = sample.engine(few), sample.prior_points(few, count, {*late, *scales.names})
-        proposed = sample.start(sample.seed) if sample.start else {}
-        z = torch.where(scales.mask({*scales.weights} - {*proposed}), _SHRUNK * z, z)
+        engine, z = sample.engine(few), plan.small_points(scales, few, count, late)
     else:
         trained = train(sample, few, scales, count, progress)
         late |= hyperparameters(few, trained.engine.points[0])
@@ -57,15 +53,15 @@ def start_chains(plan: BatchPlan, count: int | None, progress: bool) -> Started 
     if batches is None or joint.size == 1 or batches.density.may_jump:
         return None
 
-    epochs = min(math.ceil(_TRAINING_SHARE * plan.passes), _MOST_EPOCHS)
+    epochs = plan.epochs
     pace = torch.where(scales.mask(scales.of_weights), _SCALES_PACE, 1)
-    ends = _trained(plan, batches, z, scales.mask(late), pace, epochs, progress)
+    ends = _trained(plan, batches, z, scales.mask(late), pace, progress)
     if ends is None:
         return None
     kicks = batches.count // _BATCHES_A_KICK
     sampler = AnchoredMclmc(batches.count, min(kicks, _MOST_KICKS) * (kicks >= _LEAST_KICKS))
     chains, sums = batches.chains(sampler, ends), batches.sums(ends)
-    root = (sums.information + batches.prior_scales(ends) ** -2).rsqrt()
+    root = batches.units(ends, sums)
     chains.set(log_density=sums.log_density, gradient=sums.gradient, metric=DiagonalMetric(root))
 
     passes = plan.passes * (1 if plan.is_network else _MORE_FOR_CHEAP_ROWS) - epochs
@@ -81,7 +77,6 @@ def _trained(
     z: Tensor,
     is_late: Tensor,
     pace: Tensor,
-    epochs: int,
     progress: bool,
 ) -> Tensor | None:
     """None if no chain ends where every row is possible.
@@ -95,7 +90,7 @@ def _trained(
     unit = batches.prior_scales(z).clamp(max=1)
     with progress_bar("training", 1, progress) as bar:
         descent = Descent(batches, BatchAdam(temperature=1), z, bar)
-        descent.begin(z, epochs, worth=1)
+        descent.begin(z, plan.epochs, worth=1)
         z = descent.go_on(0.5, unit * ~is_late)
         if not plan.model.is_standardised:  # the rows that set the units may lack a rare category
             wide = (rows / len(plan.sample.rows[0]) / batches.sums(z).information).sqrt()

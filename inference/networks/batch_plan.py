@@ -4,7 +4,7 @@ The rules count arithmetic and rows, and never seconds, so that a seed gives one
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,6 +20,7 @@ from ..errors import BackendRefused, NotTraceable, held_warnings, warn
 from ..methods.engine import Engine
 from ..model.joint import LogJoint
 from .batches import Batches, BatchJoint, Deal, dealt
+from .evidence import Scales
 from .row_model import RowModel
 from .rows import Weighted
 
@@ -28,6 +29,8 @@ _MANY_ROWS, _MUCH_WORK = 5000, 4e6
 _SOME_ROWS, _COSTLY_ROW = 512, 1.5e4
 _SIZES, _LEAST_BATCHES = (128, 512), 8
 _PASSES, _LEAST_VISITS, _VERY_LONG = 160, 1.4e6, 100_000  # visits are passes × rows
+_TRAINING_SHARE, _MOST_EPOCHS = 0.7, 150
+_SHRUNK = 0.5  # of a draw from the prior, which would saturate many units
 _NETWORK_ROW = 400  # work; with less, a row has no hidden layer to speak of
 _ROWS_TRIED, _ROWS_TO_START = 128, 2048
 
@@ -49,12 +52,24 @@ class BatchPlan:
         rows = len(self.model.rows[0])
         return max(_LEAST_VISITS / rows, _PASSES * min(1, _VERY_LONG / rows) ** 0.3)
 
-    def deal(self, rows: Tensor | None = None) -> Deal:
-        """Of the rows with these numbers, or of all."""
+    @property
+    def epochs(self) -> int:
+        """The passes that training takes."""
+        return min(math.ceil(_TRAINING_SHARE * self.passes), _MOST_EPOCHS)
+
+    def deal(self, *groups: Tensor) -> Deal:
+        """Each group of row numbers gets batches of its own. Together they are all the rows."""
         x, _, *weights = self.model.rows
-        rows = torch.arange(len(x)) if rows is None else rows
-        generator = np.random.default_rng(self.model.seed)
-        return dealt(rows, weights[0] if weights else None, self.size, generator)
+        counts = weights[0] if weights else None
+        return dealt(groups or [torch.arange(len(x))], counts, self.size, self.model.seed)
+
+    def small_points(self, scales: Scales, joint: LogJoint, count: int, held: Set[str]) -> Tensor:
+        """Draws from the prior with smaller weights, and with the `held` sites at their medians."""
+        sample, held = self.sample, {*held, *scales.names}
+        proposed = sample.start(sample.seed) if sample.start else {}
+        z = sample.prior_points(joint, count, held)
+        centre = sample.prior_points(joint, 1, {*held, *scales.weights})
+        return torch.where(scales.mask({*scales.weights} - {*proposed}), centre.lerp(z, _SHRUNK), z)
 
     def compile(
         self,

@@ -1,7 +1,7 @@
 """A table dealt into minibatches, and its density as a function of z and a batch's number."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ..compiler.trace import rows_at
 from ..methods.engine import Engine
 from ..model.joint import LogJoint
 from ..optimisers.batch_adam import BatchAdam
-from ..optimisers.curvature import coordinate_scales
+from ..optimisers.curvature import coordinate_scales, evaluate
 from ..samplers.base import Sampler
 from ..samplers.batches import Tally
 from ..samplers.driver import Chains
@@ -25,26 +25,32 @@ _RATE, _LEAST_STEPS = 0.04, 400
 
 
 class Deal(NamedTuple):
-    """Each is (batches, size). A batch's rows, weighted by its shares, stand for all the rows."""
+    """A batch's rows, weighted by their shares, stand for all the rows."""
 
-    rows: Tensor  # as floats, which is how the native code holds integers
+    rows: Tensor  # (batches, size), as floats, which is how the native code holds integers
     shares: Tensor
+    parts: list[range]  # the batches of each group of rows
 
 
-def dealt(rows: Tensor, weights: Tensor | None, size: int, generator: np.random.Generator) -> Deal:
-    """These rows in a random order, in batches of at most that size, over which they count in full.
+def dealt(groups: Sequence[Tensor], weights: Tensor | None, size: int, seed: int) -> Deal:
+    """Each group's rows in a random order, in batches over which they count in full.
 
     A heavy row is split among several batches, so that none stands out. So are a few others, to
-    make the batches equal.
+    fill the last batch.
     """
-    weights = torch.ones(len(rows), dtype=torch.float64) if weights is None else weights[rows]
-    places = (weights / weights.mean()).round().long().clamp(min=1).numpy()
-    count = -(-int(places.sum()) // size)
-    np.add.at(places, generator.integers(len(rows), size=-int(places.sum()) % count), 1)
-    order = np.repeat(np.arange(len(rows)), places)
-    generator.shuffle(order)
-    order = np.sort(order.reshape(count, -1))  # memory is read faster in one direction
-    return Deal(rows.double()[order], (count * weights / torch.from_numpy(places))[order])
+    generator = np.random.default_rng(seed)
+    counts = np.ones(sum(map(len, groups))) if weights is None else weights.numpy()
+    places = (counts / counts.mean()).round().astype(np.int64).clip(min=1)
+    orders, parts = [], [range(0)]
+    for rows in (group.numpy() for group in groups):
+        np.add.at(places, generator.choice(rows, -places[rows].sum() % size), 1)
+        generator.shuffle(order := np.repeat(rows, places[rows]))
+        orders.append(order.reshape(-1, size))
+        parts.append(range(parts[-1].stop, parts[-1].stop + len(orders[-1])))
+    order = np.concatenate(orders)
+    order.sort()  # memory is read faster in one direction
+    shares = (len(order) * counts / places)[order]
+    return Deal(torch.from_numpy(order).double(), torch.from_numpy(shares), parts[1:])
 
 
 @dataclass
@@ -60,7 +66,7 @@ class BatchJoint:
 
     def __call__(self, z: Tensor) -> Tensor:
         if z.device not in self._on_device:
-            tables = self.x, self.c, *(part.flatten() for part in self.deal)
+            tables = self.x, self.c, self.deal.rows.flatten(), self.deal.shares.flatten()
             self._on_device[z.device] = [table.to(z.device) for table in tables]
         x, c, order, shares = self._on_device[z.device]
         (count, size), batch = self.deal.rows.shape, (z[-1].detach() + 0.5).long()
@@ -111,8 +117,16 @@ class Batches:
         value = torch.where((value + gradient.sum(1)).isfinite(), value, -torch.inf)
         return Sums(value, gradient, (square - gradient.square()).clamp(min=0) / self._noise)
 
-    def log_prior(self, z: Tensor) -> Tensor:
-        return self.density(self.at(z, self.count).to(self.engine.like))[0].cpu()
+    def log_likelihood(self, z: Tensor, batches: range | None = None) -> Tensor:
+        """Of the rows in those batches."""
+        log_prior = evaluate(self.density, self.at(z, self.count))[0]
+        share = len(batches) / self.count if batches else 1
+        found = share * (self.sums(z, batches).log_density - log_prior)
+        return found.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def units(self, z: Tensor, sums: Sums | None = None) -> Tensor:
+        """At each point, about each coordinate's posterior standard deviation given the others."""
+        return ((sums or self.sums(z)).information + self.prior_scales(z) ** -2).rsqrt()
 
     def prior_scales(self, z: Tensor) -> Tensor:
         """How far each coordinate can move under the prior alone, near the points z."""
@@ -153,6 +167,10 @@ class Descent:
         chains.restart(self._batches.at(z, 0))
         chains.set(rate=rate * _RATE, fall=rate * _RATE / (self._draws * each))
         chains.set_in("cycle", batch=among.start, first=among.start, end=among.stop)
+
+    @property
+    def steps(self) -> int:
+        return int(self._chains.state.steps[0])
 
     def go_on(self, share: float, unit: Tensor) -> Tensor:
         """Where the points are after that share of the run. A `unit` of 0 holds a coordinate."""

@@ -22,16 +22,17 @@ from ..optimisers.lbfgs import Lbfgs
 from ..results.posterior import Posterior
 from ..results.runs import check_size
 from ..samplers.driver import Chains
+from .batch_modes import modes_by_batches
+from .batch_plan import plan_batches
 from .curvature import well_determined
 from .evidence import Scales, hyperparameters, prior_spread
 from .folds import FOLD_WEIGHTS, ValidationFolds
 from .row_model import RowModel
 from .rows import row_count
+from .scale_moves import ScaleMoves
 
 MOST_STEPS = 3000  # as a rule
 _FEW_ROWS, _FEW_WEIGHTS = 400, 1000  # up to which there are eight folds, and not four
-_LADDER = (-3.0, -0.8, -0.4, 0.0, 0.45, 0.9)  # added to the log of each layer's scale
-_RUNG = 0.4
 _FIRST_ROUNDS, _MOVE_ROUNDS, _ROUND = (15, 35, 60), (80,), 60  # steps
 _MOST_MOVES, _MOST_ROUNDS = 8, 32
 _CLEAR_GAIN = 1.0  # nats, over all the held-out rows
@@ -170,25 +171,33 @@ def find_modes(model: RowModel, count: int, bar: tqdm, *, afresh: bool = False) 
     joint = model.joint()
     check_size(joint, count, 1)
     scales = model.scales_of(joint)
-    ends = None
-    if scales.names:
-        ends = _by_evidence(model, scales, count, bar) or _by_folds(
-            model, joint, count, bar, afresh
-        )
-    climber, z, gain, found = ends or _converged(_Climber(model, count, bar))
-    values = evaluate(climber.density, z)[0]
-    order = values.argsort(descending=True, stable=True)[: max(int(values.isfinite().sum()), 1)]
-    z, values = z[order, -joint.size :], values[order]
-    values += joint.total(joint.scored(z[0]), jacobian=lambda _: False).detach() - values[0]
-    advice = jump_advice(climber.density)
+    plan = plan_batches(model)
+    ends = _by_evidence(model, plan.sample if plan else model, count, bar) if scales.names else None
+    if plan and not ends and (trained := modes_by_batches(plan, count, bar, afresh)):
+        density, z, values, held, gain, found = trained
+        found["priors"] = BY_FOLDS if scales.names else "fixed"
+        z, values = _best_first(z, values)
+    else:
+        if scales.names and not ends:
+            ends = _by_folds(model, joint, count, bar, afresh)
+        climber, z, gain, found = ends or _converged(_Climber(model, count, bar))
+        density, held = climber.density, climber.held
+        z, values = _best_first(z[:, -joint.size :], evaluate(density, z)[0])
+        values += joint.total(joint.scored(z[0]), jacobian=lambda _: False).detach() - values[0]
+    advice = jump_advice(density)
     if not gain < 0.5 + 1e-3 * row_count(joint):
         advice.append(
             f"The network was still improving when training stopped (by {gain:.2g} nats in its "
             "last round). Try a smaller network, or method='committee'."
         )
-    held = [name for name in joint.latents if name in climber.held]
     found |= {"restarts": len(z), "log_density": float(values[0])}
-    return Modes(model, scales, z, values, held, climber.density.backend, found, advice)
+    in_order = [name for name in joint.latents if name in held]
+    return Modes(model, scales, z, values, in_order, density.backend, found, advice)
+
+
+def _best_first(z: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    order = values.argsort(descending=True, stable=True)[: max(int(values.isfinite().sum()), 1)]
+    return z[order], values[order]
 
 
 def _converged(climber: _Climber) -> _Ends:
@@ -203,16 +212,17 @@ def _converged(climber: _Climber) -> _Ends:
     return _Ends(climber, z[0], float(gains[values.argmax()]), {"priors": priors})
 
 
-def _by_evidence(model: RowModel, scales: Scales, count: int, bar: tqdm) -> _Ends | None:
-    """None unless the evidence is exact. There is then only one mode."""
+def _by_evidence(model: RowModel, sample: RowModel, count: int, bar: tqdm) -> _Ends | None:
+    """None unless the evidence is exact, which a `sample` of the rows tells. There is one mode."""
+    scales = sample.scales_of(sample.joint())
     if scales.joint.size > _LARGEST_EXACT:
         return None
-    points = model.engine(scales.joint).points
+    points = sample.engine(scales.joint).points
     held = {*scales.names, *hyperparameters(scales.joint, points[0])}
     if not scales.is_gaussian(points, held):
         return None
     climber = _Climber(replace(model, needs_float64=True), 1, bar)
-    z = scales.most_evident(climber.density, climber.starts[0], held)
+    z = climber.scales.most_evident(climber.density, climber.starts[0], held)
     return _Ends(climber, z.repeat(count, 1), 0.0, {"priors": BY_EVIDENCE})
 
 
@@ -263,30 +273,24 @@ def _trained_on(
 
 
 class _ScaleSearch:
-    """A candidate is a network for each fold. Its scores are their log likelihoods of those folds.
-
-    A scale that is a single number belongs to a layer. One in a vector, as a rule, to an input.
-    """
+    """A candidate is a network for each fold, and is scored by their log likelihoods of those."""
 
     def __init__(self, climber: _Climber, folds: ValidationFolds) -> None:
         self.climber, self.folds, scales = climber, folds, climber.scales
-        latents = {name: climber.joint.latents[name] for name in scales.of_weights}
-        self._vectors = [each.span for each in latents.values() if each.shape.numel() > 1]
-        single = [name for name, each in latents.items() if each.shape.numel() == 1]
-        self._is_layer, self.is_noise = scales.mask(single or latents), scales.mask(scales.of_noise)
+        self._moves, self.is_noise = ScaleMoves(scales), scales.mask(scales.of_noise)
 
     def best(self) -> tuple[Tensor, list[str]]:
         """The best rung of a ladder, and then the best move from there for as long as one pays."""
         climber, folds = self.climber, self.folds
         start = folds.starts(climber.joint, climber.starts[: folds.count], climber.held)
-        rungs = torch.tensor(_LADDER if self._is_layer.any() else [0.0], dtype=torch.float64)
-        z, scores = self._trained(start + rungs[:, None, None] * self._is_layer, _FIRST_ROUNDS)
+        rungs, is_layer = self._moves.rungs, self._moves.is_layer
+        z, scores = self._trained(start + rungs[:, None, None] * is_layer, _FIRST_ROUNDS)
         k = int((scores.sum(1) - _CLEAR_GAIN * (rungs != 0)).argmax())
         if not (scores[k] - scores[0]).sum() > _error(scores[k] - scores[0]):
             k = 0  # the tightest prior, under which a network is all but a constant
         best, score, taken = z[k], scores[k], [f"× {math.exp(rungs[k]):.2g}"]
         for _ in range(_MOST_MOVES):
-            moves = self._moves(best)
+            moves = self._moves.from_networks(best)  # in which the held-out rows have no say
             z, scores = self._trained(best + torch.stack(list(moves.values())), _MOVE_ROUNDS)
             is_wider = torch.tensor([name == "wider" for name in moves])
             prices = torch.where(is_wider, self._price_of_widening(score, scores), _CLEAR_GAIN)
@@ -305,19 +309,6 @@ class _ScaleSearch:
         price = 3 * _error(after - before)
         has_classes = not self.folds.model.rows[1].is_floating_point()
         return 0.1 + (price.minimum(-before.sum() / 10) if has_classes else price)
-
-    def _moves(self, z: Tensor) -> dict[str, Tensor]:
-        """Each fold's scales follow its own weights, so that its held-out rows have no say."""
-        if not self._is_layer.any():
-            return {"longer": torch.zeros_like(z)}
-        sizes = torch.stack([self.climber.scales.mean_squares(point) for point in z])
-        sizes, is_layer = sizes.clamp(min=1e-9), self._is_layer.to(z).expand(z.shape)
-        moves = {"tighter": -_RUNG * is_layer, "wider": _RUNG * is_layer}
-        moves["each layer"] = sizes.log() / 2 * is_layer
-        for span in self._vectors:  # automatic relevance determination
-            change = (sizes[:, span] / sizes[:, span].mean(1, keepdim=True)).log() / 2
-            moves.setdefault("each input", torch.zeros_like(z))[:, span] = change.clamp(-1, 1)
-        return moves
 
     def _trained(self, z: Tensor, rounds: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The candidates and their scores. After each round the noise follows the errors."""

@@ -65,21 +65,29 @@ def units(density: Density, z: Tensor) -> Tensor:
 
 
 def whitened(joint: RowJoint, trained: Trained) -> tuple[RowJoint, Trained]:
-    """The same networks, in coordinates in which the posterior around them is about round.
-
-    The curvature is averaged over the networks, so that it suits those in different modes. Its
-    symmetric root keeps each new coordinate close to an old one, for a diagonal metric to adapt to.
-    """
+    """The same networks, in coordinates in which the posterior around them is about round."""
     engine, density, z = trained
     unit, centre = units(density, z), z.median(0).values
-    root, points = unit, (z - centre) / unit
-    if len(unit) <= _LARGEST_DENSE:
-        curvatures = [curvature_times(density, point, unit.diag()) * unit for point in z]
-        mean = torch.stack([_power(each.nan_to_num(0, 0, 0), 1) for each in curvatures]).mean(0)
-        root, points = unit[:, None] * _power(mean, -0.5), points @ _power(mean, 0.5)
+    root, inverse = whitening(density, z, unit)
+    points = (z - centre) / unit
+    points = points if inverse is None else points @ inverse
     joint = joint.in_basis(centre, root)
     engine = Engine(joint, engine.like, engine.backend, engine.seed)
     return joint, Trained(engine, *engine.prepare(points))
+
+
+def whitening(density: Density, z: Tensor, unit: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A root of the covariance, or its diagonal; and for a matrix, its inverse in those units.
+
+    The curvature is averaged over the networks z, so that it suits those in different modes. Its
+    symmetric root keeps each new coordinate close to an old one, for a diagonal metric to adapt to.
+    """
+    if len(unit) > _LARGEST_DENSE:
+        return unit, None
+    curvatures = [curvature_times(density, point, unit.diag()) * unit for point in z]
+    mean = torch.stack([_power(each.nan_to_num(0, 0, 0), 1) for each in curvatures]).mean(0)
+    mean += (unit == 0).diag()  # held coordinates
+    return unit[:, None] * _power(mean, -0.5), _power(mean, 0.5)
 
 
 def _power(matrix: Tensor, exponent: float) -> Tensor:

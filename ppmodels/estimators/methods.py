@@ -122,7 +122,7 @@ class VariationalNetwork(NetworkMethod):
 
     def fit(self, training: Training) -> Fit:
         settings = training.settings
-        counts = settings.batch_size, settings.num_warmup, settings.num_samples
+        counts = settings.num_warmup, settings.num_samples
         posterior = fit_guide(training.row_model(), settings.autoguide, *counts, settings.progress)
         return Fit(training.process, training.sizes, posterior)
 
