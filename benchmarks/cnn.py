@@ -65,7 +65,9 @@ def ensemble(channels, x, y, seed):
 
 def laplace(subset):
     # A file here has the peer's name, and must not be found in its place.
-    sys.path = [path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parent]
+    sys.path = [
+        path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parent
+    ]
     from laplace import Laplace
     from laplace.curvature import CurvlinopsGGN
 

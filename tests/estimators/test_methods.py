@@ -196,7 +196,7 @@ def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide,
     X, y = linear[0][:, :3] @ np.triu(np.ones((3, 3))), linear[1]
     options = {"autoguide": guide, "batch_size": batch_size, "num_warmup": 700, "num_samples": 4000}
     posterior = fit(Ridge(0.3, 0.5), X, y, seed, method="variational", **options)
-    assert posterior.backend == ("eager" if batch_size else "native")
+    assert posterior.backend == "native"
     mean, covariance = ridge(X, y, 0.3, 0.5)
     if guide == "diagonal":  # the mean-field solution matches the precision's diagonal
         covariance = np.diag(1 / np.diag(np.linalg.inv(covariance)))
@@ -206,9 +206,8 @@ def test_a_variational_fit_is_the_best_gaussian_of_its_kind(linear, seed, guide,
     white = (posterior.samples["w"][0].numpy() - mean) @ np.linalg.inv(
         np.linalg.cholesky(covariance)
     ).T
-    slack = 2 if batch_size else 1  # one particle, not eight
-    np.testing.assert_allclose(white.mean(0), 0, atol=0.25 * slack)
-    np.testing.assert_allclose(np.cov(white.T), np.eye(3), atol=0.2 * slack)
+    np.testing.assert_allclose(white.mean(0), 0, atol=0.25)
+    np.testing.assert_allclose(np.cov(white.T), np.eye(3), atol=0.2)
 
 
 @pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
