@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import TypeVar
 
@@ -199,7 +200,8 @@ def _values_a_pair(function: Callable[..., Tensor], thetas: Theta, data: Sequenc
     if _member_count(thetas) * len(data[0]) < _FEW_PAIRS or len(data[0]) < 2:
         return 0
     for rows in (1, 2):
-        with in_float64(seed=0), TensorCount() as counted:
+        # Any real fault is raised by the run that follows.
+        with suppress(Exception), in_float64(seed=0), TensorCount() as counted:
             function(theta, *(_double(column[:rows]) for column in data))
         counts.append(counted.elements)
     return counts[1] - counts[0]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 
 class Place(NamedTuple):
@@ -32,6 +33,25 @@ def copy_of(module: nn.Module) -> nn.Module:
     }
     with torch.inference_mode(False):
         return copy.deepcopy(module, results)
+
+
+def packed(module: nn.Module) -> nn.Module:
+    """For pickle, which refuses the classes that torch makes up for parametrized layers."""
+    if not any(map(parametrize.is_parametrized, module.modules())):
+        return module
+    module = copy_of(module)
+    for part in filter(parametrize.is_parametrized, module.modules()):
+        part.__class__ = parametrize.type_before_parametrizations(part)
+        # weight_norm's hook for old state dicts is a local function.
+        part._load_state_dict_pre_hooks.clear()
+    return module
+
+
+def unpack(module: nn.Module) -> None:
+    for part in filter(parametrize.is_parametrized, module.modules()):
+        parametrize._inject_new_class(part)
+        for name in part.parametrizations:  # type: ignore[union-attr]
+            parametrize._inject_property(part, str(name))
 
 
 def places_of(module: nn.Module) -> dict[str, list[Place]]:

@@ -20,7 +20,7 @@ from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.likelihoods.categorical import Categorical
 from ppmodels.likelihoods.table import DEFAULTS, as_likelihood
-from ppmodels.modules.copies import check_module, copy_of
+from ppmodels.modules.copies import check_module, copy_of, packed, unpack
 from ppmodels.modules.findings import Findings
 from ppmodels.modules.overrides import Override
 from ppmodels.modules.roles import roles_of
@@ -228,8 +228,18 @@ class Module(Process):
         others = {k: clone(v, safe=False) for k, v in settings.items() if k != "module"}
         return type(self)(module=copy_of(self.module), **others)
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_cache"}
+        state = {name: value for name, value in vars(self).items() if name != "_cache"}
+        return state | {"module": packed(self.module)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        unpack(self.module)
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         settings = {k: v for k, v in self.get_params(deep=False).items() if v not in (None, "zero")}

@@ -59,7 +59,7 @@ def _glued(m, x):
 
 def _steps_first(m, x):
     h = m.embed(x).transpose(0, 1)
-    return m.out(m.gru(h, torch.zeros(1, len(x), 4))[1][0]), h
+    return m.out(m.gru(h, torch.zeros(1, len(x), 4, dtype=h.dtype))[1][0]), h
 
 
 def _no_grad(m, x):
