@@ -1,6 +1,5 @@
 """Build a function's density on the fastest back end that gives eager Pyro's answers."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,10 +11,9 @@ from torch import Tensor
 
 from ..compiler.codegen.schedule import work
 from ..compiler.contract import Density
-from ..compiler.ir.graph import Array, Node, ordered
+from ..compiler.ir.graph import Array, ordered
 from ..compiler.ir.sums import simplified
 from ..compiler.ir.switches import switches
-from ..compiler.ir.terms import PRODUCT
 from ..compiler.native import NativeDensity
 from ..compiler.trace import trace_paths
 from ..errors import (
@@ -27,16 +25,13 @@ from ..errors import (
     warn,
 )
 from ..options import check_choice
+from .choice import suits_torch, suits_turns
 from .jumps import finds_jump
 from .torch_backend import EagerDensity, TorchDensity
 from .verification import Function, Reference
 
 BACKENDS = ("auto", "native", "torch")
 
-# Measured on one core with 8 chains: 500 rows through 256 × 256 weights is a tie, and torch leads
-# from 384 × 384. The rule cannot time the two, or a result would depend on more than the seed.
-_BLAS_SIDE, _BLAS_WORK = 256, 6e7
-_LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and in torch at 200
 _SIGN_TRIALS = 32
 _NOT_A_DERIVATIVE = (
     "The backward pass of an autograd.Function in the model is not the derivative of its forward "
@@ -63,27 +58,6 @@ def check_backend(backend: str, device: str | torch.device = "cpu") -> torch.dev
 def may_jump(function: Function, example: Tensor) -> bool:
     example = example.cpu().double()
     return finds_jump(function, example, *trace_paths(function, example))
-
-
-def _suits_blas(value: Array) -> bool:
-    """Whether the graph has a matrix product or factor so large that BLAS beats the native code."""
-    nodes = ordered([value])
-    has_long_loop = any(node.op == "scan" and node.detail.length >= _BLAS_SIDE for node in nodes)
-    return not has_long_loop and any(map(_is_large, nodes))  # torch would unroll the loop
-
-
-def _is_large(node: Node) -> bool:
-    if node.op == "cholesky":
-        return node.shape[-1] >= _LAPACK_SIDE
-    if node.term != PRODUCT:
-        return False
-    a, b = node.args
-    rows, columns = (
-        math.prod(n for k, n in enumerate(node.shape) if not other.varies_along(k))
-        for other in (b, a)
-    )
-    terms = math.prod(a.shape[len(node.shape) :])
-    return min(rows, columns, terms) >= _BLAS_SIDE and rows * columns * terms >= _BLAS_WORK
 
 
 def _has_spoilt_gradient(density: Density, points: Tensor) -> bool:
@@ -155,10 +129,11 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
     else:
         reason, cost = "", work(ordered([value]))
         looks_for_jump = partial(may_jump, function, example) if switches(value) else lambda: False
+        in_torch = partial(TorchDensity, in_turn=suits_turns(value, example.device))
         if backend != "torch" and example.device.type == "cpu":
-            if backend == "auto" and _suits_blas(value):
+            if backend == "auto" and suits_torch(value):
                 with suppress(NotLowerable, NotTraceable, RuntimeError):
-                    return verified(TorchDensity, function, example)
+                    return verified(in_torch, function, example)
             try:
                 return verified(NativeDensity, simplified(value), variable, example)
             except NotLowerable as error:
@@ -166,7 +141,7 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
             if backend == "native":
                 raise BackendRefused(f"The model {reason}.", "Use backend='auto' or 'torch'.")
         try:
-            density = verified(TorchDensity, function, example)
+            density = verified(in_torch, function, example)
         except (NotLowerable, NotTraceable, RuntimeError) as error:
             reason = f"cannot be vectorised over chains, because of {error}"
         else:

@@ -34,6 +34,7 @@ from .verification import Function
 _CALLS_BEFORE_RECORDING = 3  # with this many chains; a recording costs as much as dozens of calls
 _MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot")
 _STEPS_PER_BATCH = 16
+_TRIALS = 3  # at one point, rounding may put a ReLU on the other side of its kink
 
 
 class _StrongZeros(DispatchMode):
@@ -100,8 +101,16 @@ class EagerDensity(_InTorch):
 class TorchDensity(_InTorch):
     backend = "torch"
 
-    def __init__(self, function: Function, example: Tensor, *, is_guarded: bool = False) -> None:
+    def __init__(
+        self,
+        function: Function,
+        example: Tensor,
+        *,
+        is_guarded: bool = False,
+        in_turn: bool = False,
+    ) -> None:
         super().__init__(example)
+        self._takes_turns = in_turn
         with isolated():
             self._one_chain = record(partial(_value_and_gradient, function, is_guarded), example)
         self._example = example
@@ -112,7 +121,9 @@ class TorchDensity(_InTorch):
         chains = len(z)
         self._calls[chains] += 1
         with torch.no_grad(), all_threads(), slow_rules_allowed():
-            if chains not in self._by_count:
+            if self._takes_turns:
+                self._by_count[chains] = self._in_turn
+            elif chains not in self._by_count:
                 self._by_count[chains] = self._batched(chains)
             elif self._calls[chains] == _CALLS_BEFORE_RECORDING:
                 self._by_count[chains] = record(self._by_count[chains], z)
@@ -121,13 +132,15 @@ class TorchDensity(_InTorch):
 
     def _batched(self, chains: int) -> Replay:
         """`vmap`, if it is right. Some of its rules mix chains up, and only at certain counts."""
-        noise = torch.randn(chains, self.size, generator=torch.Generator().manual_seed(0))
-        points, batched = self._example + 0.3 * noise.to(self._example), torch.vmap(self._one_chain)
+        generator, batched = torch.Generator().manual_seed(0), torch.vmap(self._one_chain)
         ends = sorted({0, chains - 1})
         try:
-            found, expected = batched(points), self._in_turn(points[ends])
-            if all(_agree(x[ends], y) for x, y in zip(found, expected, strict=True)):
-                return batched
+            for _ in range(_TRIALS):
+                noise = torch.randn(chains, self.size, generator=generator)
+                points = self._example + 0.3 * noise.to(self._example)
+                found, expected = batched(points), self._in_turn(points[ends])
+                if all(_agree(x[ends], y) for x, y in zip(found, expected, strict=True)):
+                    return batched
             reason = "its results differ from those for one chain"
         except (RuntimeError, IndexError) as error:
             reason = str(error)

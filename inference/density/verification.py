@@ -1,6 +1,7 @@
 """Check a built density against the eager function that it came from."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Reference:
             return None
         if uses_autograd and not gradient.isfinite().all():
             return None  # samplers refuse it; a finite difference would only blame the wrong cause
-        if not self._matches_difference(gradient):
+        if not self._matches_difference(gradient, allows_kinks=True):
             return "a gradient that differs from a finite difference of eager Pyro's values"
         return None
 
@@ -65,20 +66,36 @@ class Reference:
             values = torch.stack([self.function(z + k * step) for k in range(-6, 7)])
         return 5 * values.diff(n=4).abs().median().nan_to_num(0, 0)
 
-    def _matches_difference(self, gradient: Tensor) -> bool:
+    def _slope_across_kinks(self) -> Tensor:
+        """How much the eager gradient changes within rounding of the last point.
+
+        Among millions of ReLUs, some are that close to their kink. A build may rightly put them on
+        the other side, and so may a finite difference.
+        """
+        z = self.points[-1]
+        step = (1e-7 if z.dtype == torch.float64 else 3e-6) * _direction(z)
+        above, below = (_with_gradient(self.function, z + k * step)[1] for k in (1, -1))
+        if above is None or below is None:
+            return z.new_zeros(())
+        return (above - below).nan_to_num(0, 0, 0).norm()
+
+    def _matches_difference(self, gradient: Tensor, *, allows_kinks: bool = False) -> bool:
         z = self.points[-1].double()
         direction = _direction(z)
         terms = gradient * direction
         allowed = max(1e-4, 10 * self.tolerance) * (terms.norm() + 1e-3)
 
+        @cache
         def error(step: float) -> Tensor:
             with torch.no_grad():
                 rise = self.function(z + step * direction) - self.function(z - step * direction)
             return (rise / (2 * step) - terms.sum()).abs() - 1e-14 * self.values[-1].abs() / step
 
-        return any(error(step) <= allowed for step in (1e-5, 1e-3, 1e-7)) or bool(
-            error(1e-3) <= allowed + self._rounding_error(z) / 1e-3
-        )
+        if any(error(step) <= allowed for step in (1e-5, 1e-3, 1e-7)):
+            return True
+        if allows_kinks and error(1e-7) <= allowed + 4 * self._slope_across_kinks():
+            return True
+        return bool(error(1e-3) <= allowed + self._rounding_error(z) / 1e-3)
 
 
 def _with_gradient(function: Function, z: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -18,7 +18,7 @@ def model_calls() -> Iterator[Call]:
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module == f"{_COMPILER}trace.paths":
+        if module in (f"{_COMPILER}trace.paths", f"{_COMPILER}mapping"):
             return
         is_hook = frame.f_code.co_name == "__torch_function__"
         if not (is_hook or module.startswith(_IN_BETWEEN)):

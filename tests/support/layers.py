@@ -12,6 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
+from ppmodels.inference.model.promotion import Promotion
+
+
+def as_in_a_model(function):
+    def promoted(*args):
+        with Promotion(args[0].dtype, args[0].device):
+            return function(*args)
+
+    return promoted
+
 
 def of_module(module, shape, call=lambda layer, x: layer(x), training=False):
     """(function, shapes). The function takes the input, and then each of the parameters."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import Any
 
 from ..ir.graph import Node
 from ..ir.terms import PRODUCT, evaluate
@@ -12,6 +13,7 @@ from .buffers import Buffer, Space, Storage
 _REGISTERS = 16
 _FOR_ARITHMETIC = 4  # registers left free if a term is more than a product
 _SIDE_BY_SIDE = 6
+_CACHED = 4096  # vectors of an operand that can be read again at little cost
 _LATENCY = 4  # cycles before an accumulator can take another term
 
 
@@ -52,18 +54,37 @@ def register_tiles(
     across = max((k for k in kept if k not in moves), key=extent, default=None)
     spare = 0 if is_product else _FOR_ARITHMETIC
     height, width = _best_tile(extent(down), extent(across), _REGISTERS - spare)
-    others = [k for k in kept if k not in (down, across)]
-    for fixed in space.over(others, unroll=1):
-        for rows in [[Index()]] if down is None else space.tiles(down, height):
-            for columns in [[Index()]] if across is None else space.tiles(across, width):
-                # The shorter side's operands stay in registers while the longer streams past.
-                pairs = list(product(rows, columns))
-                if len(rows) < len(columns):
-                    pairs = [(i, j) for j in columns for i in rows]
-                at = [
-                    dict(zip(others, fixed, strict=True)) | {down: i, across: j} for i, j in pairs
-                ]  # type: ignore[dict-item]
-                yield [[a[k] for k in kept] for a in at]
+    sizes = {k: 1 for k in kept if k not in (down, across)} | {down: height, across: width}
+    order = list(sizes)
+    if across is not None and _is_streamed(space, first, rest, across):
+        order.insert(0, order.pop())
+    for at in _nested_tiles(space, [(k, sizes[k]) for k in order if k is not None]):
+        rows, columns = (at.get(k, [Index()]) for k in (down, across))
+        # The shorter side's operands stay in registers while the longer streams past.
+        pairs = list(product(rows, columns))
+        if len(rows) < len(columns):
+            pairs = [(i, j) for j in columns for i in rows]
+        yield [[i if k == down else j if k == across else at[k][0] for k in kept] for i, j in pairs]
+
+
+def _is_streamed(space: Space, first: Buffer, rest: Sequence[Buffer], across: int) -> bool:
+    """Whether the other operands are so large that each of their tiles should be read only once."""
+
+    def size(x: Buffer) -> int:
+        return math.prod(space.most(k) for k in range(len(space.shape)) if x.strides[k])
+
+    return max((size(x) for x in rest if x.strides[across]), default=0) > max(size(first), _CACHED)
+
+
+def _nested_tiles(
+    space: Space, sizes: Sequence[tuple[int, int]]
+) -> Iterator[dict[Any, list[Index]]]:
+    if not sizes:
+        yield {}
+        return
+    for tile in space.tiles(*sizes[0]):
+        for inner in _nested_tiles(space, sizes[1:]):
+            yield {sizes[0][0]: tile} | inner
 
 
 def emit_dot(node: Node, space: Space, storage: Storage) -> None:

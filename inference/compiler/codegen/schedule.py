@@ -192,14 +192,20 @@ def _block_size(inside: dict[Node, int], rows: int) -> int:
     if widest <= _WIDE_ROW:
         return 12 * min(max(_ELEMENTS_PER_BLOCK // (12 * widest), 2), 8)
     # Each block reads all the weights, so it should not be much smaller than they are.
-    weights = [
-        math.prod(arg.node.shape)
-        for node, axis in inside.items()
-        for arg in node.args
-        if node.op in ("dot", "window") and not arg.varies_along(axis)
-    ]
-    room = max([_ELEMENTS_PER_WIDE_BLOCK, *weights])
+    room = max(_ELEMENTS_PER_WIDE_BLOCK, *(_weights(node, axis) for node, axis in inside.items()))
     return next((block for block in (24, 12, 6) if block * widest <= room), 3)
+
+
+def _weights(node: Node, axis: int) -> int:
+    """The size of what a node reads again for every block."""
+    if node.op == "scan":
+        outer = node.args[len(node.detail.carries) + len(node.detail.slices) :]
+        size = sum(math.prod(arg.node.shape) for arg in outer if not arg.is_constant)
+        return size * node.detail.length if size > _ELEMENTS_PER_WIDE_BLOCK else size
+    shared = (
+        arg for arg in node.args if node.op in ("dot", "window") and not arg.varies_along(axis)
+    )
+    return max((math.prod(arg.node.shape) for arg in shared), default=0)
 
 
 def _fuse(nodes: list[Node], row_axes: dict[Node, int]) -> list[Stage]:

@@ -9,7 +9,7 @@ from ..ir.reshaping import merged, split_view
 from ..ir.structure import lower_triangle, matmul, total
 from .declaration import Operation, on_graph
 from .indexing import looked_up, within
-from .pointwise import exp, maximum, minimum, sigmoid, softplus, sqrt
+from .pointwise import exp, log, maximum, minimum, sigmoid, softplus, sqrt
 from .reductions import finite_shift
 
 # Abramowitz and Stegun 7.1.26: erfc(x) is exp(−x²) times this in 1 / (1 + px), to 1.5e-7.
@@ -111,12 +111,16 @@ def _batch_norm(
     training: bool,
     momentum: float,
     eps: float,
-) -> list[Array | None]:
+) -> list[Array]:
     weight, bias, mean, variance = _by_channel(x, weight, bias, running_mean, running_var)
     if training:
         y, *statistics = _standardised(x, [0, *range(2, x.ndim)], eps)
         return [_scaled(y, weight, bias), *(statistic.arrange([1]) for statistic in statistics)]
-    return [_scaled(x - mean, _scaled(1 / sqrt(variance + eps), weight, None), bias), None, None]
+    slope, nothing = (
+        _scaled(1 / sqrt(variance + eps), weight, None),
+        literal(0, x.dtype).expand((0,)),
+    )
+    return [_scaled(x - mean, slope, bias), nothing, nothing]
 
 
 def _weights(scores: Array, axis: int) -> tuple[Array, Array]:
@@ -140,7 +144,7 @@ def _attention(
     *,
     attn_mask: Array | None = None,
     scale: float | None = None,
-) -> tuple[Array, None]:
+) -> tuple[Array, Array]:
     """The axes are rows, heads, steps and features. Several heads may share keys and values."""
     heads = key.shape[1], query.shape[1] // key.shape[1]
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
@@ -150,7 +154,8 @@ def _attention(
     if is_causal:
         scores = where(lower_triangle(scores.shape), scores, -math.inf)
     weights, sums = _weights(scores, scores.ndim - 1)
-    return merged(matmul(weights, value.unsqueeze(2)) / sums, 1, 2), None
+    log_sums = (log(sums) + finite_shift(scores, [scores.ndim - 1])).select(-1, 0)
+    return merged(matmul(weights, value.unsqueeze(2)) / sums, 1, 2), merged(log_sums, 1, 2)
 
 
 LAYERS = {

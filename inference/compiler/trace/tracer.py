@@ -3,7 +3,6 @@
 Only what depends on the chain is recorded. Everything else runs in torch and enters as data.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -274,7 +273,7 @@ def _without_running(
     try:
         few = func(*tree_map_only(Tensor, cut, args), **tree_map_only(Tensor, cut, kwargs))
         likes = few if isinstance(few, tuple) else [few]
-        if not all(isinstance(like, Tensor) and like.numel() for like in likes):
+        if not isinstance(likes[0], Tensor) or not likes[0].numel():
             return []
         values = _items(lower(likes))
     except (RuntimeError, IndexError, NotLowerable, TypeError):
@@ -286,8 +285,7 @@ def _without_running(
         ):
             return []
         order = sorted(range(like.ndim), key=like.stride, reverse=True)
-        memory = np.zeros(math.prod(value.shape) * like.element_size(), np.uint8)
-        zeros = torch.from_numpy(memory).view(like.dtype).view([value.shape[k] for k in order])
+        zeros = torch.from_numpy(np.zeros([value.shape[k] for k in order], like.numpy().dtype))
         found.append((zeros.permute(np.argsort(order).tolist()), value))
     return found
 

@@ -4,20 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import assert_like_torch, eager, native, normal, weighted
-from layers import FAMILIES, LAYER_CASES, Draw
+from layers import FAMILIES, LAYER_CASES, Draw, as_in_a_model
 
 from ppmodels.inference.density.torch_backend import TorchDensity
-from ppmodels.inference.model.promotion import Promotion
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-
-
-def as_in_a_model(function):
-    def promoted(*args):
-        with Promotion(args[0].dtype, args[0].device):
-            return function(*args)
-
-    return promoted
 
 
 def assert_native(function, shapes):
