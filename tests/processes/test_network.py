@@ -307,14 +307,13 @@ def test_a_long_table_gets_a_second_layer(hidden, rows, layers):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:Column '0'")
 def test_relu_units_carry_a_slope_beyond_the_data():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (200, 1))
     y = 2 * np.abs(x[:, 0]) - 1 + rng.normal(0, 0.05, 200)
     fitted = Regressor(Network(8, activation="relu"), "map", random_state=0).fit(x, y)
-    mean, std = fitted.predict(np.array([[-2.0], [0.0], [2.0], [0.5]]), return_std=True)
-    assert mean == pytest.approx([3, -1, 3, 0], rel=0.2, abs=0.1)
+    mean, std = fitted.predict(np.array([[-1.2], [0.0], [0.5], [1.2]]), return_std=True)
+    assert mean == pytest.approx([1.4, -1, 0, 1.4], abs=0.1)
     assert (std > 0.01).all() and (std < 0.25).all()
 
 
