@@ -269,15 +269,43 @@ def cells(draw):
     return of_module(_Twice([*layers, nn.RNNCell(*sizes, "relu")]), (draw.rows, sizes[0]))
 
 
+def reshapes(draw):
+    """Rows merged with other axes and split again, around products, sums and joins."""
+    rows, moves = draw.choice([64, 66, 72]), draw.sizes(8, 0, 10)
+    steps, width = draw.choice([2, 3, 4]), draw.choice([2, 4, 6])
+
+    def moved(x, w, move):
+        flat = x.reshape(-1, width)
+        return [
+            lambda: (flat @ w).tanh(),
+            lambda: (flat @ w).sigmoid() + flat,
+            lambda: (flat @ w).softmax(-1),
+            lambda: (x.transpose(0, 1) @ w).transpose(0, 1),
+            lambda: torch.cat([(flat @ w)[:, 1:], flat[:, :1]], 1),
+            lambda: (flat @ w).flip(0) / (1 + flat.square().sum(1, keepdim=True)),
+            lambda: torch.where(flat @ w > 0.3, flat, -flat),
+            lambda: (x @ x.mT).softmax(-1) @ x,
+            lambda: (flat @ w).view(2, rows // 2, -1).transpose(0, 1).sin(),
+            lambda: torch.einsum("ntd,de->tne", x, w).reshape(-1).roll(width),
+            lambda: x.flatten(1).cumsum(1) * 0.3,
+        ][move]()
+
+    def function(x, w):
+        for move in moves:
+            x = moved(x, w, move).reshape(rows, steps, width)
+        return x, x[:, -1], x.reshape(-1)[5:70]
+
+    return function, [(rows, steps, width), (width, width)]
+
+
 FAMILIES = [
     *(convolution, transposed_convolution, one_signal, pooling, normalisation, activations),
     *(embedding, dot_product_attention, multihead_attention, encoder_layer, recurrent, cells),
-    *(packed, bags),
+    *(bags, reshapes, packed),
 ]
 # Between them, these reach every rule of the compiler that is about layers.
 LAYER_CASES = {
-    **{family.__name__: lambda family=family: family(Draw(0)) for family in FAMILIES[:-2]},
-    "bags": lambda: bags(Draw(0)),
+    **{family.__name__: lambda family=family: family(Draw(0)) for family in FAMILIES[:-1]},
     **{f"pooling in {k}-D": lambda k=k: pooling(Draw(2 * k + 1), k) for k in (1, 2, 3)},
     **{
         f"{mode} padding": lambda mode=mode, k=k: convolution(Draw(k), k, mode)

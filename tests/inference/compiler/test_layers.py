@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import assert_like_torch, eager, native, normal, weighted
-from layers import FAMILIES, LAYER_CASES, Draw, as_in_a_model
+from layers import FAMILIES, LAYER_CASES, Draw, as_in_a_model, of_module
+from torch import nn
 
 from ppmodels.inference.density.torch_backend import TorchDensity
 
@@ -65,3 +66,14 @@ def test_gelu_in_float32_is_right_to_rounding():
     z = torch.cat([x, torch.ones(201)])[None]
     found, expected = native(total, z[0])(z)[1], eager(total, z.double())[1]
     torch.testing.assert_close(found.double(), expected, rtol=3e-7, atol=6e-7)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.GRU(64, 64), (64, 64, 64)), (nn.Conv1d(64, 64, 1), (64, 64, 64))],
+    ids=["GRU", "convolution"],
+)
+@pytest.mark.slow
+def test_other_axes_as_long_as_the_rows_are_not_taken_for_them(layer, shape):
+    function, shapes = of_module(layer, shape)
+    assert_native(lambda x, *weights: function(x, *(0.2 * w for w in weights)), shapes)

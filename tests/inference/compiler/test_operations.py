@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import assert_like_torch, native, normal, weighted
-from layers import LAYER_CASES
+from layers import LAYER_CASES, as_in_a_model
 from pyro.ops.tensor_utils import convolve, dct, idct
 from scipy import special as scipy
 from torch import fft, linalg, special
@@ -448,7 +448,8 @@ def test_every_rule_has_a_case(monkeypatch):
     monkeypatch.setattr(Lowering, "__call__", lambda *a: used.add(a[2]) or lower(*a))
     # With no model around them, these functions would be taken to run inside pytest's `try`.
     monkeypatch.setattr("ppmodels.inference.model.callers.model_calls", lambda: ())
-    for function, shapes in [*CASES.values(), *(case() for case in LAYER_CASES.values())]:
+    layers = [(as_in_a_model(f), shapes) for f, shapes in (case() for case in LAYER_CASES.values())]
+    for function, shapes in [*CASES.values(), *layers]:
         with tracing() as tracer:
             function(*(tracer.variable(normal(*shape))[0] for shape in shapes))
     with tracing() as tracer:
