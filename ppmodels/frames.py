@@ -11,7 +11,8 @@ import pyarrow as pa
 def as_pandas(data: Any) -> Any:
     """A polars or Arrow table or column as pandas has it, and masked cells as NaN.
 
-    The items of a list, such as rows or sequences, are converted too. Anything else is unchanged.
+    The items of a list, such as rows or sequences, are converted too. A tensor comes to the CPU.
+    Anything else is unchanged.
     """
     if isinstance(data, np.ndarray | pd.DataFrame | pd.Series):
         return unmasked(data)
@@ -19,6 +20,8 @@ def as_pandas(data: Any) -> Any:
         plain = (list, tuple, str, int, float, np.generic)
         is_plain = all(issubclass(kind, plain) for kind in set(map(type, data)))
         return data if is_plain else [as_pandas(item) for item in data]
+    if hasattr(data, "requires_grad"):  # a tensor, which NumPy can read only like this
+        return data.detach().cpu()
     if isinstance(data, pa.Array | pa.RecordBatch):
         data = pa.chunked_array([data]) if isinstance(data, pa.Array) else pa.table(data)
     wrapped = nw.from_native(data, allow_series=True, pass_through=True)

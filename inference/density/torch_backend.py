@@ -29,7 +29,7 @@ from ..model.isolation import isolated
 from ..model.rejections import is_rejection
 from ..model.tape import DispatchMode, Replay, record
 from ..parallel.threads import all_threads
-from .verification import Function
+from .verification import Function, in_full_precision
 
 _CALLS_BEFORE_RECORDING = 3  # with this many chains; a recording costs as much as dozens of calls
 _MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot")
@@ -83,7 +83,8 @@ class EagerDensity(_InTorch):
         self._function = function
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = zip(*map(self._at, z), strict=True)
+        with in_full_precision(z.device):
+            values, gradients = zip(*map(self._at, z), strict=True)
         return torch.stack(values), torch.stack(gradients)
 
     def _at(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +121,7 @@ class TorchDensity(_InTorch):
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         chains = len(z)
         self._calls[chains] += 1
-        with torch.no_grad(), all_threads(), slow_rules_allowed():
+        with torch.no_grad(), all_threads(), slow_rules_allowed(), in_full_precision(z.device):
             if self._takes_turns:
                 self._by_count[chains] = self._in_turn
             elif chains not in self._by_count:

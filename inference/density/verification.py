@@ -1,6 +1,7 @@
 """Check a built density against the eager function that it came from."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
@@ -11,14 +12,22 @@ from ..compiler.contract import Density
 Function = Callable[[Tensor], Tensor]
 
 
+def in_full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """Unless told not to, a GPU's convolutions keep three digits, and add in any order."""
+    if device.type == "cpu":
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+
+
 class Reference:
     """The eager function's values at some points, and its slope at the last: not the traced one."""
 
     def __init__(self, function: Function, points: Tensor) -> None:
         self.function, self.points = function, points
-        with torch.no_grad():
-            values = [function(z) for z in points[:-1]]
-        last, self.gradient = _with_gradient(function, points[-1])
+        with in_full_precision(points.device):
+            with torch.no_grad():
+                values = [function(z) for z in points[:-1]]
+            last, self.gradient = _with_gradient(function, points[-1])
         self.values = torch.stack([*values, last])
         self.tolerance = 1e-7 if points.dtype == torch.float64 else 1e-4
 

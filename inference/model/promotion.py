@@ -102,7 +102,8 @@ class Promotion(TorchFunctionMode):
             return cholesky(*args, **kwargs)
         if func in (torch.cholesky, Tensor.cholesky):  # the older spelling
             return cholesky(args[0], upper=any([*args[1:], kwargs.get("upper")]))
-        if func in UNFUSED and needs_vmap_rules():
+        # cuDNN's recurrent layers have no gradient after `eval()`.
+        if func in UNFUSED and (needs_vmap_rules() or self.device.type != "cpu"):
             return UNFUSED[func](*args, **kwargs)
         if func in BY_PARTS and (needs_vmap_rules() or is_being_recorded(args[0])):
             return BY_PARTS[func](*args, **kwargs)

@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ppmodels.estimators import training
 from ppmodels.inference.model.tape import DispatchMode
@@ -24,52 +23,59 @@ class MixedDevices(BaseException):
     """No fallback of the library's may swallow it."""
 
 
+def tensors_in(values):
+    """torch's own functions for trees would take most of the time."""
+    flat = (x for each in values for x in (each if isinstance(each, list | tuple) else [each]))
+    return [x for x in flat if isinstance(x, torch.Tensor)]
+
+
+def mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)(mapped(function, x) for x in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
 def check_devices(func, args, kwargs):
-    name = func.overloadpacket
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    name, tensors = func.overloadpacket, tensors_in([*args, *kwargs.values()])
     if name in INDEXING and args[0].is_meta:
         tensors = [args[0], *args[2:3]]  # indices may come from the CPU
-    takes_scalars = torch.Tag.pointwise in func.tags or name in TAKE_A_SCALAR
-    is_written = [func._schema.is_mutable and x is args[0] for x in tensors]
-    on_cpu = [
-        x
-        for x, written in zip(tensors, is_written, strict=True)
-        if not x.is_meta and (x.ndim or written or not takes_scalars)
-    ]
+    on_cpu = [x for x in tensors if not x.is_meta]
+    if torch.Tag.pointwise in func.tags or name in TAKE_A_SCALAR:
+        on_cpu = [x for x in on_cpu if x.ndim or (func._schema.is_mutable and x is args[0])]
     is_mixed = on_cpu and any(x.is_meta for x in tensors) and name is not aten.copy_
     if is_mixed or kwargs.get("generator") is not None:
         raise MixedDevices(f"{func} on {[(x.device.type, *x.shape) for x in tensors]}")
 
 
 class Twins(DispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operations = 0
+    operations = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        here, asked = [x for x in given if x.is_meta], kwargs.get("device")
-        if not here and asked != DEVICE:
+        with torch._C.DisableTorchFunction():
+            return self.run(func, args, kwargs or {})
+
+    def run(self, func, args, kwargs):
+        here = [x for x in tensors_in([*args, *kwargs.values()]) if x.is_meta]
+        if not here and kwargs.get("device") != DEVICE:
             return func(*args, **kwargs)
         check_devices(func, args, kwargs)
         self.operations += 1
         if torch.Tag.inplace_view in func.tags or func is aten.lift_fresh.default:
             return func(*args, **kwargs)
-        if asked is not None:
-            kwargs["device"] = torch.device("cpu")
-        twins = {id(x): twin_of(x) for x in here}
-        own_args, own_kwargs = tree_map_only(torch.Tensor, lambda x: twins.get(id(x), x), (args, kwargs))
-        result = func(*own_args, **own_kwargs)
-        if func._schema.is_mutable and not kwargs.get("out") and isinstance(result, torch.Tensor):
-            return args[0]
-        if asked not in (None, DEVICE):
+        options = {name: mapped(twin_of, value) for name, value in kwargs.items()}
+        options |= {"device": torch.device("cpu")} if "device" in options else {}
+        result = func(*mapped(twin_of, args), **options)
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        if kwargs.get("device") not in (None, DEVICE):
             return result
         storages = {x.untyped_storage().twin._cdata: x.untyped_storage() for x in here}
-        return tree_map_only(torch.Tensor, lambda x: on_device(x, storages), result)
+        return mapped(lambda x: on_device(x, storages), result)
 
 
 def twin_of(x):
+    if not x.is_meta:
+        return x
     layout = x.untyped_storage().twin, x.storage_offset(), x.shape, x.stride()
     return torch.empty(0, dtype=x.dtype).set_(*layout)
 
@@ -97,7 +103,10 @@ class KeepData(TorchFunctionMode):
             parts = args[1] if isinstance(args[1], tuple) else (args[1],)
             parts = [torch.tensor(x) if isinstance(x, list | range) else x for x in parts]
             parts = [torch.from_numpy(x) if type(x).__name__ == "ndarray" else x for x in parts]
-            values = [torch.as_tensor(x, dtype=args[0].dtype) if not isinstance(x, torch.Tensor) else x for x in args[2:]]
+            values = [
+                torch.as_tensor(x, dtype=args[0].dtype) if not isinstance(x, torch.Tensor) else x
+                for x in args[2:]
+            ]
             args = (args[0], tuple(parts), *values)
         return func(*args, **kwargs)
 
