@@ -102,13 +102,14 @@ def main():
     parser = harness.parser(__doc__, data=False, cases=FORMS)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     options = parser.parse_args()
+    runs = [(case, form) for case in options.case for form in FORMS[case]]
     harness.describe_machine()
     print("case     form          rows    X, MB  CPU s  µs a row  own, MB  resident, MB")
     with tempfile.TemporaryDirectory() as folder:
         harness.in_fresh_process("long_memory", "save_model", folder=folder)
         for rows in options.rows:
             write_table(rows, Path(folder), "command" in options.case)
-            for case, form in [(case, form) for case in options.case for form in FORMS[case]]:
+            for case, form in runs:
                 seconds, own, resident = harness.in_fresh_process(
                     "long_memory", "measure", case=case, form=form, folder=folder
                 )

@@ -1,5 +1,6 @@
 """Read a file to predict or to score on, just as the training file was read."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from ppmodels.tables.files.cleaning import (
 from ppmodels.tables.files.formats import naming, open_in_pieces, open_table
 from ppmodels.tables.files.layout import NamedCells, find_layout
 from ppmodels.tables.files.long_form import KEYS, gather, label_sequences, order_steps
-from ppmodels.tables.files.pieces import Pieces, with_new_spellings
+from ppmodels.tables.files.pieces import Pieces, Spellings
 from ppmodels.tables.files.reading import Form, Reading
 from ppmodels.tables.files.training import TrainingFile
 from ppmodels.tables.indexes import counts_from_start, resembles_index
@@ -127,16 +128,12 @@ class TableToPredict:
         self._find = _finder(self._pieces, reading, form, wanted)
         outline, numbers = self._find(self._pieces.outline), list(self._numbers)
 
-        self._spellings = {name: outline.cells[name][:0].astype(object) for name in numbers}
         self.rows, self.notes = 0, list[str]()
-        for table in map(self._find, self._pieces.read()):
-            self.rows, self.notes = self.rows + len(table.cells), added_up(self.notes, table.notes)
-            if self._pieces.unbroken is not None:
-                self._learn_spellings(table.cells)
-        spellings = {name: each.reset_index(drop=True) for name, each in self._spellings.items()}
+        self._spellings = self._survey()
         shown = outline.cells[numbers]
-        if any(map(len, spellings.values())):
-            shown = pd.concat([shown, pd.DataFrame(spellings, dtype=object)])
+        if self._spellings:
+            examples = {name: each.reset_index(drop=True) for name, each in self._spellings.items()}
+            shown = pd.concat([shown, pd.DataFrame(examples, dtype=object)])
         self._marks = find_marks(shown, outline.separator, reading.decimal, form.decimal)
 
         kept = without_totals(outline._replace(notes=[]), self._marks, numbers)
@@ -156,20 +153,24 @@ class TableToPredict:
                     self.doubts = added_up(self.doubts, far)
                 yield X
 
-    def _learn_spellings(self, cells: pd.DataFrame) -> None:
-        for name, known in self._spellings.items():
-            if not is_real(cells[name]):
-                # Some of a kind may be codes for a missing value, or stand in a row of totals.
-                each = 2 + len(self._missing)
-                self._spellings[name] = with_new_spellings(known, cells[name], each)
+    def _survey(self) -> dict[str, pd.Series]:
+        """Count the rows and gather the notes. Returns the spellings of a long file's numbers."""
+        # Some cells of a spelling may be codes for a missing value, or stand in a row of totals.
+        found: dict[str, Spellings] = defaultdict(partial(Spellings, 2 + len(self._missing)))
+        for table in map(self._find, self._pieces.read()):
+            self.rows, self.notes = self.rows + len(table.cells), added_up(self.notes, table.notes)
+            for name in self._numbers if self._pieces.unbroken else ():
+                if not is_real(table.cells[name]):
+                    found[name].learn(table.cells[name])
+        return {name: spellings.cells() for name, spellings in found.items()}
 
     def _read(self, cells: pd.DataFrame) -> pd.DataFrame:
         X = {}
         for name, column in cells.items():
-            if name in self._numbers:
-                others = self._spellings[name]
-                others = others[~others.index.isin(column.index.union(self._totals))]
-                column = pd.concat([column, others]).sort_index() if len(others) else column
+            if (others := self._spellings.get(name)) is not None:
+                is_here = others.index.isin(cells.index) | others.index.isin(self._totals)
+                column = pd.concat([column, others[~is_here]]).sort_index()
+                column = column.rename(name).rename_axis(cells.index.name)
             texts = [name] * (name not in self._numbers)
             column = without_missing(column.to_frame(), self._missing, self._marks, texts)[name]
             X[name] = column if texts else self._numbers[name].numbers(column, self._marks)

@@ -4,8 +4,9 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import pandas as pd
 
 CELLS_AT_ONCE = 2**18
@@ -84,16 +85,35 @@ def frames_in_pieces(read: Callable[[], Iterator[pd.DataFrame]]) -> Pieces[pd.Da
     return Pieces(outline[~outline.index.duplicated()].sort_index(), read, len(top))
 
 
-def with_new_spellings(known: pd.Series, cells: pd.Series, each: int) -> pd.Series:
-    """The first few cells of each way to write a number, such as "9,9" and "$9.999,99".
+class Spellings:
+    """A column's first few cells of each way to write a number, such as "9,9" and "$9.999,99".
 
     How "1,234" is read depends on the rest of its column. Beside these, a piece of the column is
     read as the whole would be.
     """
-    both = pd.concat([known, cells.dropna().astype(object)]).drop_duplicates()
-    texts = [str(cell) for cell in both.to_numpy()]
-    codes, distinct = pd.factorize(pd.Index([text.translate(_NINES) for text in texts], object))
-    forms = pd.factorize(pd.Index([re.sub("9{4,}", "9999", each) for each in distinct], object))[0]
-    is_fraction = ["0." in text or "0," in text for text in texts]  # 0.123 cannot be thousands
-    order = both.groupby(2 * forms[codes] + is_fraction).cumcount() if texts else both
-    return both[order < each].iloc[:_MOST_SPELLINGS]
+
+    def __init__(self, each: int) -> None:
+        self._each = each
+        self._lines: dict[str, dict[Any, int]] = {}  # by spelling, and then by cell
+
+    def learn(self, column: pd.Series) -> None:
+        column = column.dropna()
+        cells = column.to_numpy(dtype=object)
+        # 0.123 cannot be thousands, so it is not spelt as 1.234 is.
+        text = "\0".join(map(str, cells)).replace("0.", "o.").replace("0,", "o,")
+        forms = np.array(text.translate(_NINES).split("\0")[: len(cells)], dtype=object)
+        codes, distinct = pd.factorize(forms)
+        for code, form in enumerate(distinct):
+            spelling = re.sub("9{4,}", "9999", form)
+            if spelling not in self._lines and len(self._lines) >= _MOST_SPELLINGS:
+                continue
+            known = self._lines.setdefault(spelling, {})
+            for place in np.flatnonzero(codes == code) if len(known) < self._each else ():
+                known.setdefault(cells[place], column.index[place])
+                if len(known) == self._each:
+                    break
+
+    def cells(self) -> pd.Series:
+        """Indexed by their lines."""
+        found = {line: cell for known in self._lines.values() for cell, line in known.items()}
+        return pd.Series(list(found.values()), pd.Index(list(found), dtype=int), dtype=object)
