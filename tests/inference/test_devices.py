@@ -1,17 +1,28 @@
 """Modules and minibatches away from the CPU: on a GPU if there is one, and on a stand-in for it."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from compiled import normal
 from stand_in_gpu import MixedDevices, Twins, stand_in_gpu
 from torch import nn
 
 import ppmodels as pp
 from ppmodels.estimators import methods
 from ppmodels.inference.density.backends import build_density
-from ppmodels.inference.networks import early_stopping, modes, training
+from ppmodels.inference.model.joint import LogJoint
+from ppmodels.inference.networks import (
+    batch_modes,
+    batch_plan,
+    batches,
+    early_stopping,
+    modes,
+    training,
+)
+from ppmodels.inference.optimisers.batch_adam import BatchAdam
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -96,21 +107,30 @@ def test_the_stand_in_has_values_and_refuses_what_a_gpu_does():
                 mixed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(n, marks=getattr(pytest.mark, "long" if n == "habits" else "slow"))
-        for n in MODULES
-    ],
-)
+@pytest.mark.parametrize("name", MODULES)
 def test_a_module_has_the_same_density_and_keeps_to_the_device(name, device, monkeypatch):
     make, X = MODULES[name]
-    model = row_model_of(make(), X, monkeypatch)
-    joint, seen, run = model.joint(), [], Twins.run
-    z = 0.5 * torch.from_numpy(np.random.default_rng(0).normal(size=(2, joint.size)))
-    values = torch.stack([joint(each) for each in z.requires_grad_()])
-    expected = values, torch.autograd.grad(values.sum(), z)[0]
+    joint = row_model_of(make(), X, monkeypatch).joint()
+    check_density(joint, 0.5 * normal(2, joint.size), device, monkeypatch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_minibatch_is_gathered_on_the_device(device, monkeypatch):
+    model = row_model_of(Habits(), (50 * IMAGES).astype(np.int8), monkeypatch)
+    plan = batch_plan.plan_batches(replace(model, batch_size=4))
+    joint = plan.sample.joint()
+    function = batches.BatchJoint(joint, LogJoint.__call__, *model.rows, plan.deal())
+    z = torch.column_stack([0.5 * normal(2, joint.size), torch.tensor([2, 0])])
+    check_density(function, z, device, monkeypatch)
+
+
+def check_density(function, z, device, monkeypatch):
+    """It is eager torch's on the CPU, and a call neither reads from the host nor waits for it."""
+    values = torch.stack([function(each) for each in z.requires_grad_()])
+    expected, seen, run = (values, torch.autograd.grad(values.sum(), z)[0]), [], Twins.run
 
     def noted(self, func, args, kwargs):
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
@@ -119,7 +139,7 @@ def test_a_module_has_the_same_density_and_keeps_to_the_device(name, device, mon
 
     with on(device):
         z = z.detach().to(device)
-        density = build_density(joint, z, "torch")
+        density = build_density(function, z, "torch")
         density(z), density(z)  # the first calls record it
         monkeypatch.setattr(Twins, "run", noted)
         found = density(z)
@@ -134,23 +154,31 @@ def test_a_module_has_the_same_density_and_keeps_to_the_device(name, device, mon
 
 @pytest.fixture
 def few_steps(monkeypatch):
-    monkeypatch.setattr(training, "_STEPS", 4)
-    monkeypatch.setattr(early_stopping, "MOST_STEPS", 10)
-    monkeypatch.setattr(early_stopping, "_CHECKS_PER_ROUND", 2)
-    for name, value in {"_FIRST_ROUNDS": (2, 2, 2), "_MOVE_ROUNDS": (2,), "_ROUND": 2}.items():
-        monkeypatch.setattr(modes, name, value)
+    """Each operation of the stand-in runs in Python."""
+    for module, values in {
+        training: {"_STEPS": 4},
+        early_stopping: {"MOST_STEPS": 10, "_CHECKS_PER_ROUND": 2, "_CHECKS": 2},
+        modes: {"_FIRST_ROUNDS": (2, 2, 2), "_MOVE_ROUNDS": (2,), "_ROUND": 2, "_MOST_ROUNDS": 2},
+        batch_plan: {"_PASSES": 2, "_LEAST_VISITS": 1},
+        batches: {"_LEAST_STEPS": 2},
+        batch_modes: {"_MOST_MOVES": 1, "_MOST_PASSES": 2},
+        BatchAdam: {"steps_per_draw": 2},
+    }.items():
+        for name, value in values.items():
+            monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(modes, "_MOST_MOVES", 1)
-    monkeypatch.setattr(modes, "_MOST_ROUNDS", 2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.parametrize("method", pp.Module.methods)
-def test_a_whole_fit_is_that_of_the_cpu(method, device, few_steps):
+def test_a_whole_fit_is_that_of_the_cpu(method, batch_size, device, few_steps):
     module, y = frozen_ends(), IMAGES[:, 0, 0, 0]
     module[-1] = nn.Linear(3, 1)
     short = {"num_chains": 2, "num_warmup": 4, "num_samples": 2, "progress": False}
     regressor = pp.Regressor(pp.Module(module), method, **short, backend="torch", random_state=0)
+    regressor.set_params(batch_size=batch_size)
     expected = regressor.fit(IMAGES, y).predict(IMAGES, return_std=True)
     with on(device) as stand_in:
         regressor.set_params(device=device).fit(IMAGES, y)
@@ -165,3 +193,13 @@ def test_a_module_and_rows_that_are_on_the_gpu_stay_there():
     fitted = pp.Classifier(pp.Module(module), "map", device="cuda").fit(X, torch.tensor(y).cuda())
     assert module[0].weight.is_cuda
     np.testing.assert_array_equal(fitted.predict_proba(X), fitted.predict_proba(IMAGES))
+
+
+@needs_gpu
+@pytest.mark.parametrize("batch_size", [None, 64])
+def test_a_default_committee_of_a_cnn_learns_on_a_gpu(batch_size):
+    X = np.random.default_rng(0).normal(size=(1000, 1, 4, 4))
+    y = X[:, 0, :2].sum((1, 2)) > 0
+    net = nn.Sequential(nn.Conv2d(1, 4, 2), nn.Tanh(), nn.Flatten(), nn.Linear(36, 2))
+    classifier = pp.Classifier(pp.Module(net), device="cuda", batch_size=batch_size, random_state=0)
+    assert classifier.fit(X[:800], y[:800]).score(X[800:], y[800:]) > 0.9
