@@ -1,9 +1,10 @@
 """A two-layer CNN on 600 of scikit-learn's digits: the default committee against plain torch.
 
-The peer is a deep ensemble: five copies trained by Adam (rate 0.01, batches of 64, 60 epochs, weight
-decay 0.001), with their probabilities averaged. laplace-torch puts its Gaussian around the first
-copy, over the last layer and over all weights, and tunes the prior by the evidence. The other 1,197
-digits are the test set. Times are CPU seconds on one thread, compilation included and imports not.
+The peer is a deep ensemble: five copies trained by Adam (rate 0.01, batches of 64, 60 epochs,
+weight decay 0.001), with their probabilities averaged. laplace-torch puts its Gaussian around the
+first copy, over the last layer and over all weights, and tunes the prior by the evidence. The exact
+posterior is the committee with tempering=False. The other 1,197 digits are the test set. Times are
+CPU seconds on one thread, with compilation and without imports.
 
 Exits with an error unless the committee runs natively, has the lower mean log loss, and takes at
 most 4 times the ensemble's time to fit and predict.
@@ -12,6 +13,7 @@ most 4 times the ensemble's time to fit and predict.
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -51,8 +53,10 @@ def trained(channels, x, y, seed, epochs=EPOCHS):
     return net.eval()
 
 
-def committee(channels, x, y, seed):
-    fitted = pp.Classifier(pp.Module(cnn(channels)), random_state=seed, progress=False).fit(x, y)
+def committee(channels, x, y, seed, tempering=True):
+    process = pp.Module(cnn(channels), tempering=tempering)
+    fitted = pp.Classifier(process, random_state=seed, progress=False).fit(x, y)
+    print(f"Split {seed}: temperature {fitted.posterior_.diagnostics.get('temperature', 1.0)}")
     if fitted.posterior_.backend != "native":
         sys.exit(f"The committee ran on the {fitted.posterior_.backend} back end.")
     return fitted.predict_proba
@@ -103,13 +107,14 @@ def main():
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--channels", nargs=2, type=int, default=[8, 16])
     parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11, 12], help="of the splits")
-    parser.add_argument("--no-laplace", action="store_true")
+    parser.add_argument("--brief", action="store_true", help="only the two that are judged")
     arguments = parser.parse_args()
     harness.describe_machine()
     torch.set_num_threads(1)
     warnings.simplefilter("always", pp.ConvergenceWarning)
     fits = {OURS: committee, ADAM: ensemble}
-    if not arguments.no_laplace:
+    if not arguments.brief:
+        fits["ppmodels, exact posterior"] = partial(committee, tempering=False)
         fits["laplace-torch, last layer"] = laplace("last_layer")
         fits["laplace-torch, all weights"] = laplace("all")
     trained((1, 1), torch.zeros(2, 1, 8, 8), torch.arange(2), 0, 1)  # Adam's first step imports

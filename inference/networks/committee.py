@@ -21,6 +21,7 @@ from ..samplers.nuts import Nuts
 from ..samplers.spread import spread
 from .batch_committee import start_chains
 from .batch_plan import BatchPlan, plan_batches
+from .cooling import LogDensities, cooled
 from .row_model import RowModel, RowRun
 from .rows import RowJoint
 from .training import train, whitened
@@ -32,6 +33,7 @@ _MIXED, _APART = 1.1, 1.5  # R-hat. Past the latter, chains differ more than a c
 # Work is draws × a density's arithmetic, and not seconds, so that a seed gives one result.
 _LITTLE_WORK, _MOST_WORK = 1e8, 8e9  # about as long as compiling takes; and a minute or two
 _ROWS_FOR_R_HAT = 32
+_COLD_SAVING = 4  # times shorter
 
 Predictions = Callable[[dict[str, Tensor]], Tensor]  # from samples to (members, rows) of log q(c|x)
 
@@ -103,15 +105,19 @@ def draw_committee(
     draws: int | None,
     progress: bool,
     n_jobs: int | None = None,
+    on_rows: LogDensities | None = None,
 ) -> Posterior:
     """Unless a length is given, each round is twice the last, until the predictions are settled.
 
-    The earlier rounds become warm-up.
+    The earlier rounds become warm-up. With `on_rows`, the posterior may be `cooled`.
     """
+    model, cooling = cooled(model, on_rows, progress) if on_rows else (model, {})
     plan = plan_batches(model) if sampler == "mclmc" else None
     start = (plan and _by_batches(plan, count, progress)) or _by_all_rows(
         model, sampler, count or CHAINS, progress
     )
+    if cooling.get("temperature", 1) < 1:
+        start = _for_cold_chains(start)
     joint, usual, first, last = start.joint, start.usual, start.first, start.last
     chains, count = spread(start.chains, n_jobs), len(start.chains.state.position)
     discarded, last_loss = 0, math.inf
@@ -132,7 +138,7 @@ def draw_committee(
                 statistics.pop("position"),
                 chains.density.backend,
                 statistics,
-                {**start.found, "warmup": discarded + warmup},
+                {**start.found, **cooling, "warmup": discarded + warmup},
                 fixed=model.fixed,
                 chains=chains,
                 thin=thin,
@@ -189,6 +195,13 @@ def _by_batches(plan: BatchPlan, count: int | None, progress: bool) -> _Start | 
     usual = Schedule(chains.sampler, length // 3, length - length // 3)
     start = _Start(joint, chains, usual, 1, most, {"sampler": "mclmc", **found})
     return start._replace(members=MEMBERS // 4, must_mix=False) if plan.is_network else start
+
+
+def _for_cold_chains(start: _Start) -> _Start:
+    """Each stays in the narrow mode where it was trained, however long it runs."""
+    sampler, warmup, draws = start.usual
+    usual = Schedule(sampler, max(warmup // _COLD_SAVING, 1), max(draws // _COLD_SAVING, 2))
+    return start._replace(usual=usual, members=MEMBERS // 8, must_mix=False)
 
 
 def _schedule(sampler: str | Sampler, density: Density) -> tuple[str, Schedule]:

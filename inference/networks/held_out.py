@@ -55,7 +55,7 @@ class HeldOutFit:
         bar: tqdm,
     ) -> Self | None:
         """None if the model needs every row after all. The engine is that of the plan's sample."""
-        is_out = _held_out(plan.model.rows[0], fraction, plan.model.seed)
+        is_out = held_out(plan.model.rows[0], fraction, plan.model.seed)
         deal = plan.deal((~is_out).nonzero()[:, 0], is_out.nonzero()[:, 0])
         batches = plan.compile(engine, deal, objective)
         scales = plan.sample.scales_of(engine.joint)
@@ -86,7 +86,7 @@ class HeldOutFit:
         return self.descent.go_on(1, self.unit * self.is_noise)
 
 
-def _held_out(x: Tensor, fraction: float, seed: int) -> Tensor:
+def held_out(x: Tensor, fraction: float, seed: int) -> Tensor:
     """Rows with equal inputs stay together, unless so many do that new rows will recur too."""
     generator, keys = np.random.default_rng(seed), torch.empty(len(x), dtype=torch.float64)
     direction = torch.from_numpy(generator.standard_normal(x[0].numel()))

@@ -91,6 +91,7 @@ def remarks(scores: Mapping[str, Score], verdict: Verdict) -> list[str]:
     found = [_on_baselines(scores, verdict), _on_other_methods(scores, verdict)]
     if verdict.committee and (noise := scores[verdict.committee].monte_carlo_error) is not None:
         found.append(f"Monte Carlo noise in the committee's log loss is about ±{_number(noise)}.")
+    found += [_on_cooling(name, score) for name, score in scores.items()]
     if verdict.map:
         found.append(_on_restarts(scores[verdict.map]))
     if len({score.process for score in scores.values()} - {None}) > 1:
@@ -98,6 +99,17 @@ def remarks(scores: Mapping[str, Score], verdict: Verdict) -> list[str]:
             "The best processes were picked on the test rows, which flatters their scores."
         )
     return [remark for remark in found if remark]
+
+
+def _on_cooling(name: str, score: Score) -> str:
+    is_cold = [fold["temperature"] < 1 for fold in score.diagnostics if "gain_from_cooling" in fold]
+    if not any(is_cold):
+        return ""
+    return (
+        f"In {sum(is_cold)} of {len(score.diagnostics)} fits the {name} drew from a cold "
+        "posterior, which predicted held-out training rows better. Module(tempering=False) gives "
+        "the exact one."
+    )
 
 
 def note_doubtful_scores(scores: Mapping[str, Score], verdict: Verdict) -> list[str]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +23,7 @@ from ppmodels.inference.parallel.progress import progress_bar
 from ppmodels.inference.results.posterior import Posterior
 from ppmodels.inference.results.runs import check_size
 from ppmodels.process.contract import Process
+from ppmodels.process.sizes import Sizes, Theta
 from ppmodels.processes.perceptron import is_a_cone
 
 RESTARTS = 8
@@ -55,20 +57,18 @@ class BayesCommittee(NetworkMethod):
         process, sizes, settings = training.process, training.sizes, training.settings
         x, c, *_ = training.labelled().rows
         rows = torch.linspace(0, len(x) - 1, min(len(x), ROWS_JUDGED)).long()
-        x, c = x[rows], c[rows]
-
-        def predictions(samples: dict[str, Tensor]) -> Tensor:
-            return torch.cat(list(member_log_density_chunks(process, sizes, samples, x, c)), dim=1)
-
+        judged = partial(_log_densities, process, sizes, x[rows], c[rows])
+        may_cool = process.may_be_cooled and sizes.classes and settings.sampler == "mclmc"
         posterior = draw_committee(
             with_copies_discounted(training).row_model(),
-            predictions,
+            judged,
             settings.sampler,
             settings.num_chains,
             settings.num_warmup,
             settings.num_samples,
             settings.progress,
             settings.n_jobs,
+            partial(_log_densities, process, sizes, x, c) if may_cool else None,
         )
         return Fit(process, sizes, posterior)
 
@@ -183,6 +183,13 @@ def method_of(process: Process, name: str) -> NetworkMethod:
         return OnACone()
     check_choice("method", name, METHODS)
     return METHODS[name]
+
+
+def _log_densities(
+    process: Process, sizes: Sizes, x: Tensor, c: Tensor, samples: Theta, rows: Any = slice(None)
+) -> Tensor:
+    chunks = member_log_density_chunks(process, sizes, samples, x[rows], c[rows])
+    return torch.cat(list(chunks), dim=1)
 
 
 def _modes(training: Training, starts: int, *, afresh: bool = False) -> Modes:

@@ -160,7 +160,7 @@ def _standardise_outputs(
     silent = {name: 0 * theta[name] for layer, _ in last for name in _names(layer)}
     gap = usual - runner.outputs({**theta, **silent}, rows).nanmean(0)
     is_reached = torch.zeros(len(usual), dtype=torch.bool)
-    for layer, feeds in sorted(last[::-1], key=lambda each: each[0].bias is None):
+    for layer, feeds in reversed(sorted(last, key=lambda each: bool(each[0].bias))):  # noqa: C413
         share = feeds / feeds.sum(0).clamp(min=1)
         size = spread if layer.bias else spread.hypot(gap)
         unit = torch.where(feeds.any(0), size @ share, 1.0)

@@ -79,6 +79,8 @@ class Process(BaseEstimator):
     """The same for a continuous c."""
     keeps_units: ClassVar[bool] = False
     """Whether the network's outputs have a meaning already, which no default may change."""
+    may_be_cooled: ClassVar[bool] = False
+    """Whether a classifier's committee may draw from a cold posterior, if that predicts better."""
     needs_float64: ClassVar[bool] = False
     """Whether float32 is too coarse for the head, even with weights of unit size."""
     features_are_inputs: ClassVar[bool] = True

@@ -37,6 +37,7 @@ SETTINGS = {
     "prior_scale": rules.scale,
     "centre": rules.one_of(("zero", "trained")),
     "init": rules.optional(rules.one_of(("prior", "trained"))),
+    "tempering": rules.flag,
 }
 _NARROWING = 0.25  # of a prior that is centred on trained weights
 _JOG = 0.05  # of a trained start, in units of each weight's spread, so that the chains differ
@@ -66,6 +67,8 @@ class Module(Process):
         init: Whether the fit starts at the "trained" values, or afresh from the "prior". None means
             "trained" if the prior is centred there, or if the module has frozen parameters or batch
             statistics and already predicts better than a constant.
+        tempering: Whether a classifier's committee may draw from a cold posterior. It does so
+            if the module is fresh, has more weights than rows, and clearly gains on held-out rows.
         findings: What a fit has learnt of the module and the data's units. Leave it out.
 
     Example:
@@ -87,6 +90,7 @@ class Module(Process):
         prior_scale: float | None = None,
         centre: str = "zero",
         init: str | None = None,
+        tempering: bool = True,
         findings: dict[str, Any] | None = None,
     ) -> None:
         self.module = module
@@ -95,6 +99,7 @@ class Module(Process):
         self.prior_scale = prior_scale
         self.centre = centre
         self.init = init
+        self.tempering = tempering
         self.findings = findings
 
     def prior(self, sizes: Sizes) -> Theta:
@@ -168,6 +173,14 @@ class Module(Process):
     def needs_float64(self) -> bool:  # type: ignore[override]
         return self._known().units.needs_float64
 
+    @property
+    def may_be_cooled(self) -> bool:  # type: ignore[override]
+        """Not if any part may have been trained on these rows, which would fool the folds."""
+        known = self._known()
+        is_fresh = all(value.requires_grad for value in self.module.parameters())
+        is_fresh &= not (known.starts_trained or known.runner.habits.is_split)
+        return self.tempering and is_fresh and not (self.priors or self.prior_scale)
+
     def for_inputs(self, x: Tensor, sizes: Sizes) -> Self:
         return self._surveyed(x, sizes, may_split=True)
 
@@ -205,7 +218,7 @@ class Module(Process):
             units = learn_units(known.runner, x, target, known.overrides)
             fitted = self._having(units=asdict(units))
             starts_trained = fitted._suits_as_a_start(x, c, theta)
-        if not (units.reaches_target or starts_trained or self.init == "trained"):
+        if not (units.reaches_target or starts_trained):
             warn(
                 "y is far from unit size, and the module does not end in a trainable linear layer "
                 "that could take on its units. The prior may keep the outputs too small. End the "
@@ -230,7 +243,7 @@ class Module(Process):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -238,12 +251,14 @@ class Module(Process):
         return state | {"module": packed(self.module)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = dict(state)
         unpack(self.module)
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        settings = {k: v for k, v in self.get_params(deep=False).items() if v not in (None, "zero")}
-        shown = [f"{k}={v!r}" for k, v in settings.items() if k not in ("module", "findings")]
+        settings, usual = self.get_params(deep=False), Module(self.module, findings=self.findings)
+        shown = [
+            f"{k}={v!r}" for k, v in settings.items() if not _is_same(v, getattr(usual, k, None))
+        ]
         return f"Module({', '.join([type(self.module).__name__, *shown])})"
 
     def _likelihood(self, task: str) -> Likelihood:
@@ -322,6 +337,10 @@ class Module(Process):
 
     def _settings(self) -> tuple[Any, ...]:
         return self.module, self.priors, self.findings
+
+
+def _is_same(value: Any, usual: Any) -> bool:
+    return value is usual or (isinstance(value, str) and value == usual)
 
 
 def _scale(site: str) -> str:

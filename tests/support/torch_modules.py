@@ -1,5 +1,7 @@
 """Small torch modules of many kinds, each with rows that it takes. All give three outputs."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -20,7 +22,7 @@ class Written(nn.Module):
 
 
 def mlp(*widths, activation=nn.Tanh):
-    layers = [nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [nn.Linear(a, b) for a, b in pairwise(widths)]
     return nn.Sequential(*[part for layer in layers for part in (activation(), layer)][1:])
 
 

@@ -1,0 +1,49 @@
+"""A committee is cooled only where that predicts better."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
+from torch import nn
+from torch_modules import mlp
+
+import ppmodels as pp
+
+pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
+
+
+def fit(module, X, y, **settings):
+    return pp.Classifier(pp.Module(module, **settings), random_state=0, progress=False).fit(X, y)
+
+
+@pytest.mark.long
+def test_a_posterior_whose_prior_is_right_stays_exact():
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(64, 70))
+    y = X @ generator.normal(size=70) + generator.logistic(size=64) > 0
+    found = fit(nn.Linear(70, 1), X, y).posterior_.diagnostics
+    assert found["temperature"] == 1 and found["gain_from_cooling"] < 0
+
+
+@pytest.mark.slow
+def test_clean_digits_are_cooled_and_say_so(tmp_path):
+    X, y = load_digits(return_X_y=True)
+    X, X_test, y, y_test = train_test_split(X, y, train_size=600, stratify=y, random_state=0)
+    net = mlp(64, 24, 10, activation=nn.ReLU)
+    cold, exact = fit(net, X, y), fit(net, X, y, tempering=False)
+    p = cold.predict_proba(X_test)
+    assert log_loss(y_test, p) < 0.9 * log_loss(y_test, exact.predict_proba(X_test))
+    assert p == pytest.approx(cold.votes(X_test, soft=True).mean(0))
+    assert "temperature" not in exact.posterior_.diagnostics
+
+    cold.save(tmp_path / "cold")
+    loaded = pp.load(tmp_path / "cold")
+    assert loaded.predict_proba(X_test) == pytest.approx(p)
+    for posterior in (cold.posterior_, cold.posterior_.extended(8), loaded.posterior_):
+        assert posterior.diagnostics["temperature"] == 0.001
+
+    options = {"methods": ["committee"], "progress": False}
+    result = pp.compare(pp.Module(net), X, y, test=(X_test, y_test), **options)
+    assert "cold posterior" in " ".join(str(result).split())
+    assert "cold posterior" in pp.write_report(result, tmp_path / "report.html").read_text()
