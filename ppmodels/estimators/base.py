@@ -21,7 +21,7 @@ from ppmodels import limits
 from ppmodels.estimators import storing
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.fits import Fit, summarise
-from ppmodels.estimators.long_tables import LazyRows, Rows, chunks_of, gathered, in_blocks, is_long
+from ppmodels.estimators.long_tables import LazyRows, Rows, blocks, chunks_of, gathered, in_blocks, is_long
 from ppmodels.estimators.members import member_as_module, member_chunks, member_thetas
 from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.posterior import EstimatorPosterior, Units
@@ -239,7 +239,9 @@ class Estimator(BaseEstimator):
     def _for_training(self, x: Rows) -> Tensor:
         """The one copy that is made of a long table. Standardised inputs need only float32."""
         if isinstance(x, Tensor):
-            return x
+            if x.dtype != torch.float16:  # the only type that native code cannot read
+                return x
+            return gathered((x[rows].float() for rows in blocks(len(x), x[0].numel())), len(x))
         dtype = torch.float32 if self.process_.standardise_inputs else torch.float64
         return gathered((block.to(dtype) for (block,) in in_blocks(x)), len(x))
 

@@ -12,6 +12,8 @@ from torch import nn
 import ppmodels as pp
 from ppmodels.estimators import long_tables, methods
 from ppmodels.estimators.copies import with_copies_discounted
+from ppmodels.inference.compiler.trace import rows_at
+from ppmodels.inference.density.backends import build_density
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning")
 SHORT = {"num_chains": 2, "num_warmup": 20, "num_samples": 4, "progress": False, "random_state": 0}
@@ -122,3 +124,17 @@ def test_numpy_holds_no_copy_of_a_long_table(small_blocks, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < X.nbytes / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int64, torch.bool])
+def test_native_code_reads_a_table_of_whole_numbers_where_it_lies(dtype):
+    table = torch.tensor([[1, 0], [200, -3], [0, 7]]).to(dtype)
+
+    def function(z):
+        return (rows_at(table, z[-1:].detach().long()).double() * z[:2]).sum()
+
+    z = torch.ones(1, 3, dtype=torch.float64)
+    density = build_density(function, z, "native")
+    assert density(z)[1][0, :2].equal(table[1].double())
+    table[1] = table[2]  # a copy would not show this
+    assert density(z)[1][0, :2].equal(table[2].double())

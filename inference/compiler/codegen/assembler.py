@@ -10,7 +10,8 @@ from itertools import count
 
 import numpy as np
 
-SCALARS = {"float32": "float", "float64": "double", "bool": "i1", "int32": "i32", "int64": "i64"}
+INTEGERS = {"uint8": "i8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"}
+SCALARS = {"float32": "float", "float64": "double", "bool": "i1", **INTEGERS}
 BYTES = {"float32": 4, "float64": 8}
 
 
@@ -298,6 +299,8 @@ class Vec:
     def to(self, dtype: str) -> Vec:
         if dtype == self.dtype:
             return self
+        if self.dtype in INTEGERS:
+            return self.convert("uitofp" if self.dtype == "uint8" else "sitofp", "float64").to(dtype)
         if dtype == "bool":
             return self.compare("une", 0)
         if self.dtype == "bool":

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir.graph import Array, DType, Node
 from ..ir.indexing import Indexing, Shape, row_major
-from .assembler import BYTES, SCALARS, Code, Index, Vec
+from .assembler import BYTES, INTEGERS, SCALARS, Code, Index, Vec
 
 _ALIGNMENT = 64
 
@@ -157,6 +157,9 @@ class Storage:
             else:
                 assert node.op == "data" or node.source is not None, node.op
                 values = node.detail if node.source is None else node.source
+                values = values.view(np.uint8) if values.dtype == bool else values
+                if node.source is not None and values.dtype.name in INTEGERS:
+                    stored = values.dtype.name  # a table of bytes would grow eightfold as floats
                 values = values.astype(stored, copy=False)
                 self.buffers[node] = Buffer(
                     self.entry(values), Index(), values.strides, stored, node.dtype

@@ -373,7 +373,7 @@ def adjustable(x: Tensor, z: Tensor) -> Tensor:
 def rows_at(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`, for indices that all the chains of a call share, such as a minibatch's.
 
-    Native code reads a table of floats where it lies, and finds each row once for all its lanes.
+    Native code reads the table where it lies, and finds each row once for all its lanes.
     """
     tracer = active_tracer.get()
     if tracer is None:
