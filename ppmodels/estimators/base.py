@@ -21,7 +21,15 @@ from ppmodels import limits
 from ppmodels.estimators import storing
 from ppmodels.estimators.encoding import encode, learn_encoding
 from ppmodels.estimators.fits import Fit, summarise
-from ppmodels.estimators.long_tables import LazyRows, Rows, blocks, chunks_of, gathered, in_blocks, is_long
+from ppmodels.estimators.long_tables import (
+    LazyRows,
+    Rows,
+    blocks,
+    chunks_of,
+    gathered,
+    in_blocks,
+    is_long,
+)
 from ppmodels.estimators.members import member_as_module, member_chunks, member_thetas
 from ppmodels.estimators.methods import method_of
 from ppmodels.estimators.posterior import EstimatorPosterior, Units

@@ -300,7 +300,9 @@ class Vec:
         if dtype == self.dtype:
             return self
         if self.dtype in INTEGERS:
-            return self.convert("uitofp" if self.dtype == "uint8" else "sitofp", "float64").to(dtype)
+            return self.convert("uitofp" if self.dtype == "uint8" else "sitofp", "float64").to(
+                dtype
+            )
         if dtype == "bool":
             return self.compare("une", 0)
         if self.dtype == "bool":
