@@ -39,6 +39,7 @@ bench: .venv/has-laplace .venv-nutpie/has-nutpie .venv-sbi/has-sbi
 	$(BIN)/python benchmarks/single.py "$(DATA)"
 	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/laplace.py "$(DATA)"
+	$(BIN)/python benchmarks/cnn.py
 	$(BIN)/python benchmarks/size.py
 	$(BIN)/python benchmarks/sampling.py "$(DATA)"
 	$(BIN)/python benchmarks/mclmc_bias.py
