@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .cholesky import cholesky
 from .indexing import has_lone_index, index_by_tensors
 from .tape import is_being_recorded, needs_vmap_rules
-from .unfused import BY_PARTS, UNFUSED
+from .unfused import BY_PARTS, UNFUSED, embedding
 
 _FACTORIES = {
     torch.tensor,
@@ -107,8 +107,8 @@ class Promotion(TorchFunctionMode):
             return UNFUSED[func](*args, **kwargs)
         if func in BY_PARTS and (needs_vmap_rules() or is_being_recorded(args[0])):
             return BY_PARTS[func](*args, **kwargs)
-        if func is torch.nn.functional.embedding:  # these would make the gradient no derivative
-            kwargs |= {"padding_idx": None, "scale_grad_by_freq": False, "sparse": False}
+        if func is torch.nn.functional.embedding:
+            return embedding(*args, **kwargs)
         if func is torch.cdist:  # by a matrix product, small distances lose their digits
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
         if func in _RANDOM_FACTORIES and kwargs.get("generator") is not None:

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .isolation import isolated
+
 State = list[Tensor]  # the hidden units, and then an LSTM's memory
 Cell = Callable[[Tensor, Tensor, State], State]  # from the affine maps of the input and the state
 
@@ -99,7 +101,7 @@ def _layers(cell: Cell, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _by_products(attention: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with sdpa_kernel(SDPBackend.MATH):
+    with isolated(), sdpa_kernel(SDPBackend.MATH):  # all threads share that setting
         return attention(*args, **kwargs)
 
 
@@ -118,12 +120,21 @@ def _unpack(
     return y.transpose(0, 1) if batch_first else y, is_live.sum(0)
 
 
+def embedding(index: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    """A plain function of the weight. Torch's options would overwrite it, or bend its gradient."""
+    vectors, most = F.embedding(index, weight), options["max_norm"]
+    if most is None:
+        return vectors
+    lengths = torch.linalg.vector_norm(vectors, options["norm_type"], -1, keepdim=True)
+    return vectors * (most / lengths.clamp(min=most))
+
+
 def _bags(index: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    if index.ndim != 2 or options["max_norm"] is not None:
+    if index.ndim != 2:
         return F.embedding_bag(index, weight, **options)
     padding, scales = options["padding_idx"], options["per_sample_weights"]
     counts = (index != (-1 if padding is None else padding % len(weight)))[..., None]
-    vectors = F.embedding(index, weight)
+    vectors = embedding(index, weight, **options)
     if options["mode"] == "max":
         return torch.where(counts.any(1), torch.where(counts, vectors, -torch.inf).amax(1), 0)
     sums = torch.where(counts, vectors if scales is None else vectors * scales[..., None], 0).sum(1)
