@@ -13,6 +13,7 @@ from .buffers import Buffer, Space, Storage
 _REGISTERS = 16
 _FOR_ARITHMETIC = 4  # registers left free if a term is more than a product
 _SIDE_BY_SIDE = 6
+_TERMS_OF_A_SHARE = 24
 _CACHED = 4096  # vectors of an operand that can be read again at little cost
 _LATENCY = 4  # cycles before an accumulator can take another term
 
@@ -69,11 +70,8 @@ def register_tiles(
 
 def _is_streamed(space: Space, first: Buffer, rest: Sequence[Buffer], across: int) -> bool:
     """Whether the other operands are so large that each of their tiles should be read only once."""
-
-    def size(x: Buffer) -> int:
-        return math.prod(space.most(k) for k in range(len(space.shape)) if x.strides[k])
-
-    return max((size(x) for x in rest if x.strides[across]), default=0) > max(size(first), _CACHED)
+    largest = max((_size(space, x) for x in rest if x.strides[across]), default=0)
+    return largest > max(_size(space, first), _CACHED)
 
 
 def _nested_tiles(
@@ -89,8 +87,40 @@ def _nested_tiles(
 
 def emit_dot(node: Node, space: Space, storage: Storage) -> None:
     operands = [storage.by_rows(arg, space.row_axis) for arg in node.args]
-    for places in register_tiles(space, len(node.shape), operands, node.term == PRODUCT):
-        _tile(node, space, operands, storage.buffers[node], places)
+    for share in _shares(node, space, operands):
+        for places in register_tiles(space, len(node.shape), operands, node.term == PRODUCT):
+            terms = share() if share else _terms(node, space, places)
+            _tile(node, space, operands, storage.buffers[node], places, terms)
+
+
+def _size(space: Space, x: Buffer) -> int:
+    return math.prod(space.most(k) for k in range(len(space.shape)) if x.strides[k])
+
+
+def _shares(
+    node: Node, space: Space, operands: Sequence[Buffer]
+) -> Iterator[Callable[[], Iterator[list[Index]]] | None]:
+    """A sum over rows and steps is taken a few terms at a time, so that they stay in cache.
+
+    Each share gives its own loops over the terms. None stands for them all.
+    """
+    is_long = sum(_size(space, x) for x in operands) > 2 * _CACHED
+    if not (is_long and space.row_axis in node.detail and len(node.detail) > 1):
+        yield None
+        return
+    outer, *inner = sorted(node.detail, key=lambda k: -max(abs(x.strides[k]) for x in operands))
+    code, (start, count) = space.code, space.extent(outer)
+    step = math.ceil(_TERMS_OF_A_SHARE / math.prod(map(space.most, inner)))
+
+    def terms() -> Iterator[list[Index]]:
+        with code.loop(high, low) as i:
+            for rest in space.over(inner, unroll=1):
+                at = dict(zip([outer, *inner], [start + Index.of(i), *rest], strict=True))
+                yield [at[k] for k in node.detail]
+
+    with code.loop(count, step=step) as low:
+        high = code.least(code.number(Index.of(low) + step), count)
+        yield terms
 
 
 def _terms(node: Node, space: Space, places: list[list[Index]]) -> Iterator[list[Index]]:
@@ -110,13 +140,18 @@ def _terms(node: Node, space: Space, places: list[list[Index]]) -> Iterator[list
 
 
 def _tile(
-    node: Node, space: Space, operands: list[Buffer], target: Buffer, places: list[list[Index]]
+    node: Node,
+    space: Space,
+    operands: list[Buffer],
+    target: Buffer,
+    places: list[list[Index]],
+    terms: Iterator[list[Index]],
 ) -> None:
     code, zero = space.code, space.code.constant(-0.0, node.dtype)
     slots = [code.slot(zero.kind) for _ in places]
     for slot in slots:
         zero.store(slot)
-    for term in _terms(node, space, places):
+    for term in terms:
         loaded: dict[Buffer, Vec] = {}
         for slot, place in zip(slots, places, strict=True):
             factors = [buffer.at([*place, *term]) for buffer in operands]

@@ -20,6 +20,7 @@ _SHORT_DOT = 3
 _USUAL_ITERATIONS = 16
 _ELEMENTS_PER_BLOCK = 768
 _WIDE_ROW, _ELEMENTS_PER_WIDE_BLOCK = 256, 3072
+_CACHED_WEIGHTS = 2**14
 _FUNCTIONS, _FUNCTION_WORK = LIBM | {"exp", "expm1", "log", "log1p", "tanh", "lgamma"}, 16
 
 
@@ -198,14 +199,11 @@ def _block_size(inside: dict[Node, int], rows: int) -> int:
 
 def _weights(node: Node, axis: int) -> int:
     """The size of what a node reads again for every block."""
-    if node.op == "scan":
-        outer = node.args[len(node.detail.carries) + len(node.detail.slices) :]
-        size = sum(math.prod(arg.node.shape) for arg in outer if not arg.is_constant)
-        return size * node.detail.length if size > _ELEMENTS_PER_WIDE_BLOCK else size
-    shared = (
-        arg for arg in node.args if node.op in ("dot", "window") and not arg.varies_along(axis)
-    )
-    return max((math.prod(arg.node.shape) for arg in shared), default=0)
+    if node.op == "scan":  # each step reads them, but holds only its own share of the row
+        size = sum(_weights(inner, 0) for inner in node.detail.body)
+        return size * node.detail.length if size > _CACHED_WEIGHTS else size
+    shared = [x for x in node.args if node.op in ("dot", "window") and not x.varies_along(axis)]
+    return sum(math.prod(n for k, n in enumerate(x.shape) if x.varies_along(k)) for x in shared)
 
 
 def _fuse(nodes: list[Node], row_axes: dict[Node, int]) -> list[Stage]:

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .graph import Array, DType, Node, data, make, spread, whole
+from .graph import Array, DType, Node, copied, data, make, spread, whole
 from .indexing import Shape
 
 
@@ -73,6 +73,8 @@ def over_windows(window: Window, operands: Sequence[Array], summed: Sequence[int
     reduced = [k for k in summed if sizes[k] > 1]
     own = range(lead, operands[0].ndim)
     args = [x.expand((*sizes, *x.shape[lead:])).arrange([*kept, *reduced, *own]) for x in operands]
+    if window.roles[0] == Role.FILTER and window.result == Role.IMAGE and not args[0].is_shared:
+        args[0] = copied(args[0])  # transposed, so that a tile of it lies together in the cache
     places = window.places(window.result)
     along = tuple(range(len(kept), len(kept) + len(reduced)))
     shape = (*(sizes[k] for k in kept), *places)

@@ -6,6 +6,7 @@ gradients of the weights, are taken over all the steps at once, outside them.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ def _gate(x: Array) -> Array:
 
 
 def _parts(x: Array, count: int) -> list[Array]:
+    if x.node.op == "add":  # a bias, which is then added in the same loop as the rest
+        return list(map(add, *(_parts(term, count) for term in x.operands())))
     size = x.shape[-1] // count
     return [x.narrow(-1, k * size, size) for k in range(count)]
 
@@ -117,7 +120,7 @@ def _through_time(
     given: Array,
     starts: State,
     weight: Array,
-    bias: Array | None,
+    biases: Sequence[Array],
     projection: Array | None,
     is_live: Array | None,
 ) -> tuple[Array, State]:
@@ -133,7 +136,9 @@ def _through_time(
         return [where(live[0], *pair) for pair in pairs] if live else list(chosen)
 
     state = [placeholder(x.shape, x.dtype) for x in starts]
-    (unprojected, *rest), saved = cell.forward(step, _affine(state[0], weight, bias), state)
+    maps = [step, matmul(state[0], weight.T)]
+    maps = list(map(add, maps, biases)) if biases else maps
+    (unprojected, *rest), saved = cell.forward(maps[0], maps[1], state)
     hidden = unprojected if projection is None else matmul(unprojected, projection.T)
     moved = if_live([hidden, *rest], state)
     finals, (outputs, shown, *history) = scan(
@@ -162,11 +167,12 @@ def _through_time(
         )
         stacked = {kind: x.flip(0) for kind, x in zip(kinds, flows, strict=True)}
         found = [stacked[to_given], *to_starts, _outer_sum(stacked[to_recalled], history[0])]
-        found += [] if bias is None else [total(stacked[to_recalled], [0, 1]).arrange([2])]
+        for kind in (to_given, to_recalled)[: len(biases)]:
+            found.append(total(stacked[kind], [0, 1]).arrange([2]))
         return found + ([] if projection is None else [_outer_sum(stacked[to_hidden], shown)])
 
     zero = literal(0, given.dtype)
-    inputs = [x for x in (given, *starts, weight, bias, projection) if x is not None]
+    inputs = [x for x in (given, *starts, weight, *biases, projection) if x is not None]
     outputs = with_backward(outputs, inputs, lambda g: pull(g, [zero] * len(rest)))
     unused = zero.expand(outputs.shape)
     memory = [with_backward(x, inputs, lambda g: pull(unused, [g])) for x in finals[1:]]
@@ -194,15 +200,15 @@ def _layers(
         for is_reversed in range(directions):
             k = layer * directions + is_reversed
             of_input, of_state, *others = params[k * each : (k + 1) * each]
-            optional = [*[None] * (0 if has_biases else 2), *others, None]
-            given = _affine(x, of_input, optional[0])
+            biases, projection = others[: 2 * has_biases], others[2 * has_biases :]
+            given = matmul(x, of_input.T)
             y, final = _through_time(
                 cell,
                 given.flip(0) if is_reversed else given,
                 [start.select(0, k) for start in starts],
                 of_state,
-                optional[1],
-                optional[2],
+                biases,
+                projection[0] if projection else None,
                 is_live and (is_live.flip(0) if is_reversed else is_live),
             )
             outputs.append(y.flip(0) if is_reversed else y)

@@ -7,6 +7,7 @@ from compiled import assert_like_torch, eager, native, normal, weighted
 from layers import FAMILIES, LAYER_CASES, Draw, as_in_a_model, of_module
 from torch import nn
 
+import ppmodels as pp
 from ppmodels.inference.density.torch_backend import TorchDensity
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -58,6 +59,22 @@ def test_the_first_of_equal_maxima_takes_the_gradient():
     )
     points = normal(3, size).round()
     torch.testing.assert_close(native(total, points[0])(points), eager(total, points))
+
+
+def test_layers_run_inside_the_step_of_a_scan():
+    gru, shapes = of_module(nn.GRU(2, 2), (3, 65, 2))
+
+    def function(x, filters, *weights):
+        def step(h, shift):
+            return F.conv1d(gru(h + shift, *weights)[0], filters, groups=65), None
+
+        return pp.scan(step, x, normal(2))[0]
+
+    assert_native(function, [shapes[0], (65, 1, 1), *shapes[1:]])
+
+
+def test_a_product_too_large_for_the_cache_is_taken_in_parts():
+    assert_native(lambda x, w: (x @ w).sin().sum(1), [(67, 21, 50), (50, 130)])
 
 
 def test_gelu_in_float32_is_right_to_rounding():
