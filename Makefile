@@ -31,6 +31,8 @@ notebooks: .venv/has-dev
 bench: .venv/has-laplace .venv-nutpie/has-nutpie .venv-sbi/has-sbi
 	$(if $(DATA),,$(error name the data folder, as in make bench DATA=path; see benchmarks/README.md))
 	$(BIN)/python benchmarks/gradients.py
+	taskset -c 0 $(BIN)/python benchmarks/layer_gradients.py
+	taskset -c 0 $(BIN)/python benchmarks/layer_backends.py
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/ripley.py "$(DATA)"
 	$(BIN)/python benchmarks/memory.py "$(DATA)"
