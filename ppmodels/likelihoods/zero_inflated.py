@@ -26,6 +26,14 @@ class ZeroInflated(NegativeBinomial):
         each = [NegativeBinomial().fixed_sites(y[y > 0] if y.any() else y) for y in columns]
         return {name: torch.stack([s[name] for s in each]).view(c.shape[1:]) for name in each[0]}
 
+    def output_units(
+        self, sizes: Sizes, theta: Theta, mean: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        offset, unit = super().output_units(sizes, theta, mean, scale)
+        return torch.cat([offset, torch.zeros_like(offset)]), torch.cat(
+            [unit, torch.ones_like(unit)]
+        )
+
     def head(self, outputs: Tensor, theta: Theta, hidden: Tensor) -> Distribution:
         sizes, gates = outputs.chunk(2, -1)
         counts = unwrapped(super().head(sizes, theta, hidden))

@@ -306,3 +306,16 @@ def test_linear_with_a_poisson_likelihood_is_poisson_regression(tmp_path):
 def test_levels_outside_zero_and_one_are_refused():
     with pytest.raises(ValueError, match="levels must lie between 0 and 1"):
         pp.Regressor().predict_quantiles(np.eye(2), [5, 95])
+
+
+@pytest.mark.long
+def test_a_modules_zero_inflated_outputs_are_log_means_and_then_logits():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400, 1))
+    log_means, logits = [5, 2] + x * [0.3, -0.5], [0, -1] + x * [2, 1]
+    y = rng.poisson(np.exp(log_means)) * (rng.random((400, 2)) > special.expit(logits))
+    process = pp.Module(torch.nn.Linear(1, 4), "zero_inflated")
+    layer = pp.Regressor(process, "map", **QUICK).fit(x, y).to_module().requires_grad_(False)
+    found = np.c_[layer.bias, layer.weight]
+    assert found[:2] == pytest.approx(np.array([[5, 0.3], [2, -0.5]]), abs=0.1)
+    assert found[2:] == pytest.approx(np.array([[0, 2], [-1, 1]]), abs=0.6)  # 3 standard errors
