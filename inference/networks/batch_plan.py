@@ -28,9 +28,10 @@ from .rows import Weighted
 _MANY_ROWS, _MUCH_WORK = 5000, 4e6
 _SOME_ROWS, _COSTLY_ROW = 512, 1.5e4
 _SIZES, _LEAST_BATCHES = (128, 512), 8
-_PASSES, _LEAST_VISITS, _VERY_LONG = 160, 1.4e6, 100_000  # visits are passes × rows
-_TRAINING_SHARE, _MOST_EPOCHS = 0.7, 150
-_SHRUNK = 0.5  # of a draw from the prior, which would saturate many units
+_PASSES, _LEAST_VISITS, _VERY_LONG = 140, 1.2e6, 100_000  # visits are passes × rows
+_USUAL_ROW, _READING_A_ROW = 2400, 150  # work
+_TRAINING_SHARE, _MOST_EPOCHS, _EPOCHS_OF_A_LINE = 0.7, 300, 60
+_SHRUNK = 0.3  # of a draw from the prior, which would saturate many units
 _NETWORK_ROW = 400  # work; with less, a row has no hidden layer to speak of
 _ROWS_TRIED, _ROWS_TO_START = 128, 2048
 
@@ -48,14 +49,19 @@ class BatchPlan:
 
     @property
     def passes(self) -> float:
-        """What a whole fit may spend. A very long table repeats itself, and so needs fewer."""
+        """What a whole fit may spend. A very long table repeats itself, and so needs fewer.
+
+        Rows that are cheaper than the default network's get more.
+        """
         rows = len(self.model.rows[0])
-        return max(_LEAST_VISITS / rows, _PASSES * min(1, _VERY_LONG / rows) ** 0.3)
+        usual = max(_LEAST_VISITS / rows, _PASSES * min(1, _VERY_LONG / rows) ** 0.3)
+        return usual * max(_USUAL_ROW / (self.row_work + _READING_A_ROW), 1)
 
     @property
     def epochs(self) -> int:
         """The passes that training takes."""
-        return min(math.ceil(_TRAINING_SHARE * self.passes), _MOST_EPOCHS)
+        most = _MOST_EPOCHS if self.is_network else _EPOCHS_OF_A_LINE
+        return min(math.ceil(_TRAINING_SHARE * self.passes), most)
 
     def deal(self, *groups: Tensor) -> Deal:
         """Each group of row numbers gets batches of its own. Together they are all the rows."""

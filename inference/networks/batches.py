@@ -1,6 +1,5 @@
 """A table dealt into minibatches, and its density as a function of z and a batch's number."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,19 +8,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..compiler.contract import Density
 from ..compiler.trace import rows_at
 from ..methods.engine import Engine
 from ..model.joint import LogJoint
-from ..optimisers.batch_adam import BatchAdam
 from ..optimisers.curvature import coordinate_scales, evaluate
 from ..samplers.base import Sampler
 from ..samplers.batches import Tally
 from ..samplers.driver import Chains
+from ..samplers.rotation import Rotation
 
-_RATE, _LEAST_STEPS = 0.04, 400
+_LONGEST_SIDE = 256
 
 
 class Deal(NamedTuple):
@@ -100,6 +98,14 @@ class Batches:
     def size(self) -> int:
         return self.deal.rows.shape[1]
 
+    @cached_property
+    def rotation(self) -> Rotation:
+        """A side as long as a batch costs about as much to turn as its gradient does to find."""
+        latents = self.engine.joint.latents.values()
+        return Rotation.of(
+            ((x.span.start, x.shape) for x in latents), min(self.size, _LONGEST_SIDE)
+        )
+
     def chains(self, sampler: Sampler, z: Tensor) -> Chains:
         return self.engine.chains(self.density, sampler, self.at(z, 0))
 
@@ -107,15 +113,18 @@ class Batches:
         """The density's argument for these points."""
         return torch.nn.functional.pad(z, (0, 1), value=batch)
 
-    def sums(self, z: Tensor, batches: range | None = None) -> Sums:
-        """From one pass through the batches, in float64 on the CPU."""
+    def sums(self, z: Tensor, batches: range | None = None, axes: Tensor | None = None) -> Sums:
+        """From one pass, in float64 on the CPU. The information is along any `axes` given."""
         batches, chains = batches or range(self.count), self._tally
         chains.restart(self.at(z, 0))
         chains.set_in("cycle", batch=batches.start, first=batches.start, end=batches.stop)
+        axes = chains.state.axes if axes is None else axes
+        chains.set(axes=axes)
         chains.run(len(batches))
-        value, gradient, square = (x.cpu() / len(batches) for x in chains.state[2:])
+        value, gradient, square = (x.cpu() / len(batches) for x in chains.state[2:5])
         value = torch.where((value + gradient.sum(1)).isfinite(), value, -torch.inf)
-        return Sums(value, gradient, (square - gradient.square()).clamp(min=0) / self._noise)
+        scatter = square - self.rotation.onto(axes.cpu().double(), gradient).square()
+        return Sums(value, gradient, scatter.clamp(min=0) / self._noise)
 
     def log_likelihood(self, z: Tensor, batches: range | None = None) -> Tensor:
         """Of the rows in those batches."""
@@ -124,9 +133,12 @@ class Batches:
         found = share * (self.sums(z, batches).log_density - log_prior)
         return found.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def units(self, z: Tensor, sums: Sums | None = None) -> Tensor:
+    def units(self, z: Tensor, information: Tensor, axes: Tensor | None = None) -> Tensor:
         """At each point, about each coordinate's posterior standard deviation given the others."""
-        return ((sums or self.sums(z)).information + self.prior_scales(z) ** -2).rsqrt()
+        prior = self.prior_scales(z).expand_as(information) ** -2
+        if axes is not None:
+            prior = self.rotation.carried(self.rotation.identity(prior), axes, prior)
+        return (information + prior).rsqrt()
 
     def prior_scales(self, z: Tensor) -> Tensor:
         """How far each coordinate can move under the prior alone, near the points z."""
@@ -138,43 +150,10 @@ class Batches:
 
     @cached_property
     def _tally(self) -> Chains:
-        return Chains(self.density, Tally(), self.density.source[1])
+        return Chains(self.density, Tally(self.rotation), self.density.source[1])
 
     @cached_property
     def _noise(self) -> float:
         """The variance of a batch's gradient, in units of the table's information."""
         shares = self.deal.shares.flatten()
         return float(shares @ shares / shares.sum())
-
-
-class Descent:
-    """Runs of Adam, in each of which the rate falls evenly to nothing."""
-
-    def __init__(self, batches: Batches, adam: BatchAdam, z: Tensor, bar: tqdm) -> None:
-        self._batches, self._bar = batches, bar
-        self._chains = batches.chains(adam, z)
-
-    def begin(
-        self, z: Tensor, epochs: float, worth: float, rate: float = 1, among: range | None = None
-    ) -> None:
-        """A run moves the bar on by `worth`. The `rate` is in units of the usual one."""
-        chains, among, each = (
-            self._chains,
-            among or range(self._batches.count),
-            BatchAdam.steps_per_draw,
-        )
-        self._draws, self._worth = math.ceil(max(epochs * len(among), _LEAST_STEPS) / each), worth
-        chains.restart(self._batches.at(z, 0))
-        chains.set(rate=rate * _RATE, fall=rate * _RATE / (self._draws * each))
-        chains.set_in("cycle", batch=among.start, first=among.start, end=among.stop)
-
-    @property
-    def steps(self) -> int:
-        return int(self._chains.state.steps[0])
-
-    def go_on(self, share: float, unit: Tensor) -> Tensor:
-        """Where the points are after that share of the run. A `unit` of 0 holds a coordinate."""
-        self._chains.set(unit=unit)
-        self._chains.bar, self._chains.worth = self._bar, self._worth / self._draws
-        self._chains.run(math.ceil(share * self._draws))
-        return self._chains.state.before.cpu().double()

@@ -17,10 +17,10 @@ from torch import Tensor
 from ..errors import held_warnings
 from ..model.joint import LogJoint
 from ..model.starts import Start
-from ..optimisers.batch_adam import BatchAdam
 from ..parallel.progress import progress_bar
 from .batch_plan import BatchPlan, plan_batches
-from .batches import Deal, Descent
+from .batches import Deal
+from .descent import Descent
 from .evidence import Scales
 from .held_out import held_out
 from .row_model import CHAINS_IN_A_VECTOR, RowModel, RowRun
@@ -97,12 +97,8 @@ def _trial(
     groups, votes = groups[: math.ceil(_ENOUGH_ROWS / len(groups[0]))], []
     with progress_bar("temperature", 2 * len(groups), progress) as bar:
         runs = (
-            (Descent(batches, BatchAdam(1), z, bar), z, unit),
-            (
-                Descent(batches, BatchAdam(TEMPERATURE), z, bar),
-                cold_z,
-                unit * shrinking * ~is_scale,
-            ),
+            (Descent(batches, z, bar, temperature=1), z, unit),
+            (Descent(batches, z, bar, TEMPERATURE), cold_z, unit * shrinking * ~is_scale),
         )
         for rows, part in zip(groups, deal.parts, strict=False):
             among = range(part.stop, part.start + len(deal.rows))

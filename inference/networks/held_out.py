@@ -11,9 +11,9 @@ from tqdm import tqdm
 from ..methods.engine import Engine
 from ..model.chunks import at_once
 from ..model.joint import LogJoint
-from ..optimisers.batch_adam import BatchAdam
 from .batch_plan import BatchPlan
-from .batches import Batches, Descent
+from .batches import Batches
+from .descent import Descent
 from .evidence import Scales, hyperparameters
 from .training import train, units
 
@@ -42,7 +42,7 @@ class HeldOutFit:
             self.starts, unit = z, units(self.sample_density, z)
         is_held = scales.mask(self.held)
         self.starts, self.unit = torch.where(is_held, self.starts[0], self.starts), unit * ~is_held
-        self.descent = Descent(batches, BatchAdam(), self.starts, bar)
+        self.descent = Descent(batches, self.starts, bar)
 
     @classmethod
     def of(

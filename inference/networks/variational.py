@@ -57,7 +57,10 @@ def fit_guide(
         sample = replace(plan.sample, fixed=model.fixed)
         batches = plan.compile(sample.engine(sample.joint(modes.scales.weights)))
     density = batches.density if batches else model.engine(joint).compile()
-    unit = batches.units(best[None])[0] if batches else units(density, best[None])
+    if batches:
+        unit = batches.units(best[None], batches.sums(best[None]).information)[0]
+    else:
+        unit = units(density, best[None])
     start = GaussianFit.diagonal(best, unit)
     pinned = float((1 - start.scale.square()).clamp(min=0).sum())  # Σγ, as a diagonal guide sees it
     temperature = min(1, _MOST_PINNED * row_count(joint) / (pinned + 1e-9)) if is_held else 1

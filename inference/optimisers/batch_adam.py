@@ -9,6 +9,7 @@ from torch import Tensor
 from ..compiler.contract import ChainDensity, Noise
 from ..samplers.base import Sampler
 from ..samplers.batches import Cycle, on_batch
+from ..samplers.rotation import Rotation
 
 _MEMORY, _LONG_MEMORY = 0.9, 0.998
 
@@ -16,7 +17,9 @@ _MEMORY, _LONG_MEMORY = 0.9, 0.998
 class BatchAdamState(NamedTuple):
     position: Tensor
     before: Tensor  # the last position at which the density was finite
-    mean: Tensor
+    gradient: Tensor  # in those units
+    axes: Tensor
+    mean: Tensor  # these two are along the axes
     mean_square: Tensor
     unit: Tensor  # of each coordinate; one with 0 stays where it is
     rate: Tensor
@@ -34,6 +37,7 @@ class BatchAdam(Sampler):
     others too hot.
     """
 
+    rotation: Rotation
     temperature: float = 0.0
 
     steps_per_draw = 16  # which share one draw of the noise, since that is costly to make
@@ -44,9 +48,20 @@ class BatchAdam(Sampler):
     def init(self, density: ChainDensity, position: Tensor) -> BatchAdamState:
         position = position[:-1]
         zeros, zero = torch.zeros_like(position), position.new_zeros(())
-        cycle = Cycle.of(1, position)
+        cycle, axes = Cycle.of(1, position), self.rotation.identity(position)
         return BatchAdamState(
-            position, position, zeros, zeros, zeros + 1, zero, zero, zero, cycle, zero == 0
+            position,
+            position,
+            zeros,
+            axes,
+            zeros,
+            zeros,
+            zeros + 1,
+            zero,
+            zero,
+            zero,
+            cycle,
+            zero == 0,
         )
 
     def step(self, density: ChainDensity, state: BatchAdamState, noise: Noise) -> BatchAdamState:
@@ -54,9 +69,10 @@ class BatchAdam(Sampler):
         gradient = gradient * state.unit
         is_good = (value + gradient.square().sum()).isfinite()
         gradient, steps = torch.where(is_good, gradient, 0), state.steps + 1
-        mean = state.mean + (1 - _MEMORY) * (gradient - state.mean)
+        along = self.rotation.onto(state.axes, gradient)
+        mean = state.mean + (1 - _MEMORY) * (along - state.mean)
         share = (1 / steps).clamp(min=1 - _LONG_MEMORY)
-        mean_square = state.mean_square + share * (gradient.square() - state.mean_square)
+        mean_square = state.mean_square + share * (along.square() - state.mean_square)
         gain = state.rate / (mean_square + 1).sqrt()
         move = gain * mean
         if self.temperature:
@@ -66,7 +82,9 @@ class BatchAdam(Sampler):
             )
         before = torch.where(is_good, state.position, state.before)
         return state._replace(
-            position=before + torch.where(is_good, state.unit * move, 0),
+            position=before
+            + torch.where(is_good, state.unit * self.rotation.back(state.axes, move), 0),
+            gradient=gradient,
             before=before,
             mean=torch.where(is_good, mean, 0),
             mean_square=mean_square,

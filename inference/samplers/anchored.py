@@ -7,6 +7,7 @@ the energy error is known, with all the harm that the noise has done. The step s
 """
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from .base import Running, Sampler, select
 from .batches import Cycle, on_batch
 from .integrators import Phase, isokinetic_kick, unit
 from .mclmc import JUDGE_ABOVE, UNDO_ABOVE, MclmcStatistics
-from .metric import DiagonalMetric
+from .rotation import Rotation
 
 _DECOHERENCE = 2.0  # the distance over which the momentum is forgotten, in radii √d
 _SEARCHES = 5  # draws in which the chains look for a step size together
@@ -40,7 +41,8 @@ class AnchoredState(NamedTuple):
     gradient: Tensor
     momentum: Tensor
     anchor: Phase
-    metric: DiagonalMetric
+    axes: Tensor
+    root: Tensor  # of the metric, which is diagonal along the axes
     adaptation: EnergyControl
     energy_variance: Tensor
     course: Course
@@ -49,21 +51,23 @@ class AnchoredState(NamedTuple):
     statistics: MclmcStatistics
 
 
-def _kicked(state: AnchoredState, gradient: Tensor, share: float) -> AnchoredState:
+def _kicked(rotation: Rotation, state: AnchoredState, share: float) -> AnchoredState:
     course = state.course
-    force, time = state.metric.force(gradient), share * course.step_size
+    force, time = state.root * rotation.onto(state.axes, state.gradient), share * course.step_size
     momentum, gained = isokinetic_kick(state.momentum, force, time)
     return state._replace(
         momentum=momentum, course=course._replace(kinetic=course.kinetic + gained)
     )
 
 
-def _drifted(state: AnchoredState) -> AnchoredState:
-    move = state.course.step_size * state.metric.velocity(state.momentum)
+def _drifted(rotation: Rotation, state: AnchoredState) -> AnchoredState:
+    move = state.course.step_size * rotation.back(state.axes, state.root * state.momentum)
     return state._replace(position=state.position + move)
 
 
-def _begin(density: ChainDensity, state: AnchoredState, noise: Noise) -> AnchoredState:
+def _begin(
+    rotation: Rotation, density: ChainDensity, state: AnchoredState, noise: Noise
+) -> AnchoredState:
     # Without the jitter a trajectory could be just long enough to come back, every time.
     step_size = state.adaptation.step_size * (0.8 + 0.4 * noise.uniform[0].to(state.position))
     radius = len(state.position) ** 0.5
@@ -76,7 +80,7 @@ def _begin(density: ChainDensity, state: AnchoredState, noise: Noise) -> Anchore
     )
     anchor = Phase(state.position, state.log_density, state.gradient, momentum)
     state = state._replace(momentum=momentum, anchor=anchor, course=course)
-    return _drifted(_kicked(state, state.gradient, 0.5))
+    return _drifted(rotation, _kicked(rotation, state, 0.5))
 
 
 def _evaluate(density: ChainDensity, state: AnchoredState, noise: Noise) -> AnchoredState:
@@ -101,13 +105,17 @@ def _evaluate(density: ChainDensity, state: AnchoredState, noise: Noise) -> Anch
     )
 
 
-def _kick(density: ChainDensity, state: AnchoredState, noise: Noise) -> AnchoredState:
+def _kick(
+    rotation: Rotation, density: ChainDensity, state: AnchoredState, noise: Noise
+) -> AnchoredState:
     state = state._replace(course=state.course._replace(cycle=state.course.cycle.following()))
-    return _drifted(_kicked(state, state.gradient, 1))
+    return _drifted(rotation, _kicked(rotation, state, 1))
 
 
-def _end(density: ChainDensity, state: AnchoredState, noise: Noise) -> AnchoredState:
-    moved, anchor = _kicked(state, state.gradient, 0.5), state.anchor
+def _end(
+    rotation: Rotation, density: ChainDensity, state: AnchoredState, noise: Noise
+) -> AnchoredState:
+    moved, anchor = _kicked(rotation, state, 0.5), state.anchor
     error = (moved.course.kinetic - (state.log_density - anchor.log_density)).to(state.gradient)
     # No step is short enough to cure the rounding of a sum over a million rows.
     rounding = torch.finfo(error.dtype).eps * anchor.log_density.to(error)
@@ -122,15 +130,19 @@ def _end(density: ChainDensity, state: AnchoredState, noise: Noise) -> AnchoredS
     )
 
 
-_STAGES = Stages(
-    (Stage(_begin, "finished"), Stage(_evaluate), Stage(_kick, "kicking"), Stage(_end, "finished"))
-)
+@lru_cache(maxsize=16)
+def _stages(rotation: Rotation) -> Stages:
+    begin, kick, end = (partial(update, rotation) for update in (_begin, _kick, _end))
+    return Stages(
+        (Stage(begin, "finished"), Stage(_evaluate), Stage(kick, "kicking"), Stage(end, "finished"))
+    )
 
 
 @dataclass(frozen=True)
 class AnchoredMclmc(Sampler):
-    """Its chains must be `set` to their exact density and gradient, and to a metric."""
+    """Its chains must be `set` to their exact density and gradient, and to a `root`."""
 
+    rotation: Rotation
     batches: int
     kicks: int  # by minibatches, in a draw
     energy_variance: float = 5e-4
@@ -140,7 +152,7 @@ class AnchoredMclmc(Sampler):
 
     @property
     def step(self) -> Stages:  # type: ignore[override]
-        return _STAGES
+        return _stages(self.rotation)
 
     @property
     def steps_per_draw(self) -> int:  # type: ignore[override]
@@ -158,7 +170,8 @@ class AnchoredMclmc(Sampler):
         return AnchoredState(
             *start,
             anchor=start,
-            metric=DiagonalMetric.identity(position),
+            axes=self.rotation.identity(position),
+            root=zeros + 1,
             adaptation=EnergyControl(zero + first_step, is_on=zero > 0, steps=zero),
             energy_variance=zero + self.energy_variance,
             course=Course(zero, zero + self.kicks, cycle, zero, zero.double()),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..compiler.contract import ChainDensity, Noise
 from .base import Sampler
+from .rotation import Rotation
 
 
 def on_batch(density: ChainDensity, position: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,12 +42,15 @@ class TallyState(NamedTuple):
     cycle: Cycle
     log_density: Tensor
     gradient: Tensor
-    square: Tensor  # of the gradient
+    square: Tensor  # of the gradient along the axes
+    axes: Tensor
 
 
 @dataclass(frozen=True)
 class Tally(Sampler):
     """Stands still, and adds up what one batch after another gives."""
+
+    rotation: Rotation
 
     def noise(self, size: int) -> tuple[int, int]:
         return 0, 0
@@ -54,7 +58,8 @@ class Tally(Sampler):
     def init(self, density: ChainDensity, position: Tensor) -> TallyState:
         position = position[:-1]
         zeros = torch.zeros_like(position, dtype=torch.float64)
-        return TallyState(position, Cycle.of(1, position), zeros[0], zeros, zeros)
+        axes = self.rotation.identity(position)
+        return TallyState(position, Cycle.of(1, position), zeros[0], zeros, zeros, axes)
 
     def step(self, density: ChainDensity, state: TallyState, noise: Noise) -> TallyState:
         value, gradient = on_batch(density, state.position, state.cycle.batch)
@@ -62,5 +67,5 @@ class Tally(Sampler):
             cycle=state.cycle.following(),
             log_density=state.log_density + value,
             gradient=state.gradient + gradient.double(),
-            square=state.square + gradient.double().square(),
+            square=state.square + self.rotation.onto(state.axes, gradient).double().square(),
         )
