@@ -5,7 +5,7 @@ gradients of the weights, are taken over all the steps at once, outside them.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -37,10 +37,9 @@ def _gate(x: Array) -> Array:
 
 
 def _parts(x: Array, count: int) -> list[Array]:
-    if x.node.op == "add":  # a bias, which is then added in the same loop as the rest
-        return list(map(add, *(_parts(term, count) for term in x.operands())))
-    size = x.shape[-1] // count
-    return [x.narrow(-1, k * size, size) for k in range(count)]
+    # A bias is added in the same loop as the rest. It stays whole, or its gradient would be lost.
+    terms, size = x.operands() if x.node.op == "add" else [x], x.shape[-1] // count
+    return [reduce(add, (term.narrow(-1, k * size, size) for term in terms)) for k in range(count)]
 
 
 def _plain_cell(activation: str, slope: Callable[[Array, Array], Array]) -> _Cell:

@@ -61,6 +61,12 @@ def test_the_first_of_equal_maxima_takes_the_gradient():
     torch.testing.assert_close(native(total, points[0])(points), eager(total, points))
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_recurrent_weights_may_be_sums(kind):
+    layer, shapes = of_module(kind(2, 3), (3, 4, 2))
+    assert_native(lambda x, *weights: layer(x, *(w + w.sin() for w in weights)), shapes)
+
+
 def test_layers_run_inside_the_step_of_a_scan():
     gru, shapes = of_module(nn.GRU(2, 2), (3, 65, 2))
 
