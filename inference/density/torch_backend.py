@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..compiler.contract import (
     with_tensors,
     without_nan,
 )
-from ..errors import FallbackWarning, warn
+from ..errors import FallbackWarning, NotTraceable, warn
 from ..model.batching import slow_rules_allowed
 from ..model.isolation import isolated
 from ..model.rejections import is_rejection
@@ -127,7 +127,8 @@ class TorchDensity(_InTorch):
             elif chains not in self._by_count:
                 self._by_count[chains] = self._batched(chains)
             elif self._calls[chains] == _CALLS_BEFORE_RECORDING:
-                self._by_count[chains] = record(self._by_count[chains], z)
+                with suppress(NotTraceable):  # it only saves time
+                    self._by_count[chains] = record(self._by_count[chains], z)
             values, gradients = self._by_count[chains](z.contiguous())
         return values, gradients
 

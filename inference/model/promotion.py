@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .cholesky import cholesky
 from .indexing import has_lone_index, index_by_tensors
 from .tape import is_being_recorded, needs_vmap_rules
-from .unfused import BY_PARTS, UNFUSED, embedding
+from .unfused import BY_PARTS, UNFUSED, embedding, plain_bags
 
 _FACTORIES = {
     torch.tensor,
@@ -105,7 +105,11 @@ class Promotion(TorchFunctionMode):
         # cuDNN's recurrent layers have no gradient after `eval()`.
         if func in UNFUSED and (needs_vmap_rules() or self.device.type != "cpu"):
             return UNFUSED[func](*args, **kwargs)
-        if func in BY_PARTS and (needs_vmap_rules() or is_being_recorded(args[0])):
+        if func is torch.nn.functional.embedding_bag:
+            args, kwargs = plain_bags(*args, **kwargs)
+        if func in BY_PARTS and (
+            needs_vmap_rules() or is_being_recorded([*args, *kwargs.values()][0])
+        ):
             return BY_PARTS[func](*args, **kwargs)
         if func is torch.nn.functional.embedding:
             return embedding(*args, **kwargs)

@@ -122,11 +122,23 @@ def _unpack(
 
 def embedding(index: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """A plain function of the weight. Torch's options would overwrite it, or bend its gradient."""
-    vectors, most = F.embedding(index, weight), options["max_norm"]
+    return _shortened(F.embedding(index, weight), options["max_norm"], options["norm_type"])
+
+
+def _shortened(vectors: Tensor, most: float | None, order: float) -> Tensor:
     if most is None:
         return vectors
-    lengths = torch.linalg.vector_norm(vectors, options["norm_type"], -1, keepdim=True)
+    lengths = torch.linalg.vector_norm(vectors, order, -1, keepdim=True)
     return vectors * (most / lengths.clamp(min=most))
+
+
+def plain_bags(
+    index: Tensor, weight: Tensor, **options: Any
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """Arguments with which `embedding_bag`, too, is a plain function of the weight."""
+    weight = _shortened(weight, options["max_norm"], options["norm_type"])
+    plain = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
+    return [index, weight], options | plain
 
 
 def _bags(index: Tensor, weight: Tensor, **options: Any) -> Tensor:
@@ -134,15 +146,15 @@ def _bags(index: Tensor, weight: Tensor, **options: Any) -> Tensor:
         return F.embedding_bag(index, weight, **options)
     padding, scales = options["padding_idx"], options["per_sample_weights"]
     counts = (index != (-1 if padding is None else padding % len(weight)))[..., None]
-    vectors = embedding(index, weight, **options)
+    vectors = F.embedding(index, weight)
     if options["mode"] == "max":
         return torch.where(counts.any(1), torch.where(counts, vectors, -torch.inf).amax(1), 0)
     sums = torch.where(counts, vectors if scales is None else vectors * scales[..., None], 0).sum(1)
     return sums / counts.sum(1).clamp(min=1).to(sums.dtype) if options["mode"] == "mean" else sums
 
 
-def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = (torch.einsum("...i,oij->...oj", a, weight) * b[..., None, :]).sum(-1)
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = (torch.einsum("...i,oij->...oj", input1, weight) * input2[..., None, :]).sum(-1)
     return y if bias is None else y + bias
 
 

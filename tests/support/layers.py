@@ -253,7 +253,9 @@ def bags(draw):
     def function(table, weight):
         modes = ("sum", "mean", "max")
         found = [F.embedding_bag(tokens, table, mode=m, padding_idx=padding) for m in modes]
-        return *found, F.bilinear(*found[:2], weight, weight[:, 0, 0])
+        return *found, F.bilinear(
+            input1=found[0], input2=found[1], weight=weight, bias=weight[:, 0, 0]
+        )
 
     return function, [(5, 3), (2, 3, 3)]
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -171,13 +170,12 @@ wrapped = partial(_padded, lambda x, axis, n: x.narrow(axis, x.shape[axis] - n, 
 def _separable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A linear resampling of the last two axes. Its matrix for each is what it makes of an eye."""
 
-    def rule(x: Tensor, size: Sizes, *options: Any) -> Tensor:
-        if any(isinstance(option, float) for option in options):
-            raise NotLowerable("a scale factor")
-        rows, columns = (
-            function(torch.eye(old, dtype=x.dtype)[None, None], [old, new], *options)[0, 0]
-            for old, new in zip(x.shape[-2:], size, strict=True)
-        )
+    def rule(x: Tensor, size: Sizes, align_corners: bool, *scales: float | None) -> Tensor:
+        def matrix(old: int, new: int, scale: float | None) -> Tensor:
+            eye = torch.eye(old, dtype=x.dtype)[None, None]
+            return function(eye, [old, new], align_corners, None, scale)[0, 0]
+
+        rows, columns = map(matrix, x.shape[-2:], size, [*scales, None, None])
         return rows.T @ x @ columns
 
     return rule

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiled import assert_like_torch, eager, native, normal, weighted
 from layers import FAMILIES, LAYER_CASES, Draw, as_in_a_model, of_module
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 import ppmodels as pp
 from ppmodels.inference.density.torch_backend import TorchDensity
@@ -42,6 +43,14 @@ def test_layers_match_torch(name):
 def test_fused_layers_run_under_vmap_in_silence(name, capfd):
     assert_in_torch(*LAYER_CASES[name]())
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("ignore::ppmodels.FallbackWarning")
+def test_a_density_that_cannot_be_recorded_for_many_chains_goes_on():
+    def unpacked(x):
+        return unpack_sequence(pack_sequence([x[0, :1], x[1]], enforce_sorted=False))
+
+    assert_in_torch(unpacked, [(2, 3, 2)])
 
 
 @pytest.mark.slow

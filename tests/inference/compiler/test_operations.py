@@ -330,6 +330,7 @@ CASES = {
             *(F.avg_pool1d(x, 2, 1), F.avg_pool2d(x[None], 2, 2, 1, count_include_pad=False)),
             *(*F.max_pool2d(x[None], 2, 1, 1, return_indices=True), F.adaptive_avg_pool1d(x, 3)),
             F.interpolate(x[None, None], size=(5, 6), mode="bilinear"),
+            F.interpolate(x[None, None], scale_factor=(1.7, 2.4), mode="bilinear"),
         ],
         MATRIX,
     ),
