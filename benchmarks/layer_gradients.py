@@ -1,7 +1,7 @@
 """Milliseconds for one gradient of a CNN, a GRU and an attention block: ours, and tuned JAX's.
 
 Both sides take 16 chains a call, in float32. JAX's arrangements are each tried under `vmap` and
-under `lax.map`, and the best three again with each setting of XLA's kernel library.
+under `lax.map`, and the best of each again with each setting of XLA's kernel library.
 
 Pin it to one core, as in `taskset -c 0 python benchmarks/layer_gradients.py`.
 """
@@ -25,10 +25,8 @@ CASES = {
     "cnn": Case("cnn", (600, 1, 8, 8), (8, 16)),
     "gru": Case("gru", (600, 16, 4), (16,)),
     "attention": Case("attention", (600, 16, 4), (16, 2)),
-    "cnn-large": Case("cnn", (100, 3, 28, 28), (16, 32)),
-    "gru-large": Case("gru", (100, 48, 8), (64,)),
-    "attention-large": Case("attention", (100, 48, 8), (48, 4)),
 }
+RETRIED = {"vmap": 1, "lax.map": 2}  # how many arrangements are tried with each library
 
 
 def milliseconds(run):
@@ -51,21 +49,22 @@ def measure(case, repeats):
         slope = flatten({name: value[0] for name, value in slopes.items()}, sites)
         check_same_density(values[0].item(), gradients[0].numpy(), found[0], slope)
         trial[tuning] = milliseconds(run)
-        if trial[tuning] < 2 * min(trial.values()):
-            trial[tuning] = min(milliseconds(run) for _ in range(3))
+        if trial[tuning] < 1.3 * trial[ranked(tuning[1])[0]]:
+            trial[tuning] = min(trial[tuning], milliseconds(run), milliseconds(run))
 
-    for tuning in product(ARRANGEMENTS[case.kind], ["vmap", "lax.map"]):
+    def ranked(over_chains):
+        return sorted((tuning for tuning in trial if tuning[1] == over_chains), key=trial.get)
+
+    for tuning in product(ARRANGEMENTS[case.kind], RETRIED):
         attempt(*tuning, "default")
-    for tuning, library in product(sorted(trial, key=trial.get)[:3], list(LIBRARY_OPTIONS)[1:]):
-        attempt(*tuning[:2], library)
-    runs = {tuning: peers[tuning] for tuning in sorted(trial, key=trial.get)[:2]}
+    for over_chains, count in RETRIED.items():
+        for tuning, library in product(ranked(over_chains)[:count], list(LIBRARY_OPTIONS)[1:]):
+            attempt(*tuning[:2], library)
+    best = [ranked(over_chains)[0] for over_chains in RETRIED]
+    runs = [lambda: density(z), *map(peers.get, best)]
     # Taking turns spreads the machine's slow spells over all sides.
-    rounds = [
-        [milliseconds(run) for run in (lambda: density(z), *runs.values())] for _ in range(repeats)
-    ]
-    ours, *theirs = np.transpose(rounds)
-    best = min(range(len(theirs)), key=lambda k: median(theirs[k]))
-    return ours, theirs[best], list(runs)[best], trial
+    ours, *theirs = np.transpose([list(map(milliseconds, runs)) for _ in range(repeats)])
+    return ours, dict(zip(best, theirs, strict=True)), trial
 
 
 def main():
@@ -77,9 +76,10 @@ def main():
     harness.describe_machine("jax")
     print(f"{'case':17}{'ours':>8}{'tuned JAX':>11}{'JAX / ours':>12}")
     for name in options.case:
-        ours, theirs, tuning, trial = measure(CASES[name], options.repeats)
-        line = f"{name:17}{median(ours):8.2f}{median(theirs):11.2f}{median(theirs / ours):12.2f}"
-        print(f"{line}  {'; '.join(tuning)}", flush=True)
+        ours, peers, trial = measure(CASES[name], options.repeats)
+        for tuning, theirs in peers.items():
+            times = f"{median(ours):8.2f}{median(theirs):11.2f}{median(theirs / ours):12.2f}"
+            print(f"{name:17}{times}  {'; '.join(tuning)}", flush=True)
         for each in sorted(trial, key=trial.get) if options.all else ():
             print(f"{trial[each]:36.2f}{'':14}{'; '.join(each)}")
 

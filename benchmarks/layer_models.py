@@ -1,5 +1,6 @@
 """Small networks of torch's own layers, as plain Pyro models, with data of the right shape."""
 
+from functools import partial
 from typing import NamedTuple
 
 import pyro
@@ -37,15 +38,42 @@ def convolutional(channels, side, first, second):
     )
 
 
+def dense(inputs, width):
+    return nn.Sequential(
+        *(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()),
+        nn.Linear(width, CLASSES),
+    )
+
+
+def separable(channels, width):
+    return nn.Sequential(
+        *(nn.Conv2d(channels, width, 3, 2), nn.ReLU(), nn.Conv2d(width, width, 3, groups=width)),
+        *(nn.GroupNorm(4, width), nn.Conv2d(width, width, 1), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, CLASSES)),
+    )
+
+
+def signal(channels, width):
+    return nn.Sequential(
+        *(nn.Conv1d(channels, width, 7, 2), nn.GELU(), nn.Conv1d(width, width, 5, dilation=2)),
+        *(nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(width, CLASSES)),
+    )
+
+
 class Case(NamedTuple):
     kind: str
-    shape: tuple[int, ...]  # of X: rows, then channels and two sides, or steps and inputs
+    shape: tuple[int, ...]  # of X: rows, then channels and any sides, or steps and inputs
     sizes: tuple[int, ...]  # the channels of each layer; the units; or the width and the heads
 
     def network(self):
         if self.kind == "cnn":
             return convolutional(*self.shape[1:3], *self.sizes)
-        return {"gru": Recurrent, "attention": Attending}[self.kind](self.shape[2], *self.sizes)
+        by_channels = {"dense": dense, "separable": separable, "signal": signal}
+        if self.kind in by_channels:
+            return by_channels[self.kind](self.shape[1], *self.sizes)
+        lstm = partial(Recurrent, kind=nn.LSTM)
+        by_steps = {"gru": Recurrent, "lstm": lstm, "attention": Attending}
+        return by_steps[self.kind](self.shape[2], *self.sizes)
 
     def model_and_data(self):
         torch.manual_seed(0)

@@ -1,7 +1,7 @@
 """When torch's own kernels are faster than the native code.
 
 The rules read the graph. They cannot time the two, or a result would depend on more than the seed.
-`benchmarks/layer_backends.py` is their measurement, on one core with 8 chains.
+`benchmarks/layer_backends.py` is their measurement, on one core with 16 chains.
 """
 
 import math
@@ -14,9 +14,8 @@ from ..compiler.ir.graph import Array, Node, ordered
 from ..compiler.ir.terms import PRODUCT
 from ..compiler.ir.windows import Role, leading_shape
 
-# 500 rows through 256 × 256 weights is a tie. A GRU or an attention block that wide is past it.
+# Dense, recurrent, attention and convolutional layers all draw level near this width.
 _BLAS_SIDE, _BLAS_WORK = 256, 6e7
-_CHANNELS = 512  # in and out of a convolution, where torch draws level
 _LAPACK_SIDE = 200  # a Gaussian process is faster natively at 100 points, and in torch at 200
 _WORK_OF_A_TURN = 5e7
 
@@ -41,10 +40,12 @@ def _large_products(nodes: Iterable[Node], steps: int = 1) -> Iterator[int]:
     for node in nodes:
         if node.op == "scan":
             yield from _large_products(node.detail.body, steps * node.detail.length)
-        elif node.term == PRODUCT and min(_sides(node, steps)) >= _BLAS_SIDE:
+        elif _is_product(node) and min(_sides(node, steps)) >= _BLAS_SIDE:
             yield steps * work([node])
-        elif node.op == "window" and node.term.kind == "product":
-            yield steps * work([node]) * (min(_sides(node, steps)) >= _CHANNELS)
+
+
+def _is_product(node: Node) -> bool:
+    return node.term.kind == "product" if node.op == "window" else node.term == PRODUCT
 
 
 def _sides(node: Node, steps: int) -> tuple[int, int, int]:

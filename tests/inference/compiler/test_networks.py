@@ -1,11 +1,13 @@
 """Whole networks of torch's layers inside a Pyro model: cost, kinks, prediction and back ends."""
 
+from functools import partial
+
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import native, normal, weighted
+from compiled import eager, native, normal, weighted
 from layers import LAYER_CASES, as_in_a_model
 from torch import nn
 from torch.func import functional_call
@@ -17,6 +19,7 @@ from ppmodels.inference.compiler.runtime import program
 from ppmodels.inference.compiler.trace import trace_paths
 from ppmodels.inference.density.choice import suits_torch
 from ppmodels.inference.density.verification import Reference
+from ppmodels.inference.model.joint import LogJoint
 
 
 def convolutional(channels=3, width=3):
@@ -109,17 +112,30 @@ def test_a_latent_padding_row_gets_the_derivative_of_the_value(backend):
     torch.testing.assert_close(gradient + z, torch.tensor([[2.0, 0.0, 1.0]]).double())
 
 
-def test_an_embedding_with_a_largest_norm_leaves_z_alone():
-    def looked_up(table):
-        return F.embedding(torch.tensor([0, 1, 2]), table, max_norm=1.0).sum()
+@pytest.mark.parametrize(
+    ("look_up", "backend"),
+    [
+        (F.embedding, "native"),
+        (lambda index, table, **options: F.embedding_bag(index[None], table, **options), "native"),
+        (partial(F.embedding_bag, offsets=torch.tensor([0, 1])), "torch"),
+    ],
+)
+def test_an_embeddings_options_neither_overwrite_z_nor_bend_the_gradient(look_up, backend):
+    index = torch.tensor([0, 1, 2, 2])
 
     def bounded():
         table = pyro.sample("table", dist.Normal(0.0, 1.0).expand([3, 2]).to_event())
-        pyro.factor("sum", looked_up(table))
+        pyro.factor("sum", look_up(index, table, max_norm=1.0, scale_grad_by_freq=True).sum())
+
+    def by_hand(z):
+        table = z.view(3, 2) / z.view(3, 2).norm(dim=1, keepdim=True).clamp(min=1)
+        return look_up(index, table).sum() + dist.Normal(0.0, 1.0).log_prob(z).sum()
 
     z = torch.tensor([[3.0, 4.0, 0.1, 0.2, -1.0, 2.0]], dtype=torch.float64)
-    expected = looked_up(z.view(3, 2).clone()) + dist.Normal(0.0, 1.0).log_prob(z).sum()
-    assert pp.log_density(bounded, backend="native")(z)[0].item() == pytest.approx(expected.item())
+    expected = eager(by_hand, z)
+    torch.testing.assert_close(pp.log_density(bounded, backend=backend)(z), expected)
+    torch.testing.assert_close(eager(LogJoint(bounded, ()), z), expected)
+    LogJoint(bounded, ())(z[0])
     assert z[0, 0] == 3
 
 
@@ -195,7 +211,7 @@ def test_a_relu_within_rounding_of_its_kink_does_not_fail_a_build():
     ("build", "shape", "is_for_torch"),
     [
         (lambda: convolutional(128), (40, 1, 8, 8), False),
-        (lambda: convolutional(512), (32, 1, 8, 8), True),
+        (lambda: convolutional(256), (32, 1, 8, 8), True),
         (lambda: Recurrent(64), (64, 16, 2), False),
         (lambda: Recurrent(256), (32, 8, 2), True),
         (lambda: Recurrent(256), (2, 300, 2), False),
