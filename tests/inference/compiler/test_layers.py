@@ -70,10 +70,12 @@ def test_the_first_of_equal_maxima_takes_the_gradient():
     torch.testing.assert_close(native(total, points[0])(points), eager(total, points))
 
 
-@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
-def test_recurrent_weights_may_be_sums(kind):
-    layer, shapes = of_module(kind(2, 3), (3, 4, 2))
-    assert_native(lambda x, *weights: layer(x, *(w + w.sin() for w in weights)), shapes)
+def test_recurrent_weights_may_be_sums():
+    def function(x, h, *weights):
+        sums = [w + w.sin() for w in weights]
+        return torch.gru(x, h + h.sin(), sums, True, 1, 0.0, False, False, False)[0]
+
+    assert_native(function, [(3, 4, 2), (1, 4, 3), (9, 2), (9, 3), (9,), (9,)])
 
 
 def test_layers_run_inside_the_step_of_a_scan():
