@@ -21,6 +21,7 @@ _USUAL_ITERATIONS = 16
 _ELEMENTS_PER_BLOCK = 768
 _WIDE_ROW, _ELEMENTS_PER_WIDE_BLOCK = 256, 3072
 _CACHED_WEIGHTS = 2**14
+_FEW_ROWS, _BEYOND_CACHE = 6, 2**17  # the second in elements
 _FUNCTIONS, _FUNCTION_WORK = LIBM | {"exp", "expm1", "log", "log1p", "tanh", "lgamma"}, 16
 
 
@@ -53,9 +54,9 @@ def is_fusable(node: Node) -> bool:
 
 
 def _rows_of_loop(node: Node) -> int:
-    """The independent rows of a scan, or of the scan that this is a result of, if they are many."""
+    """The independent rows of a scan, or of the scan that this is a result of, if it has any."""
     scan = node.args[0].node if node.op == "result" else node
-    return scan.detail.rows if scan.op == "scan" and scan.detail.rows >= MANY_ROWS else 0
+    return scan.detail.rows if scan.op == "scan" and scan.detail.rows >= _FEW_ROWS else 0
 
 
 def loop_shape(node: Node) -> Shape:
@@ -141,13 +142,36 @@ def schedule(nodes: Iterable[Node]) -> list[Stage | Blocks]:
     left = [node for node in nodes if node.op not in SOURCES]
     footprint: Counter[int] = Counter()
     for node in filter(_can_split, left):
-        footprint.update({n: math.prod(node.shape) for n in loop_shape(node) if n >= MANY_ROWS})
-    rank = {n: k for k, (n, _) in enumerate(reversed(footprint.most_common()))}
+        footprint.update({n: math.prod(node.shape) for n in loop_shape(node) if n >= _FEW_ROWS})
+    lengths = [n for n, _ in reversed(footprint.most_common())]
+    long = [n for n in lengths if n >= MANY_ROWS]
+    plan = _plan(left, long)
+    if (stored := _stored(plan)) < _BEYOND_CACHE:
+        return plan
+    # A small batch of images has few rows, but blocks of them save most of the memory.
+    others = [_plan(left, [*long, n]) for n in lengths[-3:]]
+    return min((x for x in others if _stored(x) < stored / 2), key=_stored, default=plan)
+
+
+def _stored(plan: Sequence[Stage | Blocks]) -> int:
+    """The elements that are kept whole, because a later part of the plan reads them."""
+    kept: set[Node] = set()
+    for part in plan:
+        kept |= {arg.node for node in part.nodes for arg in node.args} - set(part.nodes)
+    return sum(math.prod(node.shape) for node in kept if node.op not in SOURCES)
+
+
+def _plan(left: list[Node], lengths: Sequence[int]) -> list[Stage | Blocks]:
+    """Axes of these lengths may go in blocks. A node prefers those that come later."""
+    rank = {n: k for k, n in enumerate(lengths)}
     rows_of = {}
     for node in filter(_can_split, left):
-        long = [n for n in loop_shape(node) if n in rank and _row_axis(node, n, {}) is not None]
-        if long := [_rows_of_loop(node)] if node.op == "result" else long:
-            rows_of[node] = max(long, key=rank.__getitem__)
+        if node.op == "result":
+            own = [_rows_of_loop(node)]
+        else:
+            own = [n for n in loop_shape(node) if n in rank and _row_axis(node, n, {}) is not None]
+        if own := [n for n in own if n in rank]:
+            rows_of[node] = max(own, key=rank.__getitem__)
 
     plan: list[Stage | Blocks] = []
     waiting = set(left)

@@ -94,6 +94,15 @@ def test_a_product_too_large_for_the_cache_is_taken_in_parts():
     assert_native(lambda x, w: (x @ w).sin().sum(1), [(67, 21, 50), (50, 130)])
 
 
+def test_a_few_wide_rows_match_torch_in_blocks():
+    lstm, shapes = of_module(nn.LSTM(2, 2, batch_first=True), (13, 1, 40, 40))
+
+    def function(x, filters, *weights):
+        return lstm(F.max_pool2d(F.conv2d(x, filters), 4).flatten(2).mT[..., ::4], *weights)
+
+    assert_native(function, [shapes[0], (8, 1, 3, 3), *shapes[1:]])
+
+
 def test_gelu_in_float32_is_right_to_rounding():
     x = torch.linspace(-9, 9, 201)
     total, _ = weighted(F.gelu, [x.shape])

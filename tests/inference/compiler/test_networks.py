@@ -171,6 +171,20 @@ def test_neither_code_nor_workspace_grows_with_the_rows(name, code_of):
     assert code_of(build(), rows(100)) == code_of(build(), rows(20_000))
 
 
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: convolutional(4), (1, 30, 30)),
+        (lambda: convolutional(64), (1, 10, 10)),
+        (lambda: Recurrent(16), (100, 2)),
+        (lambda: nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), (40, 16)),
+    ],
+)
+def test_a_small_batch_of_wide_rows_goes_in_blocks_too(build, shape, code_of):
+    few, many = (code_of(build(), normal(rows, *shape))[1] for rows in (33, 200))
+    assert few < 1.1 * many
+
+
 def test_code_does_not_grow_with_images_filters_or_sequences(code_of):
     small = code_of(convolutional(width=3), normal(100, 1, 20, 20))[0]
     assert code_of(convolutional(width=9), normal(100, 1, 50, 50))[0] < 1.1 * small
