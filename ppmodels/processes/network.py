@@ -155,14 +155,14 @@ class Network(Gibbs):
         is_default = type(self) is Network and self.hidden is None and self.prior_scale is None
         is_default &= self.activation != "sign"
         gives_a_mean = sizes.task == "regress" and self.likelihood in (None, "normal", "student_t")
+        could_collapse = sizes.task == "regress" and self.standardise_target and _has_an_atom(c)
         widths = [width for rows, width in WIDTH_FROM_ROWS.items() if len(x) >= rows]
         defaults = {
             "hidden": (widths[-1],) * 2 if widths else DEFAULT_HIDDEN[sizes.task],
             "linear_path": is_default,
             "curved_output": is_default and gives_a_mean,
+            "least_noise": _LEAST_NOISE_AT_AN_ATOM * could_collapse,
         }
-        if sizes.task == "regress" and self.standardise_target and _has_an_atom(c):
-            defaults["least_noise"] = _LEAST_NOISE_AT_AN_ATOM
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return with_settings(self, **unset)
 

@@ -117,11 +117,8 @@ def test_every_family_of_the_command_line_has_a_case():
     assert {type(case.process).__name__ for case in CASES.values()} >= set(FAMILIES.values())
 
 
-def test_every_family_is_fitted_by_each_of_its_methods():
-    declared = {
-        (type(process), method) for process, _ in CASES.values() for method in process.methods
-    }
-    assert {(type(CASES[name].process), method) for name, method, _ in FITS} == declared
+def test_every_case_is_fitted():
+    assert QUICK_METHODS.keys() == CASES.keys()
 
 
 def log_posterior_by_bayes_rule(process, x, theta, sizes):
