@@ -15,8 +15,6 @@ from ..ir.indexing import Indexing, Shape, row_major, strided
 from ..ir.reshaping import regrouped, split_view, unmerged
 from ..ir.structure import MANY_ROWS, Unknown, embed, merge_leading, opaque
 
-_WORTH_BLOCKS = 2**13  # elements, even if their rows are few
-
 
 def graph_dtype(dtype: torch.dtype) -> DType:
     kinds: dict[torch.dtype, Literal["bool", "float32"]] = {
@@ -82,8 +80,7 @@ def _merged_for(tensor: Tensor, contents: Array) -> Array:
 
 
 def _keeping_rows(x: Array, axis: int, parts: Shape) -> Array:
-    has_rows = max(parts) >= MANY_ROWS or math.prod(x.shape) >= _WORTH_BLOCKS
-    return unmerged(x, axis, parts) if has_rows else split_view(x, axis, parts)
+    return (unmerged if x.shape[axis] >= MANY_ROWS else split_view)(x, axis, parts)
 
 
 class Memory:
