@@ -16,7 +16,7 @@ from ppmodels.estimators.storing import FORMAT, probed_outputs, restore, upgrade
 from ppmodels.inference.files import container
 from ppmodels.inference.files.values import from_json
 from ppmodels.process.contract import Process
-from ppmodels.process.plain import ProcessOrModel, as_process
+from ppmodels.process.plain import PlainModel, ProcessOrModel, as_process
 from ppmodels.processes.module import Module
 from ppmodels.processes.network import Network
 from ppmodels.saving.errors import WrongProcess
@@ -93,7 +93,7 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[Record]:
 def _around(module: Any, record: Record) -> Process:
     """A torch module may be passed alone, if the file holds all the other settings."""
     if not record.get("module"):
-        return as_process(module)
+        return PlainModel(module)
     return Module(module, **record["settings"])
 
 

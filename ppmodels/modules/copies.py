@@ -1,6 +1,7 @@
 """Copies of a user's module, and where its parameters are."""
 
 import copy
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -21,18 +22,33 @@ def check_module(module: Any) -> None:
         raise TypeError(f"Module takes an instance of torch.nn.Module, not {module!r}.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise TypeError("Module cannot take TorchScript. Pass the module that it was made from.")
+    try:
+        (signature := inspect.signature(module.forward)).bind(None)
+    except TypeError:
+        raise TypeError(
+            f"{type(module).__name__}.forward must take X alone, but it takes "
+            f"{[*signature.parameters]}. Wrap it in a module that works out the others."
+        ) from None
+    for name, value in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(value):
+            continue
+        if value.is_meta:
+            raise ValueError(f"The module's {name!r} is on the meta device, and holds no values.")
+        if value.layout == torch.strided and value.isnan().any():
+            raise ValueError(f"The module's {name!r} holds NaN. Its training may have diverged.")
 
 
 def copy_of(module: nn.Module) -> nn.Module:
     """A deep copy, even if the module keeps results of its last run, as `weight_norm` does."""
-    results = {
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in (*vars(part).values(), *part._buffers.values())
-        if isinstance(value, Tensor) and value.grad_fn is not None
-    }
+    copies: dict[int, Any] = {}  # of the tensors that `deepcopy` refuses
+    for part in module.modules():
+        for value in (*vars(part).values(), *part._buffers.values()):
+            if isinstance(value, nn.UninitializedBuffer):
+                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+            elif isinstance(value, Tensor) and value.grad_fn is not None:
+                copies[id(value)] = value.detach().clone()
     with torch.inference_mode(False):
-        return copy.deepcopy(module, results)
+        return copy.deepcopy(module, copies)
 
 
 def packed(module: nn.Module) -> nn.Module:

@@ -48,6 +48,8 @@ class Runner:
             part._backward_pre_hooks.clear()
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False
+            if (uncompiled := part._modules.get("_orig_mod")) is not None:  # of torch.compile
+                vars(part)["forward"] = uncompiled.__call__
         self.places = places_of(self.module)
         self.given = {name: value.detach() for name, value in self.module.named_parameters()}
         self._put(self.given)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from ppmodels import limits
 from ppmodels.inference.model.counting import TensorCount
@@ -14,9 +15,19 @@ from ppmodels.inference.model.promotion import Promotion
 from ppmodels.modules.copies import copy_of
 from ppmodels.modules.outputs import Unsquashed
 from ppmodels.modules.runner import Habits, Parameters, Runner
+from ppmodels.modules.tokens import check_tokens
+from ppmodels.modules.usage import Usage
 
-ROWS = 5
+ROWS, _ROWS_SEEN = 5, 64
 _LARGE = 100_000  # frozen weights, from which their own float32 is worth its speed
+_CHECKPOINT = "it uses torch.utils.checkpoint. Do so only if self.training"
+
+
+def varied_rows(x: Tensor) -> list[int]:
+    """The numbers of a few rows from all over x. Equal rows would hide any mixing of rows."""
+    seen = torch.linspace(0, len(x) - 1, _ROWS_SEEN, dtype=torch.float64).long().tolist()
+    distinct = [*{x[row].double().numpy().tobytes(): row for row in seen}.values()]
+    return [distinct[k * len(distinct) // ROWS] for k in range(ROWS)]
 
 
 def materialised(module: nn.Module, x: Tensor) -> nn.Module:
@@ -36,7 +47,9 @@ def materialised(module: nn.Module, x: Tensor) -> nn.Module:
     return module
 
 
-def survey(module: nn.Module, x: Tensor, *, has_classes: bool, may_split: bool) -> Runner:
+def survey(
+    module: nn.Module, x: Tensor, row_numbers: list[int], *, has_classes: bool, may_split: bool
+) -> Runner:
     """A runner with the right habits for rows like x."""
     free = [name for name, value in module.named_parameters() if value.requires_grad]
     if not free:
@@ -50,9 +63,10 @@ def survey(module: nn.Module, x: Tensor, *, has_classes: bool, may_split: bool) 
     if odd := [name for name in free if runner.given[name].is_complex()]:
         raise ValueError(f"The parameter {odd[0]!r} is complex. Hold it as two real ones.")
     with runner.precision():
-        _as_floats_or_integers(lambda whole: _first_run(runner, x, whole), x)
+        _as_floats_or_integers(lambda whole: _first_run(runner, x, row_numbers, whole), x)
     limits.check_weights(sum(runner.given[name].numel() for name in runner.habits.trainable))
     with torch.no_grad():
+        _check_writes(runner, x)
         theta = shaken(runner)
         expected = _check_rows(runner, theta, x)
         if may_split and len(runner.habits.trainable) < len(runner.given):
@@ -73,20 +87,6 @@ def shaken(runner: Runner, seed: int = 0) -> dict[str, Tensor]:
     return found
 
 
-def check_tokens(x: Tensor, habits: Habits, first_row: int) -> None:
-    """For a module that takes integers."""
-    is_bad = x != x.long()
-    if habits.symbols is not None:
-        is_bad |= (x.long() < 0) | (x.long() >= habits.symbols)
-    if is_bad.any():
-        place = tuple(is_bad.nonzero()[0].tolist())
-        span = "" if habits.symbols is None else f" from 0 to {habits.symbols - 1}"
-        raise ValueError(
-            f"The module takes whole numbers{span}, but row {first_row + place[0]} of X has the "
-            f"value {float(x[place]):g}."
-        )
-
-
 def _as_floats_or_integers(run: Callable[[bool], Any], x: Tensor) -> None:
     errors = []
     for takes_integers in (False, True):
@@ -102,21 +102,26 @@ def _as_floats_or_integers(run: Callable[[bool], Any], x: Tensor) -> None:
     ) from cause
 
 
-def _first_run(runner: Runner, x: Tensor, takes_integers: bool) -> None:
-    """Find the parameters that a gradient reaches. Training would move no others."""
+def _first_run(runner: Runner, x: Tensor, row_numbers: list[int], takes_integers: bool) -> None:
+    """Find the parameters that a gradient reaches, or might. Training would move no others."""
     runner.adopt(replace(runner.habits, takes_integers=takes_integers))
 
     def note_symbols(layer: Any, args: Sequence[Tensor]) -> None:
         if takes_integers and args and args[0].flatten().equal(x.flatten().long()):
             runner.adopt(replace(runner.habits, symbols=layer.num_embeddings))
         if takes_integers:
-            check_tokens(x, runner.habits, 0)
+            check_tokens(x, runner.habits, row_numbers)
 
     theta = {k: v.to(runner.dtype).requires_grad_() for k, v in shaken(runner).items()}
     layers = [part for part in runner.module.modules() if isinstance(part, nn.Embedding)]
     hooks = [layer.register_forward_pre_hook(note_symbols) for layer in layers]
     try:
-        with TensorCount() as counted:
+        # A checkpoint would run again in the backward pass, when the parameters have been put back.
+        with (
+            disable_saved_tensors_hooks(_CHECKPOINT),
+            TensorCount() as counted,
+            Usage(theta) as use,
+        ):
             total = runner.outputs(theta, x).sum()
     finally:
         for hook in hooks:
@@ -124,8 +129,22 @@ def _first_run(runner: Runner, x: Tensor, takes_integers: bool) -> None:
     if not total.requires_grad:
         raise ValueError("No gradient leads from the module's output to a trainable parameter.")
     slopes = torch.autograd.grad(total, list(theta.values()), allow_unused=True)
-    reached = tuple(name for name, slope in zip(theta, slopes, strict=True) if slope is not None)
+    pairs = zip(theta, slopes, strict=True)
+    reached = tuple(name for name, slope in pairs if slope is not None or name in use.skipped)
     runner.adopt(replace(runner.habits, trainable=reached, values=counted.elements // len(x)))
+
+
+def _check_writes(runner: Runner, x: Tensor) -> None:
+    """With weights so large that a bound on them would bite."""
+    large = {name: 100 * value.to(runner.dtype) for name, value in shaken(runner).items()}
+    theta = {name: value.clone() for name, value in large.items()}
+    with suppress(RuntimeError, ValueError, IndexError, AssertionError), runner.precision():
+        runner.outputs(theta, x)
+    if changed := [name for name in theta if not theta[name].equal(large[name])]:
+        raise ValueError(
+            f"The module overwrites its parameter {changed[0]!r} as it runs. Freeze it, or leave "
+            "that out: the prior keeps the weights small."
+        )
 
 
 def _check_rows(runner: Runner, theta: Parameters, x: Tensor) -> Tensor:

@@ -48,6 +48,8 @@ def as_process(given: Any) -> Process:
             "process must be a Process, such as Network(), or a Pyro model(x, y=None), not "
             f"{given!r}."
         )
+    if isinstance(given, torch.nn.Module) and len(inspect.signature(given.forward).parameters) == 1:
+        raise TypeError(f"{type(given).__name__} is a torch network. Pass pp.Module(network).")
     return PlainModel(given)
 
 

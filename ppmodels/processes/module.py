@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppmodels.inference.errors import warn
-from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.likelihoods.categorical import Categorical
 from ppmodels.likelihoods.table import DEFAULTS, as_likelihood
@@ -25,7 +24,8 @@ from ppmodels.modules.findings import Findings
 from ppmodels.modules.overrides import Override
 from ppmodels.modules.roles import roles_of
 from ppmodels.modules.runner import Habits, Runner, apart
-from ppmodels.modules.survey import ROWS, check_tokens, materialised, shaken, survey
+from ppmodels.modules.survey import ROWS, materialised, shaken, survey, varied_rows
+from ppmodels.modules.tokens import checked_features
 from ppmodels.modules.units import learn_units
 from ppmodels.process import rules
 from ppmodels.process.contract import Process, in_float64, with_settings
@@ -185,12 +185,7 @@ class Module(Process):
         return self._surveyed(x, sizes, may_split=True)
 
     def features(self, x: Tensor) -> Tensor:
-        if self.findings is None:
-            return x
-        runner, step = self._known().runner, at_once(4 * math.prod(x.shape[1:]))
-        for first in range(0, len(x) * runner.habits.takes_integers, step):
-            check_tokens(x[first : first + step], runner.habits, first)
-        return runner.features(x)
+        return x if self.findings is None else checked_features(self._known().runner, x)
 
     @property
     def features_are_inputs(self) -> bool:  # type: ignore[override]
@@ -202,9 +197,9 @@ class Module(Process):
         if x is None:
             return self._known().runner.habits.takes_integers
         check_module(self.module)
-        x = x[torch.arange(ROWS) % len(x)]
+        x = x[rows := varied_rows(x)]
         with isolated(seed=0):
-            run = partial(survey, x=x, has_classes=False, may_split=False)
+            run = partial(survey, x=x, row_numbers=rows, has_classes=False, may_split=False)
             return apart(lambda: run(materialised(self.module, x))).habits.takes_integers
 
     def for_target(self, mean: Tensor, scale: Tensor) -> Self:
@@ -290,13 +285,14 @@ class Module(Process):
     def _surveyed(self, x: Tensor, sizes: Sizes, *, may_split: bool) -> Self:
         check_module(self.module)
         rules.check_settings(self, SETTINGS)
-        likelihood, x = self.likelihood_for(sizes), x[torch.arange(ROWS) % len(x)]
+        likelihood, x = self.likelihood_for(sizes), x[rows := varied_rows(x)]
         with in_float64(seed=0):
             taken = {"c", "rows", *poutine.trace(likelihood.prior).get_trace(sizes, 0).nodes}
 
         def surveyed() -> Any:
             module = materialised(self.module, x)
-            runner = survey(module, x, has_classes=sizes.task == "classify", may_split=may_split)
+            has_classes = sizes.task == "classify"
+            runner = survey(module, x, rows, has_classes=has_classes, may_split=may_split)
             features = runner.features(x)
             _check_width(runner.outputs(shaken(runner), features).shape[1], likelihood, sizes)
             roles = roles_of(runner, features)

@@ -6,7 +6,6 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 from torch import nn
-from torch_modules import mlp
 
 import ppmodels as pp
 
@@ -29,19 +28,24 @@ def test_a_posterior_whose_prior_is_right_stays_exact():
 @pytest.mark.slow
 def test_clean_digits_are_cooled_and_say_so(tmp_path):
     X, y = load_digits(return_X_y=True)
+    X = X.reshape(-1, 1, 8, 8)
     X, X_test, y, y_test = train_test_split(X, y, train_size=600, stratify=y, random_state=0)
-    net = mlp(64, 24, 10, activation=nn.ReLU)
+    net = nn.Sequential(
+        nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 10)
+    )
     cold, exact = fit(net, X, y), fit(net, X, y, tempering=False)
     p = cold.predict_proba(X_test)
     assert log_loss(y_test, p) < 0.9 * log_loss(y_test, exact.predict_proba(X_test))
     assert p == pytest.approx(cold.votes(X_test, soft=True).mean(0))
     assert "temperature" not in exact.posterior_.diagnostics
+    assert "cold" not in repr(exact.posterior_)
 
     cold.save(tmp_path / "cold")
     loaded = pp.load(tmp_path / "cold")
     assert loaded.predict_proba(X_test) == pytest.approx(p)
     for posterior in (cold.posterior_, cold.posterior_.extended(8), loaded.posterior_):
         assert posterior.diagnostics["temperature"] == 0.001
+        assert "cold, at temperature 0.001" in repr(posterior)
 
     options = {"methods": ["committee"], "progress": False}
     result = pp.compare(pp.Module(net), X, y, test=(X_test, y_test), **options)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from pyro import poutine
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_modules import KINDS, Written, cnn, frozen, images, mlp, table, tokens
 
 import ppmodels as pp
@@ -144,6 +145,38 @@ def test_a_branch_on_the_data_between_frozen_parts_is_not_recorded():
     assert torch.allclose(found.probs, expected)
 
 
+def test_a_layer_on_a_branch_that_few_rows_take_is_fitted():
+    def run(m, x):
+        out = m.usual(x)
+        if (is_rare := x[:, 0] > 50).any():
+            out = torch.where(is_rare[:, None], m.rare(x), out)
+        return out
+
+    net, X = Written(run, usual=nn.Linear(4, 3), rare=nn.Linear(4, 3)), table(200)
+    X[101, 0] = 60
+    process, sizes = prepared(net, X)
+    assert "rare.weight" in process.prior(sizes)
+
+
+def test_a_module_that_cannot_branch_keeps_its_unused_layers_fixed():
+    process, sizes = prepared(KINDS["bare"][0](), table(9))
+    assert "w" in (theta := process.prior(sizes)) and "unused.weight" not in theta
+
+
+def test_equal_first_rows_do_not_hide_a_mean_over_the_rows():
+    X = torch.cat([torch.zeros(20, 4), table(10)])
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        prepared(_ending(lambda h: h - h.mean(0)), X)
+
+
+@pytest.mark.slow
+def test_a_compiled_module_runs_as_it_was_written():
+    graphs = []
+    net = torch.compile(mlp(4, 5, 3), backend=lambda graph, _: graphs.append(graph) or graph)
+    pp.Classifier(pp.Module(net), **BRIEF).fit(table(30), LABELS)
+    assert not graphs
+
+
 def test_two_classes_take_one_logit_or_two_or_a_probability():
     X = torch.tensor([[-900.0], [0.5], [900.0]], dtype=torch.float64)
     theta = {"0.weight": torch.ones(1, 1).double(), "0.bias": torch.zeros(1).double()}
@@ -167,6 +200,17 @@ def _ending(run):
     return Written(lambda m, x: run(m.out(x)), out=nn.Linear(4, 3))
 
 
+def _clipped(m, x):
+    m.out.weight.data.clamp_(-2, 2)
+    return m.out(x)
+
+
+def _diverged():
+    layer = nn.Linear(4, 3)
+    nn.init.constant_(layer.bias, torch.nan)
+    return layer
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
     [
@@ -180,12 +224,32 @@ def _ending(run):
         (_ending(lambda h: h.T), "keep the rows first"),
         (_ending(lambda h: {"a": h, "b": h}), "the key 'logits'"),
         (nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)), "spectral_norm"),
+        (Written(_clipped, out=nn.Linear(4, 3)), "overwrites its parameter 'out.weight'"),
+        (_ending(lambda h: checkpoint(torch.tanh, h, use_reentrant=False)), "checkpoint"),
+        (_diverged(), "'bias' holds NaN"),
+        (nn.Linear(4, 3, device="meta"), "meta device"),
+        (nn.Bilinear(4, 4, 3), "must take X alone"),
         (nn.Linear, "an instance of torch.nn.Module"),
     ],
 )
 def test_a_module_with_no_posterior_is_refused(module, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pp.Classifier(pp.Module(module)).fit(table(30), LABELS)
+
+
+def test_a_bare_network_is_told_to_take_a_prior():
+    with pytest.raises(TypeError, match=r"Pass pp.Module\(network\)"):
+        pp.Classifier(nn.Linear(4, 3)).fit(table(30), LABELS)
+
+
+def test_a_bad_index_in_one_column_is_named():
+    def run(m, x):
+        return m.embed(x[:, 0].long()) + x[:, 1:]
+
+    X = torch.cat([tokens(200)[:, :1], torch.randn(200, 3)], 1)
+    X[101, 0] = -1
+    with pytest.raises(ValueError, match="fails on row 101 of X"):
+        pp.Classifier(pp.Module(Written(run, embed=nn.Embedding(2, 3)))).fit(X, np.arange(200) % 3)
 
 
 @pytest.mark.parametrize(("row", "value"), [(1, 3), (20, -1), (20, 0.5)])

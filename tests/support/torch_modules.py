@@ -90,7 +90,7 @@ KINDS = {
     "softmax": (lambda: nn.Sequential(mlp(4, 5, 3), nn.Softmax(1)), table),
     "log_softmax": (lambda: nn.Sequential(mlp(4, 3), nn.LogSoftmax(1)).double(), table),
     "half": (lambda: mlp(4, 5, 3).bfloat16(), table),
-    "lazy": (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(3)), images),
+    "lazy": (lambda: nn.Sequential(nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(3)), images),
     "cnn": (cnn, images),
     "cnn with statistics": (lambda: with_statistics(cnn(), 2, 4, 4), images),
     "transposed": (
@@ -125,6 +125,10 @@ KINDS = {
             lstm=nn.LSTM(2, 3, batch_first=True, bidirectional=True),
             out=nn.Linear(6, 3),
         ),
+        series,
+    ),
+    "gru": (
+        lambda: Written(lambda m, x: m.gru(x)[1][0], gru=nn.GRU(2, 3, batch_first=True)),
         series,
     ),
     "attention": (
