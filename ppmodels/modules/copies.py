@@ -44,7 +44,7 @@ def copy_of(module: nn.Module) -> nn.Module:
     for part in module.modules():
         for value in (*vars(part).values(), *part._buffers.values()):
             if isinstance(value, nn.UninitializedBuffer):
-                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+                copies[id(value)] = nn.UninitializedBuffer().to(value.device, value.dtype)
             elif isinstance(value, Tensor) and value.grad_fn is not None:
                 copies[id(value)] = value.detach().clone()
     with torch.inference_mode(False):
