@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .cholesky import cholesky
 from .indexing import has_lone_index, index_by_tensors
 from .tape import is_being_recorded, needs_vmap_rules
-from .unfused import BY_PARTS, UNFUSED, embedding, plain_bags
+from .unfused import BY_PARTS, PACKING, UNFUSED, embedding, plain_bags
 
 _FACTORIES = {
     torch.tensor,
@@ -27,6 +27,7 @@ _ARITHMETIC = {torch.div, Tensor.div, Tensor.__truediv__}
 _SAMPLERS = {torch.bernoulli, torch.binomial, torch.multinomial, torch.normal, torch.poisson}
 _RANDOM_FACTORIES = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 _LOOKS_ONLY = {Tensor.shape.__get__, Tensor.size, Tensor.dim, Tensor.ndim.__get__}  # type: ignore[attr-defined]
 _is_batched = torch._C._functorch.is_batchedtensor
 
@@ -66,6 +67,7 @@ class Promotion(TorchFunctionMode):
         super().__init__()
         self.dtype, self.device = dtype, device
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._batch_sizes: list[Tensor] = []  # of packed sequences, which must be on the CPU
 
     def promote(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -88,6 +90,8 @@ class Promotion(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func in (Tensor.numpy, Tensor.__array__) and self.device.type != "cpu":
             return func(args[0].cpu(), *args[1:], **(kwargs or {}))
+        if func == _DEVICE and any(args[0] is x for x in self._batch_sizes):
+            return func(*args)
         args = [self.promote(x) for x in args]
         kwargs = {key: self.promote(x) for key, x in kwargs.items()} if kwargs else {}
         if func == _DATA:  # enumeration reads it, and vmap refuses
@@ -105,6 +109,10 @@ class Promotion(TorchFunctionMode):
         # cuDNN's recurrent layers have no gradient after `eval()`.
         if func in UNFUSED and (needs_vmap_rules() or self.device.type != "cpu"):
             return UNFUSED[func](*args, **kwargs)
+        if func in PACKING and self.device.type != "cpu":
+            result = PACKING[func](*args, **kwargs)
+            self._batch_sizes.append(result[1])
+            return result
         if func is torch.nn.functional.embedding_bag:
             args, kwargs = plain_bags(*args, **kwargs)
         if func in BY_PARTS and (

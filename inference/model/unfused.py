@@ -106,15 +106,16 @@ def _by_products(attention: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    is_live = torch.arange(int(lengths.max()))[:, None] < lengths
-    return (x.transpose(0, 1) if batch_first else x)[is_live.nonzero().unbind(1)], is_live.sum(1)
+    is_live = torch.arange(int(lengths.max()), device=x.device)[:, None] < lengths
+    x = x.transpose(0, 1) if batch_first else x
+    return x[is_live.nonzero().unbind(1)], is_live.sum(1).cpu()
 
 
 def _unpack(
     x: Tensor, counts: Tensor, batch_first: bool, fill: float, length: int
 ) -> tuple[Tensor, Tensor]:
     counts = F.pad(counts, (0, max(length - len(counts), 0)))
-    is_live = torch.arange(int(counts[0])) < counts[:, None]
+    is_live = torch.arange(int(counts[0]), device=x.device) < counts[:, None]
     places = (is_live.flatten().cumsum(0) - 1).view(is_live.shape)
     y = torch.where(is_live.view(*places.shape, *[1] * (x.ndim - 1)), x[places], fill)
     return y.transpose(0, 1) if batch_first else y, is_live.sum(0)
@@ -158,13 +159,12 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     return y if bias is None else y + bias
 
 
-# Neither `vmap` nor the compiler knows these.
-BY_PARTS: dict[Any, Callable[..., Any]] = {
+PACKING: dict[Any, Callable[..., Any]] = {
     torch._pack_padded_sequence: _pack,
     torch._pad_packed_sequence: _unpack,
-    F.embedding_bag: _bags,
-    F.bilinear: _bilinear,
 }
+# Neither `vmap` nor the compiler knows these.
+BY_PARTS: dict[Any, Callable[..., Any]] = {**PACKING, F.embedding_bag: _bags, F.bilinear: _bilinear}
 # The compiler has rules of its own for these.
 UNFUSED: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): partial(_layers, cell) for name, cell in _CELLS.items()},

@@ -9,6 +9,7 @@ import torch
 from compiled import normal
 from stand_in_gpu import MixedDevices, Twins, stand_in_gpu
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import ppmodels as pp
 from ppmodels.estimators import methods
@@ -66,6 +67,13 @@ class Reader(nn.Module):
         )
 
 
+class Packer(Reader):
+    def forward(self, tokens):
+        lengths = (tokens > 0).sum(1).cpu()
+        x = pack_padded_sequence(self.embedding(tokens), lengths, True, enforce_sorted=False)
+        return self.out(pad_packed_sequence(self.layer(x)[0], True)[0].sum(1))
+
+
 def frozen_ends():
     layers = [nn.Conv2d(1, 2, 2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 3), nn.Tanh()]
     net = nn.Sequential(*layers, nn.Linear(3, 2)).requires_grad_(False)
@@ -78,6 +86,7 @@ MODULES = {
     "frozen ends": (frozen_ends, IMAGES),
     "gru": (lambda: Reader(nn.GRU(4, 4, batch_first=True)), TOKENS),
     "lstm": (lambda: Reader(nn.LSTM(4, 2, batch_first=True, bidirectional=True)), TOKENS),
+    "packed": (lambda: Packer(nn.GRU(4, 4)), TOKENS),
     "attention": (lambda: Reader(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)), TOKENS),
 }
 
