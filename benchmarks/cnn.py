@@ -2,7 +2,7 @@
 
 The peer is a deep ensemble: five copies trained by Adam (rate 0.01, batches of 64, 60 epochs,
 weight decay 0.001), with their probabilities averaged. laplace-torch puts its Gaussian around the
-first copy, over the last layer and over all weights, and tunes the prior by the evidence. The exact
+first copy, over the last layer and over all weights, with its default Kronecker factors, and tunes the prior by the evidence. The exact
 posterior is the committee with tempering=False. The other 1,197 digits are the test set. Times are
 CPU seconds on one thread, with compilation and without imports.
 
@@ -14,6 +14,7 @@ import sys
 import time
 import warnings
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import harness
@@ -56,7 +57,8 @@ def trained(channels, x, y, seed, epochs=EPOCHS):
 def committee(channels, x, y, seed, tempering=True):
     process = pp.Module(cnn(channels), tempering=tempering)
     fitted = pp.Classifier(process, random_state=seed, progress=False).fit(x, y)
-    print(f"Split {seed}: temperature {fitted.posterior_.diagnostics.get('temperature', 1.0)}")
+    if temperature := fitted.posterior_.diagnostics.get("temperature"):
+        print(f"Split {seed}: temperature {temperature}")
     if fitted.posterior_.backend != "native":
         sys.exit(f"The committee ran on the {fitted.posterior_.backend} back end.")
     return fitted.predict_proba
@@ -77,8 +79,7 @@ def laplace(subset):
 
     def fit(channels, x, y, seed):
         net = trained(channels, x, y, COPIES * seed)
-        structure = "full" if subset == "all" else "kron"
-        peer = Laplace(net, "classification", subset, structure, backend=CurvlinopsGGN)
+        peer = Laplace(net, "classification", subset, "kron", backend=CurvlinopsGGN)
         peer.fit(DataLoader(TensorDataset(x, y), 100))
         peer.optimize_prior_precision(pred_type="glm", method="marglik")
         return lambda x: torch.cat([peer(rows) for rows in x.split(100)]).double()
@@ -119,16 +120,14 @@ def main():
         fits["laplace-torch, all weights"] = laplace("all")
     trained((1, 1), torch.zeros(2, 1, 8, 8), torch.arange(2), 0, 1)  # Adam's first step imports
     pp.Classifier, pp.Module  # noqa: B018
-    results = {
-        (name, seed): measure(fit, arguments.channels, seed)
-        for seed in arguments.seeds
-        for name, fit in fits.items()
-    }
-    table = pd.DataFrame(results).T
-    means = table.groupby(level=0, sort=False).mean()
+    results = {}
+    for seed, (name, fit) in product(arguments.seeds, fits.items()):
+        results[name, seed] = found = measure(fit, arguments.channels, seed)
+        print(f"Split {seed}, {name}:", *(f"{k} {v:.4f}" for k, v in found.items()), flush=True)
+    means = pd.DataFrame(results).T.groupby(level=0, sort=False).mean()
     seconds = means["fit"] + means["predict"]
     means["time ratio"] = seconds / seconds[ADAM]
-    print(table.round(4), means.round(4), sep="\n\n")
+    print(means.round(4))
     if means["log loss"][OURS] >= means["log loss"][ADAM] or means["time ratio"][OURS] > MOST_RATIO:
         sys.exit("The committee misses its target.")
 

@@ -33,7 +33,7 @@ _MIXED, _APART = 1.1, 1.5  # R-hat. Past the latter, chains differ more than a c
 # Work is draws × a density's arithmetic, and not seconds, so that a seed gives one result.
 _LITTLE_WORK, _MOST_WORK = 1e8, 8e9  # about as long as compiling takes; and a minute or two
 _ROWS_FOR_R_HAT = 32
-_COLD_SAVING = 4  # times shorter
+_COLD_SAVING = 16  # times shorter
 
 Predictions = Callable[[dict[str, Tensor]], Tensor]  # from samples to (members, rows) of log q(c|x)
 

@@ -29,7 +29,8 @@ from .rows import Weighted, row_weights
 TEMPERATURE = 0.001
 _FOLDS, _ENOUGH_ROWS = 4, 1000  # no more folds are tried once so many rows have been held out
 _FEWEST_ROWS, _BATCHES, _LARGEST_BATCH = 64, 16, 128
-_SHARES, _WORK = (0.4, 4), 1e9  # of the plan's epochs in a short run; more, within that work
+_EPOCHS, _WORK = (30, 300), 5e8  # of a short run; more than the least only within that work
+_RATE = 6  # times the usual one, at which so short a run would leave the cold networks untrained
 _SURE = 3  # standard errors; cooling can lose much more than it can gain
 _DRAWS, _GAP = 4, 0.1  # from each chain, and the share of a run between them
 
@@ -92,7 +93,7 @@ def _trial(
     # Dividing the whole density by T is the same, if the scales are 1/√T.
     shrinking = torch.where(scales.mask(scales.weights), math.sqrt(TEMPERATURE), 1.0)
     cold_z = _with_scales(joint, z, scales, 1 / math.sqrt(TEMPERATURE))
-    least, most = (share * plan.epochs for share in _SHARES)
+    least, most = _EPOCHS
     epochs = min(max(_WORK / (len(x) * plan.row_work), least), most)
     groups, votes = groups[: math.ceil(_ENOUGH_ROWS / len(groups[0]))], []
     with progress_bar("temperature", 2 * len(groups), progress) as bar:
@@ -122,6 +123,6 @@ def _with_scales(joint: LogJoint, z: Tensor, scales: Scales, scale: float) -> Te
 
 def _draws(descent: Descent, z: Tensor, unit: Tensor, among: range, epochs: float) -> Tensor:
     """By Langevin dynamics on those batches. The last draw comes before the chains stand still."""
-    descent.begin(z, epochs, 1, among=among)
+    descent.begin(z, epochs, 1, _RATE, among)
     descent.go_on(1 - _GAP * (_DRAWS + 1), unit)
     return torch.cat([descent.go_on(_GAP, unit) for _ in range(_DRAWS)])
