@@ -196,6 +196,22 @@ def test_a_whole_fit_is_that_of_the_cpu(method, batch_size, device, few_steps):
     np.testing.assert_allclose(regressor.predict(IMAGES, return_std=True), expected, atol=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_cold_committee_is_that_of_the_cpu(device, few_steps, monkeypatch):
+    monkeypatch.setattr("ppmodels.inference.networks.cooling._EPOCHS", (3, 3))
+    monkeypatch.setattr("ppmodels.inference.networks.cooling._SURE", -np.inf)
+    X, module = normal(64, 70).numpy(), nn.Linear(70, 1)
+    short = {"num_chains": 2, "num_warmup": 4, "num_samples": 2, "progress": False}
+    classifier = pp.Classifier(pp.Module(module), **short, backend="torch", random_state=0)
+    expected = classifier.fit(X, X[:, 0] > 0).predict_proba(X)
+    gain = classifier.posterior_.diagnostics["gain_from_cooling"]
+    with on(device):
+        found = classifier.set_params(device=device).fit(X, X[:, 0] > 0).posterior_.diagnostics
+    assert found["temperature"] < 1 and found["gain_from_cooling"] == pytest.approx(gain, abs=0.01)
+    np.testing.assert_allclose(classifier.predict_proba(X), expected, atol=0.01)
+
+
 @needs_gpu
 def test_a_module_and_rows_that_are_on_the_gpu_stay_there():
     module, X, y = frozen_ends().cuda(), torch.tensor(IMAGES).cuda(), np.arange(12) % 2
