@@ -41,10 +41,16 @@ class NativeDensity(Density):
     built_work: int
 
     def __init__(
-        self, value: Array, variable: Array, example: Tensor, *, is_guarded: bool = False
+        self,
+        value: Array,
+        variable: Array,
+        example: Tensor,
+        *,
+        chains: int | None = None,
+        is_guarded: bool = False,
     ) -> None:
         super().__init__(example)
-        program = self.program = Program(variable.dtype)
+        program = self.program = Program(variable.dtype, chains)
         program.storage.buffers[variable.node] = program.buffer(0, 0, variable)
         earlier = [placeholder((), "float64"), placeholder(variable.shape, variable.dtype)]
         ports = [program.buffer(port, 0, x) for port, x in enumerate(earlier, 1)]

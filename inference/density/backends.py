@@ -97,8 +97,13 @@ def _has_own_backward(value: Array) -> bool:
     return any(node.op == "with_backward" and not node.detail.is_continuous for node in nodes)
 
 
-def build_density(function: Function, points: Tensor, backend: str) -> Density:
-    """`function` maps a vector to a float64 scalar. It should be finite at the first point."""
+def build_density(
+    function: Function, points: Tensor, backend: str, chains: int | None = None
+) -> Density:
+    """`function` maps a vector to a float64 scalar. It should be finite at the first point.
+
+    `chains`, if it is known, changes the speed and nothing else.
+    """
     reference, example = Reference(function, points), points[0]
     cost: int | None = None
     looks_for_jump: Callable[[], bool] | None = None
@@ -135,7 +140,8 @@ def build_density(function: Function, points: Tensor, backend: str) -> Density:
                 with suppress(NotLowerable, NotTraceable, RuntimeError):
                     return verified(in_torch, function, example)
             try:
-                return verified(NativeDensity, simplified(value), variable, example)
+                native = partial(NativeDensity, chains=chains)
+                return verified(native, simplified(value), variable, example)
             except NotLowerable as error:
                 reason = f"cannot run on the native back end, because of {error}"
             if backend == "native":

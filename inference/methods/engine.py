@@ -74,7 +74,12 @@ class Engine:
         points = starts.to(self.like), self.points[0].to(self.like)
         return density, starting_points(self.joint, density, *points, self.seed, self.init_values)
 
-    def compile(self, objective: Objective | None = None, appended: float | None = None) -> Density:
+    def compile(
+        self,
+        objective: Objective | None = None,
+        appended: float | None = None,
+        chains: int | None = None,
+    ) -> Density:
         """The density of the log joint, or of another function of z.
 
         The function may take one more coordinate after z, and is then verified at `appended`.
@@ -83,7 +88,7 @@ class Engine:
         if appended is not None:
             points = torch.nn.functional.pad(points, (0, 1), value=appended)
         with self._compiling():
-            return build_density(objective or self.joint, points, self.backend)
+            return build_density(objective or self.joint, points, self.backend, chains)
 
     def chains(self, density: Density, sampler: Sampler, starts: Tensor) -> Chains:
         """Chains on the log joint's density. A step with no native code moves them to torch."""

@@ -47,7 +47,7 @@ def start_chains(plan: BatchPlan, count: int | None, progress: bool) -> Started 
         held |= hyperparameters(few, trained.engine.points[0])
         few, (engine, _, z) = whitened(few, trained)
         joint = joint.in_basis(*few.basis)
-    batches = plan.compile(engine)
+    batches = plan.compile(engine, chains=count)
     if batches is None or joint.size == 1 or batches.density.may_jump:
         return None
 

@@ -21,7 +21,7 @@ from ..methods.engine import Engine
 from ..model.joint import LogJoint
 from .batches import Batches, BatchJoint, Deal, dealt
 from .evidence import Scales
-from .row_model import RowModel
+from .row_model import CHAINS_IN_A_VECTOR, RowModel
 from .rows import Weighted
 
 # Minibatches pay on many rows, or on fewer that are each costly. Work is that of one value.
@@ -82,6 +82,7 @@ class BatchPlan:
         engine: Engine,
         deal: Deal | None = None,
         objective: Callable[[LogJoint, Tensor], Tensor] = LogJoint.__call__,
+        chains: int = CHAINS_IN_A_VECTOR,
     ) -> Batches | None:
         """None if only whole tables can be compiled, as when a model gives x to NumPy.
 
@@ -92,7 +93,7 @@ class BatchPlan:
         function = BatchJoint(engine.joint, objective, x, c, deal)
         try:
             with held_warnings() as held:
-                density = engine.compile(function, appended=len(deal.rows) - 1)
+                density = engine.compile(function, len(deal.rows) - 1, chains)
         except BackendRefused:
             if is_optional:
                 return None

@@ -57,7 +57,7 @@ class HeldOutFit:
         """None if the model needs every row after all. The engine is that of the plan's sample."""
         is_out = held_out(plan.model.rows[0], fraction, plan.model.seed)
         deal = plan.deal((~is_out).nonzero()[:, 0], is_out.nonzero()[:, 0])
-        batches = plan.compile(engine, deal, objective)
+        batches = plan.compile(engine, deal, objective, starts)
         scales = plan.sample.scales_of(engine.joint)
         return cls(plan, scales, batches, starts, bar) if batches else None
 

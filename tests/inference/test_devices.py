@@ -19,6 +19,7 @@ from ppmodels.inference.networks import (
     batch_modes,
     batch_plan,
     batches,
+    descent,
     early_stopping,
     modes,
     training,
@@ -169,7 +170,7 @@ def few_steps(monkeypatch):
         early_stopping: {"MOST_STEPS": 10, "_CHECKS_PER_ROUND": 2, "_CHECKS": 2},
         modes: {"_FIRST_ROUNDS": (2, 2, 2), "_MOVE_ROUNDS": (2,), "_ROUND": 2, "_MOST_ROUNDS": 2},
         batch_plan: {"_PASSES": 2, "_LEAST_VISITS": 1},
-        batches: {"_LEAST_STEPS": 2},
+        descent: {"_LEAST_STEPS": 2},
         batch_modes: {"_MOST_MOVES": 1, "_MOST_PASSES": 2},
         BatchAdam: {"steps_per_draw": 2},
     }.items():

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
@@ -21,6 +21,7 @@ from ..ir.graph import Array, DType
 MAX_WORKSPACE = 2**30  # bytes, for each thread
 _WORTH_A_THREAD = 2**18  # operations on vectors; fewer end before a thread has woken
 _LOCK = threading.Lock()
+_USUAL_VECTOR = 32  # bytes
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,11 @@ def machine_code(text: str, target: Target) -> llvm.ExecutionEngine:
 class Program:
     """A module being written, and then its machine code with the table that feeds it."""
 
-    def __init__(self, dtype: DType) -> None:
+    def __init__(self, dtype: DType, chains: int | None = None) -> None:
+        """If it is for few `chains`, it has no idle lanes to take room in the cache."""
         self.target = host()
+        if chains and chains * BYTES[dtype] <= _USUAL_VECTOR < self.target.vector_bytes:
+            self.target = replace(self.target, vector_bytes=_USUAL_VECTOR)
         self.lanes = self.target.vector_bytes // BYTES[dtype]
         self.module, self.storage = Module(self.lanes), Storage(self.lanes, dtype)
         self._idle_scratch: list[Tensor] = []

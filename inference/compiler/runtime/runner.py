@@ -39,7 +39,7 @@ _NOISE_PATHS = [NOISE + name for name in Noise._fields]
 
 @cache
 def _loop(dtype: DType, target: Target) -> Program:
-    program = Program(dtype)
+    program = Program(dtype, target.vector_bytes // BYTES[dtype])
     advance.write_advance(program.module, dtype)
     program.link("advance", len(advance.POINTERS), len(advance.COUNTS), 0)
     return program
@@ -107,8 +107,8 @@ class _Planner:
 
         keys = {stage: (stage, *stage.touched(places).values()) for stage in traced}
         missing = [stage for stage in traced if keys[stage] not in self._built]
-        for stage, built in zip(missing, build_stages(missing, places, self._dtype), strict=True):
-            self._built[keys[stage]] = built
+        built = build_stages(missing, places, Program(self._dtype, self._lanes))
+        self._built.update(zip((keys[stage] for stage in missing), built, strict=True))
         return _Plan(places, end, written, [self._built[key] for key in keys.values()])
 
     def _trace(self, one: State, noise: Noise, fields: Mapping[str, Tensor]) -> list[TracedStage]:

@@ -18,7 +18,7 @@ from ..codegen.buffers import Buffer, Space
 from ..codegen.kernel import CALLEE, CALLEE_TABLE, CALLEE_WORK, PARAMETERS, PORTS, write_kernel
 from ..contract import Noise, Stage, State, followed_by, named_tensors, with_tensors
 from ..ir import structure
-from ..ir.graph import POINTWISE, Array, DType, Node, ordered, squeezed, where
+from ..ir.graph import POINTWISE, Array, Node, ordered, squeezed, where
 from ..ir.indexing import Shape, row_major
 from ..trace import tracing
 from .program import Program
@@ -137,10 +137,10 @@ class BuiltStage:
 
 
 def build_stages(
-    stages: Sequence[TracedStage], places: Mapping[str, Place], dtype: DType
+    stages: Sequence[TracedStage], places: Mapping[str, Place], program: Program
 ) -> list[BuiltStage]:
     """They share one program, since LLVM takes as long to start as to compile a small stage."""
-    program, entries = Program(dtype), dict[int, dict[str, int]]()
+    entries: dict[int, dict[str, int]] = {}
     program.storage.table += [0, 0, 0]
     for k, traced in enumerate(stages):
         if not _density_alone(traced):
