@@ -1,6 +1,6 @@
 """The default committee against default CatBoost, on long tables.
 
-The two real tables have an 80/20 split. The simulated ones are scored on 50,000 new rows. Each fit
+The real tables have an 80/20 split. The simulated ones are scored on 50,000 new rows. Each fit
 runs on one thread in a process of its own. Times are CPU seconds for the fit, compilation included.
 Memory is the peak during the fit, above what the process held before it.
 
@@ -18,24 +18,17 @@ from pathlib import Path
 import harness
 import numpy as np
 import pandas as pd
+from sklearn.datasets import make_classification, make_friedman1
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
 MOST_TIME, MOST_ERROR = 4, 1.005
-REAL = {"diamonds": ("price", False), "CPS1988": ("parttime", True)}
-SIMULATED = {
-    "classes-100k": (100_000, True),
-    "numbers-100k": (100_000, False),
-    "numbers-1m": (1_000_000, False),
-    "classes-1m": (1_000_000, True),
-}
-USUAL = [*REAL, *SIMULATED][:-1]
 TEST_ROWS = 50_000
 
 
-def simulate(rows, has_classes, seed):
+def mixed(rows, has_classes):
     """Sixteen numbers, of which seven are irrelevant, and two categories, of which one is."""
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
     x = generator.normal(size=(16, rows))
     x[1], x[2], x[3] = 0.6 * x[0] + 0.8 * x[1], np.exp(0.7 * x[2]), generator.uniform(0, 24, rows)
     kind, other = generator.choice(6, rows, p=[0.4, 0.3, 0.2, 0.07, 0.02, 0.01]), x[15] > 1
@@ -59,16 +52,39 @@ def simulate(rows, has_classes, seed):
     return X, signal + noise > 0 if has_classes else signal + noise
 
 
+def numeric(rows, has_classes):
+    """Scikit-learn's own simulations. CatBoost is much faster where there are no categories."""
+    if has_classes:
+        X, y = make_classification(rows, 20, n_informative=8, flip_y=0.1, random_state=0)
+    else:
+        X, y = make_friedman1(rows, 20, noise=1, random_state=0)
+    return pd.DataFrame(X), y
+
+
+REAL = {  # file, target, and whether that has classes
+    "diamonds": ("diamonds", "price", False),
+    "CPS1988": ("CPS1988", "parttime", True),
+    "diamonds-cut": ("diamonds", "cut", True),
+    "CPS1988-education": ("CPS1988", "education", False),
+    "deliveries": ("deliveries", "time_to_delivery", False),
+    "Default": ("Default", "default", True),
+}
+SIMULATED = {
+    f"{make.__name__}-{task}-{size}": (make, rows, task == "classes")
+    for make in (mixed, numeric)
+    for task in ("classes", "numbers")
+    for size, rows in {"100k": 100_000, "1m": 1_000_000}.items()
+}
+USUAL = ["diamonds", "CPS1988", "mixed-classes-100k", "mixed-numbers-100k", "mixed-numbers-1m"]
+
+
 def load(data, name):
     if name in SIMULATED:
-        rows, has_classes = SIMULATED[name]
-        (X, y), (X_test, y_test) = (
-            simulate(rows, has_classes, 0),
-            simulate(TEST_ROWS, has_classes, 1),
-        )
-        return X, X_test, y, y_test, has_classes
-    target, has_classes = REAL[name]
-    X = pd.read_csv(data / "more_tables" / f"{name}.csv")
+        make, rows, has_classes = SIMULATED[name]
+        X, y = make(rows + TEST_ROWS, has_classes)
+        return X[:rows], X[rows:], y[:rows], y[rows:], has_classes
+    file, target, has_classes = REAL[name]
+    X = pd.read_csv(data / "more_tables" / f"{file}.csv")
     y = X.pop(target)
     return *train_test_split(X, y, test_size=0.2, random_state=1), has_classes
 
