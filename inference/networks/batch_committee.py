@@ -55,8 +55,10 @@ def start_chains(plan: BatchPlan, count: int | None, progress: bool) -> Started 
     paces = [pace * ~scales.mask(names) for names in (held | noise, noise, (), ())]
     if not (ends := _trained(plan, batches, z, paces, progress)):
         return None
+    # A network's batches differ so much in their curvature that its kicks would gain nothing.
     (z, axes), kicks = ends, min(batches.count // _BATCHES_A_KICK, _MOST_KICKS)
-    sampler = AnchoredMclmc(batches.rotation, batches.count, kicks * (kicks >= _LEAST_KICKS))
+    kicks = 0 if plan.is_network or kicks < _LEAST_KICKS else kicks
+    sampler = AnchoredMclmc(batches.rotation, batches.count, kicks)
     chains, (value, gradient, information) = batches.chains(sampler, z), batches.sums(z, axes=axes)
     root = batches.units(z, information, axes)
     chains.set(log_density=value, gradient=gradient, axes=axes, root=root)

@@ -28,7 +28,8 @@ from .rows import Weighted
 _MANY_ROWS, _MUCH_WORK = 5000, 4e6
 _SOME_ROWS, _COSTLY_ROW = 512, 1.5e4
 _SIZES, _LEAST_BATCHES = (128, 512), 8
-_PASSES, _LEAST_VISITS, _VERY_LONG = 140, 1.2e6, 100_000  # visits are passes × rows
+_PASSES, _LEAST_PASSES = 140, 30
+_LEAST_VISITS, _VERY_LONG = 1.2e6, 100_000  # visits are passes × rows
 _USUAL_ROW, _READING_A_ROW = 2400, 150  # work
 _TRAINING_SHARE, _MOST_EPOCHS, _EPOCHS_OF_A_LINE = 0.7, 300, 60
 _SHRUNK = 0.3  # of a draw from the prior, which would saturate many units
@@ -54,7 +55,8 @@ class BatchPlan:
         Rows that are cheaper than the default network's get more.
         """
         rows = len(self.model.rows[0])
-        usual = max(_LEAST_VISITS / rows, _PASSES * min(1, _VERY_LONG / rows) ** 0.3)
+        usual = _PASSES * math.sqrt(min(1, _VERY_LONG / rows))
+        usual = max(usual, _LEAST_VISITS / rows, _LEAST_PASSES)
         return usual * max(_USUAL_ROW / (self.row_work + _READING_A_ROW), 1)
 
     @property

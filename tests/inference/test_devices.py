@@ -169,7 +169,7 @@ def few_steps(monkeypatch):
         training: {"_STEPS": 4},
         early_stopping: {"MOST_STEPS": 10, "_CHECKS_PER_ROUND": 2, "_CHECKS": 2},
         modes: {"_FIRST_ROUNDS": (2, 2, 2), "_MOVE_ROUNDS": (2,), "_ROUND": 2, "_MOST_ROUNDS": 2},
-        batch_plan: {"_PASSES": 2, "_LEAST_VISITS": 1},
+        batch_plan: {"_PASSES": 2, "_LEAST_PASSES": 2, "_LEAST_VISITS": 1},
         descent: {"_LEAST_STEPS": 2},
         batch_modes: {"_MOST_MOVES": 1, "_MOST_PASSES": 2},
         BatchAdam: {"steps_per_draw": 2},
