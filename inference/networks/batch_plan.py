@@ -30,8 +30,9 @@ _SOME_ROWS, _COSTLY_ROW = 512, 1.5e4
 _SIZES, _LEAST_BATCHES = (128, 512), 8
 _PASSES, _LEAST_PASSES = 140, 30
 _LEAST_VISITS, _VERY_LONG = 1.2e6, 100_000  # visits are passes × rows
-_USUAL_ROW, _READING_A_ROW = 2400, 150  # work
-_TRAINING_SHARE, _MOST_EPOCHS, _EPOCHS_OF_A_LINE = 0.7, 300, 60
+_USUAL_ROW, _READING_A_ROW, _LEAST_WORK = 2400, 150, 1.2e10  # work
+_TRAINING_SHARE, _EPOCHS_OF_A_LINE = 0.7, 60
+_MOST_EPOCHS = 300, 700  # on few rows, and on many
 _SHRUNK = 0.3  # of a draw from the prior, which would saturate many units
 _NETWORK_ROW = 400  # work; with less, a row has no hidden layer to speak of
 _ROWS_TRIED, _ROWS_TO_START = 128, 2048
@@ -52,18 +53,20 @@ class BatchPlan:
     def passes(self) -> float:
         """What a whole fit may spend. A very long table repeats itself, and so needs fewer.
 
-        Rows that are cheaper than the default network's get more.
+        Rows that are cheaper than the default network's get more. So does a table that is only
+        just long, since a network takes many steps to find a fine pattern, whatever the rows.
         """
-        rows = len(self.model.rows[0])
+        rows, cost = len(self.model.rows[0]), self.row_work + _READING_A_ROW
         usual = _PASSES * math.sqrt(min(1, _VERY_LONG / rows))
-        usual = max(usual, _LEAST_VISITS / rows, _LEAST_PASSES)
-        return usual * max(_USUAL_ROW / (self.row_work + _READING_A_ROW), 1)
+        usual = max(usual, _LEAST_VISITS / rows, _LEAST_PASSES) * max(_USUAL_ROW / cost, 1)
+        return max(usual, _LEAST_WORK / (rows * cost)) if rows >= _MANY_ROWS else usual
 
     @property
     def epochs(self) -> int:
         """The passes that training takes."""
-        most = _MOST_EPOCHS if self.is_network else _EPOCHS_OF_A_LINE
-        return min(math.ceil(_TRAINING_SHARE * self.passes), most)
+        most = _MOST_EPOCHS[len(self.model.rows[0]) >= _MANY_ROWS]
+        wanted = math.ceil(_TRAINING_SHARE * self.passes)
+        return min(wanted, most if self.is_network else _EPOCHS_OF_A_LINE)
 
     def deal(self, *groups: Tensor) -> Deal:
         """Each group of row numbers gets batches of its own. Together they are all the rows."""
