@@ -31,8 +31,7 @@ _SIZES, _LEAST_BATCHES = (128, 512), 8
 _PASSES, _LEAST_PASSES = 140, 30
 _LEAST_VISITS, _VERY_LONG = 1.2e6, 100_000  # visits are passes × rows
 _USUAL_ROW, _READING_A_ROW, _LEAST_WORK = 2400, 150, 1.2e10  # work
-_TRAINING_SHARE, _EPOCHS_OF_A_LINE = 0.7, 60
-_MOST_EPOCHS = 300, 700  # on few rows, and on many
+_TRAINING_SHARE, _MOST_EPOCHS, _EPOCHS_OF_A_LINE, _AMPLE_VISITS = 0.7, 300, 60, 6_000_000
 _SHRUNK = 0.3  # of a draw from the prior, which would saturate many units
 _NETWORK_ROW = 400  # work; with less, a row has no hidden layer to speak of
 _ROWS_TRIED, _ROWS_TO_START = 128, 2048
@@ -64,9 +63,11 @@ class BatchPlan:
     @property
     def epochs(self) -> int:
         """The passes that training takes."""
-        most = _MOST_EPOCHS[len(self.model.rows[0]) >= _MANY_ROWS]
-        wanted = math.ceil(_TRAINING_SHARE * self.passes)
-        return min(wanted, most if self.is_network else _EPOCHS_OF_A_LINE)
+        rows = len(self.model.rows[0])
+        most = _MOST_EPOCHS if self.is_network else _EPOCHS_OF_A_LINE
+        if rows >= _MANY_ROWS:
+            most = max(most, _AMPLE_VISITS // rows)  # what looks like a line may be a small network
+        return min(math.ceil(_TRAINING_SHARE * self.passes), most)
 
     def deal(self, *groups: Tensor) -> Deal:
         """Each group of row numbers gets batches of its own. Together they are all the rows."""
