@@ -6,6 +6,7 @@ control variate), in which most of the batch's noise cancels. Both ends have the
 the energy error is known, with all the harm that the noise has done. The step size holds it down.
 """
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -14,14 +15,16 @@ import torch
 from torch import Tensor
 
 from ..compiler.contract import ChainDensity, Noise, Stage, Stages
-from .adaptation import EnergyControl, judge_step_size
+from .adaptation import EnergyControl, judge_step_size, windows
 from .base import Running, Sampler, select
 from .batches import Cycle, on_batch
 from .integrators import Phase, isokinetic_kick, unit
 from .mclmc import JUDGE_ABOVE, UNDO_ABOVE, MclmcStatistics
+from .metric import DiagonalMetric
 from .rotation import Rotation
 
 _DECOHERENCE = 2.0  # the distance over which the momentum is forgotten, in radii √d
+_MOST_KEPT = 64  # draws of a window
 _SEARCHES = 5  # draws in which the chains look for a step size together
 
 
@@ -181,7 +184,7 @@ class AnchoredMclmc(Sampler):
         )
 
     def warm_up(self, chains: Running, draws: int) -> None:
-        """Draws are few, so the first step size comes from the errors of all the chains."""
+        """Draws may be few, so the first step size comes from the errors of all the chains."""
         searches = min(_SEARCHES, draws) if not chains.draws else 0
         for _ in range(searches):
             chains.run(1)
@@ -190,10 +193,24 @@ class AnchoredMclmc(Sampler):
             wanted = 0.6 * (state.position.shape[1] * self.energy_variance) ** 0.5
             factor = (wanted / errors.quantile(0.5, interpolation="higher")) ** (1 / 3)
             chains.set_in("adaptation", step_size=state.adaptation.step_size * factor.clamp(0.2, 3))
-        chains.set_in("adaptation", is_on=True, steps=0)
-        chains.run(draws - searches)
+        for length, learns_metric in windows(draws - searches, last=draws // 5):
+            chains.set_in("adaptation", is_on=True, steps=0)
+            if learns_metric:
+                self._learn_metric(chains, length)
+            else:
+                chains.run(length)
         chains.set_in("adaptation", steps=1e3)
         chains.set_in("statistics", undone_steps=0)
+
+    def _learn_metric(self, chains: Running, draws: int) -> None:
+        thin = math.ceil(draws / _MOST_KEPT)
+        chains.run(draws % thin)
+        window, state = chains.run(draws // thin, thin, ("position", "gradient")), chains.state
+        along = (self.rotation.onto(state.axes[:, None], x) for x in window.values())
+        root = DiagonalMetric(state.root).fitted(*along).root.to(state.root)
+        change = (state.root / root).log().mean(-1).exp()
+        chains.set(root=root)
+        chains.set_in("adaptation", step_size=state.adaptation.step_size * change)
 
     def diagnose(self, state: AnchoredState, draws: int) -> tuple[dict[str, Any], list[str]]:
         found, advice = judge_step_size(state.adaptation.step_size * (1 + self.kicks))
