@@ -73,16 +73,16 @@ def curve():
     X = generator.normal(size=(ROWS, 1))
     y = np.sin(X[:, 0]) + NOISE * generator.normal(size=ROWS)
     runs, x = [], torch.linspace(-2, 2, 9, dtype=torch.float64)[:, None]
-    for batch_size in (BATCH, ROWS):
+    for batch_size, draws in ((BATCH, 8000), (ROWS, 1000)):  # about as many passes
         fitted = pp.Regressor(pp.Network(8, noise="constant"), batch_size=batch_size, **COMMON)
-        w = long_run(fitted.set_params(num_warmup=256, num_samples=64).fit(X, y), 2000)
+        w = fitted.set_params(num_warmup=draws, num_samples=draws).fit(X, y).posterior_.samples
         hidden = (x @ w["weight_0"] + w["bias_0"][..., None, :]).tanh()
         runs.append((hidden @ w["weight_out"])[..., 0] + w["bias_out"])
     return {"1-8-1 network": largest_differences(*runs)}
 
 
-def long_run(fitted, draws=1000):
-    return fitted.posterior_.extended(draws).samples
+def long_run(fitted):
+    return fitted.posterior_.extended(1000).samples
 
 
 def largest_differences(found, exact):
