@@ -10,6 +10,7 @@ import torch
 from compiled import assert_like_torch, eager, native, normal, weighted
 
 from ppmodels.inference.compiler.runtime import program
+from ppmodels.inference.density.backends import build_density
 from ppmodels.inference.density.torch_backend import TorchDensity
 
 LENGTHS = [0, 1, 1, 2, 3, 3, 5, 64, 64, 70, 101]
@@ -216,3 +217,12 @@ def test_the_differences_in_a_squared_distance_are_never_stored():
     x = normal(60, 1, 50)
     distances = native(lambda z: (x - z.view(40, 50)).square().sum(-1).sqrt().sum(), normal(2000))
     assert distances.program.workspace < 8 * distances.program.lanes * 60 * 40 * 50 / 8
+
+
+def test_code_for_few_chains_has_no_more_lanes_than_it_needs_and_the_same_answers(monkeypatch):
+    wide = replace(program.host(), vector_bytes=64)
+    monkeypatch.setattr(program, "host", lambda: wide)
+    function, z = network(20, dtype=torch.float32), normal(11, 21, dtype=torch.float32)
+    usual, narrow = (build_density(function, z[:3], "native", chains) for chains in (None, 8))
+    assert (usual.program.lanes, narrow.program.lanes) == (16, 8)
+    torch.testing.assert_close(narrow(z), usual(z), rtol=0, atol=0)
