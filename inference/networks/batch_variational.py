@@ -27,6 +27,15 @@ class FittedGuide(NamedTuple):
     failures: float  # the share of its draws that have no finite density
 
 
+def first_widths(batches: Batches, mode: Tensor, generator: np.random.Generator) -> Tensor:
+    """The batches' scatter misses a weight that fits its few rows exactly. Probes then find it."""
+    _, gradient, information = batches.sums(mode[None])
+    wide = batches.units(mode[None], information)[0]
+    probes = wide * standard_normal(CHAINS_IN_A_VECTOR, len(mode), generator).sign()
+    bends = (wide * (batches.sums(mode + probes).gradient - gradient)).square().nanmean(0).sqrt()
+    return wide / bends.nan_to_num(1, 1).clamp(min=1).sqrt()
+
+
 def by_batches(
     batches: Batches,
     start: GaussianFit,

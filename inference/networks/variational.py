@@ -17,7 +17,7 @@ from ..parallel.progress import progress_bar
 from ..results.posterior import Posterior
 from ..results.runs import check_size
 from .batch_plan import plan_batches
-from .batch_variational import FittedGuide, by_batches
+from .batch_variational import FittedGuide, by_batches, first_widths
 from .modes import BY_FOLDS, MOST_STEPS, find_modes
 from .row_model import CHAINS_IN_A_VECTOR, RowModel
 from .rows import row_count
@@ -57,10 +57,7 @@ def fit_guide(
         sample = replace(plan.sample, fixed=model.fixed)
         batches = plan.compile(sample.engine(sample.joint(modes.scales.weights)))
     density = batches.density if batches else model.engine(joint).compile()
-    if batches:
-        unit = batches.units(best[None], batches.sums(best[None]).information)[0]
-    else:
-        unit = units(density, best[None])
+    unit = first_widths(batches, best, generator) if batches else units(density, best[None])
     start = GaussianFit.diagonal(best, unit)
     pinned = float((1 - start.scale.square()).clamp(min=0).sum())  # Σγ, as a diagonal guide sees it
     temperature = min(1, _MOST_PINNED * row_count(joint) / (pinned + 1e-9)) if is_held else 1

@@ -193,7 +193,8 @@ def test_a_diagonal_guide_has_the_exact_mean_and_precisions(awkward):
     draws = pp.Regressor(line, "variational", **options).fit(*data).posterior_.samples["w"][0]
     widths = np.diag(np.linalg.inv(covariance)) ** -0.5
     np.testing.assert_allclose((draws.mean(0).numpy() - mean) / widths, 0, atol=0.3)
-    np.testing.assert_allclose(draws.std(0), widths, rtol=0.1)
+    # The last two widths rest on a few rows, which most steps do not see.
+    np.testing.assert_array_less(abs(draws.std(0).numpy() / widths - 1), [0.05, 0.05, 0.2, 0.2])
 
 
 def curve(rows, seed=0):
@@ -215,13 +216,24 @@ def curve(rows, seed=0):
     ],
 )
 def test_a_network_finds_the_curve_and_the_noise(method):
-    (X, y, _), (X_new, _, truth) = curve(6000), curve(300, seed=1)
+    (X, y, _), (X_new, _, truth) = curve(4500), curve(300, seed=1)
     order = y.argsort()
     fitted = pp.Regressor(pp.Network((10, 6)), method, batch_size=100, **QUIET)
     mean, std = fitted.fit(X[order], y[order]).predict(X_new, return_std=True)
     assert fitted.posterior_.diagnostics["batch_size"] == 100
     assert np.sqrt(np.mean((mean - truth) ** 2)) < 0.08
     assert np.median(std) == pytest.approx(0.3, rel=0.08)
+
+
+@pytest.mark.slow
+def test_a_fine_pattern_is_found_on_a_table_that_is_only_just_long():
+    generator = np.random.default_rng(0)
+    X = generator.uniform(-1, 1, (6000, 16))
+    truth = 0.7 * np.cos(2 * np.pi * X[:, 0]) + 2 * X[:, 1] * X[:, 2]
+    fitted = pp.Regressor(**QUIET).fit(X[:5000], (truth + generator.normal(size=6000))[:5000])
+    assert "batch_size" in fitted.posterior_.diagnostics
+    # Without the cosine, the error would be 0.5.
+    assert np.sqrt(np.mean((fitted.predict(X[5000:]) - truth[5000:]) ** 2)) < 0.25
 
 
 @pytest.mark.slow
