@@ -2,9 +2,10 @@
 
 The peer is a deep ensemble: five copies trained by Adam (rate 0.01, batches of 64, 60 epochs,
 weight decay 0.001), with their probabilities averaged. laplace-torch puts its Gaussian around the
-first copy, over the last layer and over all weights, with its default Kronecker factors, and tunes the prior by the evidence. The exact
-posterior is the committee with tempering=False. The other 1,197 digits are the test set. Times are
-CPU seconds on one thread, with compilation and without imports.
+first copy, over the last layer and over all weights, with its default Kronecker factors, and tunes
+the prior by the evidence. The exact posterior is the committee with tempering=False. The other
+1,197 digits are the test set. Times are CPU seconds on one thread, with compilation and without
+imports.
 
 Exits with an error unless the committee runs natively, has the lower mean log loss, and takes at
 most 4 times the ensemble's time to fit and predict.

@@ -15,7 +15,7 @@ import pytest
 import ppmodels as pp
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
-# These take 5 to 10 s each.
+# These take 5 to 30 s each.
 STUDIES = (
     "class_probabilities",
     "committee",
@@ -24,6 +24,7 @@ STUDIES = (
     "inversion",
     "learning_curves",
     "missing_values",
+    "modules",
     "real_data",
     "samplers",
 )
@@ -166,6 +167,22 @@ def mixture(_, fitted, folded):
     at_zero = folded.density[:, 20]
     peaks = (at_zero[1:-1] > np.maximum(at_zero[:-2], at_zero[2:])) & (at_zero[1:-1] > 0.2)
     assert peaks.sum() == 3
+
+
+def modules(built, fitted, clean, _, rotated, member):
+    assert sum(value.numel() for value in built.net.parameters()) == 830
+    assert fitted.shown < 1
+    loss, accuracy, confidence = (clean.shown[column] for column in clean.shown)
+    assert accuracy.between(0.965, 0.99).all()
+    assert loss.idxmax() == "exact committee" and confidence["exact committee"] < 0.94
+    assert loss["committee"] == pytest.approx(loss["deep ensemble"], abs=0.02)
+    turned = rotated.turned.unstack()
+    assert (turned["accuracy"][45] < 0.3).all() and (turned["confidence"][45] > 0.55).all()
+    assert (turned["confidence"].idxmax()[[30, 45, 60]] == "MAP network").all()
+    excess = turned["log loss"] - turned["log loss"].loc["exact committee"]
+    assert (excess.loc["MAP network", [30, 45, 60]] > 0.3).all()
+    assert (excess.loc["committee", [45, 60]] > 0).all()
+    assert member.shown
 
 
 def real_data(first, priors, digits):

@@ -28,11 +28,8 @@ def test_a_posterior_whose_prior_is_right_stays_exact():
 @pytest.mark.slow
 def test_clean_digits_are_cooled_and_say_so(tmp_path):
     X, y = load_digits(return_X_y=True)
-    X = X.reshape(-1, 1, 8, 8)
-    X, X_test, y, y_test = train_test_split(X, y, train_size=600, stratify=y, random_state=0)
-    net = nn.Sequential(
-        nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 10)
-    )
+    X, X_test, y, y_test = train_test_split(X, y, train_size=300, stratify=y, random_state=0)
+    net = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
     cold, exact = fit(net, X, y), fit(net, X, y, tempering=False)
     p = cold.predict_proba(X_test)
     assert log_loss(y_test, p) < 0.9 * log_loss(y_test, exact.predict_proba(X_test))
