@@ -31,7 +31,7 @@ _FOLDS, _ENOUGH_ROWS = 4, 1000  # no more folds are tried once so many rows have
 _FEWEST_ROWS, _BATCHES, _LARGEST_BATCH = 64, 16, 128
 _EPOCHS, _WORK = (30, 300), 5e8  # of a short run; more than the least only within that work
 _RATE = 6  # times the usual one, at which so short a run would leave the cold networks untrained
-_SURE = 3  # standard errors; cooling can lose much more than it can gain
+_SURE = 2  # standard errors; cooling can lose much more than it can gain
 _DRAWS, _GAP = 4, 0.1  # from each chain, and the share of a run between them
 
 LogDensities = Callable[[dict[str, Tensor], Tensor], Tensor]  # samples, rows -> (members, rows)
