@@ -272,9 +272,7 @@ class Posterior:
         size = "one point" if self._is_one_point() else f"{chains} chains of {draws} draws"
         lines = [f"Posterior: {size}, {self.backend} back end."]
         if (temperature := self.diagnostics.get("temperature", 1)) < 1:
-            lines.append(
-                f"It is cold, at temperature {temperature:.3g}: narrower than the exact one."
-            )
+            lines.append(f"It is cold, at temperature {temperature:.3g}, and so not the exact one.")
         if "pareto_k" in self.diagnostics:
             lines.append(f"An approximation, with Pareto k {self.diagnostics['pareto_k']:.2f}.")
         if self.log_evidence is not None:
