@@ -35,6 +35,17 @@ class NotTraceable(ValueError):
     """The function is not a fixed graph: Python looks at values that differ between chains."""
 
 
+class BadRow(ValueError):
+    """A caller that passed only some of the user's rows can give it the user's own number."""
+
+    def __init__(self, wording: str, row: int, place: str = "row") -> None:
+        super().__init__(wording, row, place)
+        self.wording, self.row, self.place = wording, row, place
+
+    def __str__(self) -> str:
+        return self.wording.replace("{row}", f"{self.place} {self.row}", 1)
+
+
 class HeldWarning(NamedTuple):
     message: str
     category: type[Warning]

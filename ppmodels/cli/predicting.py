@@ -15,11 +15,10 @@ from sklearn.exceptions import DataConversionWarning
 
 from ppmodels.comparison.predictions import INTERVAL
 from ppmodels.estimators.encoding import ArrayEncoding, SequenceEncoding
-from ppmodels.estimators.fits import NoPrediction
 from ppmodels.estimators.inspection import encoding_of
 from ppmodels.estimators.loading import load, read_notes
 from ppmodels.estimators.uncertainty import moments_and_quantiles, probabilities_and_ignorance
-from ppmodels.inference.errors import held_warnings, warn
+from ppmodels.inference.errors import BadRow, held_warnings, warn
 from ppmodels.tables.cells import as_text, refuse_cells
 from ppmodels.tables.columns import Column
 from ppmodels.tables.files.formats import naming, rereadable
@@ -58,8 +57,8 @@ def _of_rows(estimator: Any, X: pd.DataFrame, form: Form) -> tuple[pd.DataFrame,
             return _predicted(estimator, X if encoding.names else _in_shape(X, encoding))
         by_position = None if encoding.named else X.reindex(columns=form.columns[:-1]).to_numpy()
         return _predicted(estimator, X if by_position is None else by_position)
-    except NoPrediction as error:
-        raise NoPrediction(X.index[error.row], X.index.name) from None
+    except BadRow as error:
+        raise BadRow(error.wording, X.index[error.row], X.index.name) from None
 
 
 def _in_shape(X: pd.DataFrame, encoding: ArrayEncoding) -> np.ndarray:

@@ -38,7 +38,7 @@ from ppmodels.estimators.scaling import Scaling
 from ppmodels.estimators.stand_ins import as_many_as_they_count
 from ppmodels.estimators.target import Target
 from ppmodels.estimators.training import Settings, Training, check_size, order_with_copies
-from ppmodels.inference.errors import advise
+from ppmodels.inference.errors import BadRow, advise
 from ppmodels.inference.networks.laplace import Evidence
 from ppmodels.inference.parallel.threads import single_threaded
 from ppmodels.inference.results.posterior import Posterior
@@ -308,7 +308,10 @@ class Estimator(BaseEstimator):
                 process.check_inputs(block, self.sizes_)
 
         def features(rows: slice) -> Tensor:
-            found = process.features(x[rows])
+            try:
+                found = process.features(x[rows])
+            except BadRow as error:
+                raise BadRow(error.wording, range(len(x))[rows][error.row]) from None
             return found.double() if found.is_floating_point() else found
 
         if isinstance(x, Tensor) and not (process.takes_arrays and is_long(x)):

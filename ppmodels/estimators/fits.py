@@ -20,6 +20,7 @@ from ppmodels.estimators.members import (
     member_outputs,
     member_thetas,
 )
+from ppmodels.inference.errors import BadRow
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.inference.networks.laplace import Evidence
@@ -115,24 +116,16 @@ class MapFit(Fit):
     mode: Posterior  # the best, with the noise that the evidence set and no wider
 
 
-class NoPrediction(ValueError):
-    def __init__(self, row: int, place: str = "row") -> None:
-        super().__init__(row, place)
-        self.row, self.place = row, place
-
-    def __str__(self) -> str:
-        return (
-            f"The prediction for {self.place} {self.row} is NaN. Is that row far outside the "
-            "training data, or outside what the process allows?"
-        )
-
-
 def summarise(chunks: Iterable[Tensor], summary: Callable[[Tensor], Tensor], rows: int) -> Tensor:
     """Join the summaries of (members, rows, ...) chunks, and refuse a chunk that holds a NaN."""
     joined, start = torch.empty(0), 0
     for chunk in chunks:
         if chunk.isnan().any():
-            raise NoPrediction(start + int(chunk.isnan().nonzero()[:, 1].min()))
+            raise BadRow(
+                "The prediction for {row} is NaN. Is that row far outside the training data, or "
+                "outside what the process allows?",
+                start + int(chunk.isnan().nonzero()[:, 1].min()),
+            )
         part = summary(chunk)
         if start == 0:
             # One buffer: small results kept between large temporaries would fragment the heap.

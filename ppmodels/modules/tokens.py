@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ppmodels.inference.errors import BadRow
 from ppmodels.inference.model.chunks import at_once
 from ppmodels.modules.runner import Habits, Runner
 
@@ -28,9 +29,10 @@ def check_tokens(x: Tensor, habits: Habits, row_numbers: Sequence[int]) -> None:
     if is_bad.any():
         place = tuple(is_bad.nonzero()[0].tolist())
         span = "" if habits.symbols is None else f" from 0 to {habits.symbols - 1}"
-        raise ValueError(
-            f"The module takes whole numbers{span}, but row {row_numbers[place[0]]} of X has the "
-            f"value {float(x[place]):g}."
+        raise BadRow(
+            f"The module takes whole numbers{span}, but {{row}} of X has the value "
+            f"{float(x[place]):g}.",
+            row_numbers[place[0]],
         )
 
 
@@ -50,7 +52,8 @@ def _tried(runner: Runner, x: Tensor, first_row: int) -> Tensor:
         _tried(runner, x[:half], first_row)
         _tried(runner, x[half:], first_row + half)
         raise failure
-    raise ValueError(
-        f"The module fails on row {first_row} of X, which may hold an index that is beyond one of "
-        f"its embeddings: {failure}"
+    raise BadRow(
+        "The module fails on {row} of X, which may hold an index that is beyond one of its "
+        f"embeddings: {failure}",
+        first_row,
     ) from failure

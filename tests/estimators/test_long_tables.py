@@ -138,3 +138,12 @@ def test_native_code_reads_a_table_of_whole_numbers_where_it_lies(dtype):
     assert density(z)[1][0, :2].equal(table[1].double())
     table[1] = table[2]  # a copy would not show this
     assert density(z)[1][0, :2].equal(table[2].double())
+
+
+def test_a_bad_token_in_a_late_block_is_named_by_its_own_row(small_blocks):
+    X = np.random.default_rng(0).integers(5, size=(350, 2))
+    net = nn.Sequential(nn.Embedding(5, 1), nn.Flatten())
+    fitted = pp.Classifier(pp.Module(net), **SHORT).fit(X[:20], X[:20, 0] > 2)
+    X[301, 1] = 5
+    with pytest.raises(ValueError, match="from 0 to 4, but row 301 of X has the value 5"):
+        fitted.predict(X)

@@ -37,6 +37,9 @@ def test_clean_digits_are_cooled_and_say_so(tmp_path):
     assert "temperature" not in exact.posterior_.diagnostics
     assert "cold" not in repr(exact.posterior_)
 
+    (pointwise,) = cold.posterior_.to_arviz()["log_likelihood"].data_vars.values()
+    assert np.exp(pointwise.values).mean((0, 1)) == pytest.approx(np.exp(cold.log_predictive(X, y)))
+
     cold.save(tmp_path / "cold")
     loaded = pp.load(tmp_path / "cold")
     assert loaded.predict_proba(X_test) == pytest.approx(p)
