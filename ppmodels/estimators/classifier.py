@@ -36,7 +36,7 @@ class Classifier(ClassifierMixin, Estimator):
             the last two are its steps and the draws from its Gaussian.
         validation_fraction: The share of rows that "early_stopping" holds out.
         autoguide: The "variational" Gaussian's covariance: "diagonal", "low_rank" or "full".
-        batch_size: Rows in a "variational" step. None means all, or 1,024 of more than 8,192.
+        batch_size: Rows in a minibatch. None takes minibatches where they pay; len(X) never does.
         backend: "auto", "native" or "torch".
         device: Where to fit. Predictions are made on the CPU, in float64.
         n_jobs: How many processes share the work, as in joblib.
