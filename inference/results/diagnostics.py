@@ -38,9 +38,11 @@ def from_groups(
         if name in names
     }
     coords = {_free(axis, reserved, "_plate"): labels for axis, labels in (coords or {}).items()}
-    if arviz().__version__.startswith("0."):  # the call of ArviZ 1 would build nonsense there
-        return arviz().from_dict(**groups, dims=dims, coords=coords)
-    return arviz().from_dict(groups, dims=dims, coords=coords)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "More chains")  # its guess that the axes are swapped
+        if arviz().__version__.startswith("0."):  # the call of ArviZ 1 would build nonsense there
+            return arviz().from_dict(**groups, dims=dims, coords=coords)
+        return arviz().from_dict(groups, dims=dims, coords=coords)
 
 
 def exported_names(sites: Collection[str]) -> dict[str, str]:
