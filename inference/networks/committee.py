@@ -28,6 +28,7 @@ from .training import train, whitened
 
 CHAINS, MEMBERS = 16, 1024  # two AVX2 cores' worth of chains
 _ENOUGH, _DOUBTFUL = 0.002, 0.01  # nats a row that are lost to Monte Carlo error
+_DOUBTFUL_APART = 0.02  # the same disagreement, among the eight chains that need not mix
 _STILL = 0.03  # nats a training row, from one round to the next; new rows gain under half of that
 _MIXED, _APART = 1.1, 1.5  # R-hat. Past the latter, chains differ more than a chain's draws do.
 # Work is draws × a density's arithmetic, and not seconds, so that a seed gives one result.
@@ -65,7 +66,15 @@ class CommitteeRun(RowRun, ChainRun):
         r_hat = float(np.quantile(r_hats, 0.9, method="higher"))
         ess, loss = float(np.quantile(sizes, 0.1, method="lower")), monte_carlo_loss(log_q)
         found, advice = self.judge_steps()
-        if not (loss < _DOUBTFUL and (r_hat < _APART or not self.must_mix)):
+        if not self.must_mix and not loss < _DOUBTFUL_APART:
+            advice = [
+                "The committee has not converged: its chains stay near where they were trained, "
+                f"and disagree on their predictions (Monte Carlo error adds about {loss:.2g} to "
+                "the log loss). It can be used, but more num_chains (now "
+                f"{len(self.z)}) will predict better.",
+                *advice,
+            ]
+        elif self.must_mix and not (loss < _DOUBTFUL and r_hat < _APART):
             advice = [
                 "The committee has not converged: its chains disagree on their predictions, or "
                 f"are still changing them (R-hat {r_hat:.2f}; Monte Carlo error adds about "

@@ -237,6 +237,14 @@ def test_a_fine_pattern_is_found_on_a_table_that_is_only_just_long():
 
 
 @pytest.mark.slow
+def test_too_few_chains_for_exact_targets_are_told_to_be_more():
+    X, _, truth = curve(1000)
+    regressor = pp.Regressor(pp.Network((12, 12)), batch_size=40, num_chains=2, **QUIET)
+    with pytest.warns(pp.ConvergenceWarning, match=r"more num_chains \(now 2\)"):
+        regressor.set_params(num_warmup=8, num_samples=8).fit(X, truth)
+
+
+@pytest.mark.slow
 def test_a_seed_gives_one_committee_whatever_the_workers():
     X, y, _ = curve(1500)
     options = {"batch_size": 40, "num_chains": 11, "num_warmup": 8, "num_samples": 8, **QUIET}
