@@ -59,9 +59,9 @@ class EstimatorPosterior(Posterior):
             log_slope = target.log_slope(y) * row_weights(self._run.joint) * is_labelled(c)
             pointwise = result["log_likelihood"][name]
             pointwise.values = pointwise.values + log_slope.numpy()
-        if (temperature := self.diagnostics.get("temperature", 1)) != 1:
+        if "gain_from_cooling" in self.diagnostics:  # the fit counted each row 1/T times
             for pointwise in result["log_likelihood"].data_vars.values():
-                pointwise.values = pointwise.values * temperature  # the fit counted a row 1/T times
+                pointwise.values = pointwise.values * self.diagnostics["temperature"]
         if (places := self._units.places) is not None:
             for group, axis in (("observed_data", 0), ("log_likelihood", 2)):
                 for array in result[group].data_vars.values():
