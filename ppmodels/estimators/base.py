@@ -49,6 +49,7 @@ from ppmodels.process.fitted import Fitted
 from ppmodels.process.incomplete import UNLABELLED
 from ppmodels.process.plain import ProcessOrModel, as_process
 from ppmodels.process.sizes import Sizes
+from ppmodels.processes.module import Module
 from ppmodels.processes.network import Network
 from ppmodels.tables.targets import checked_target, without_unlabelled
 from ppmodels.tables.weights import weighted_rows
@@ -102,6 +103,17 @@ class Estimator(BaseEstimator):
         prepare = getattr(type(self.process), "prepare", Process.prepare)
         tags.input_tags.allow_nan = prepare is Process.prepare  # imputed, or summed out
         return tags
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = dict(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, fitted = dict(super().__getstate__()), getattr(self, "process_", None)
+        if isinstance(self.process, Module) and isinstance(fitted, Module):
+            state["process"] = self.process.without_leftovers(fitted)  # they may be training rows
+        return state
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. Those of the default process, such as `process__hidden`, count too."""

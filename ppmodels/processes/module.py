@@ -21,6 +21,7 @@ from ppmodels.likelihoods.categorical import Categorical
 from ppmodels.likelihoods.table import DEFAULTS, as_likelihood
 from ppmodels.modules.copies import check_module, copy_of, packed, unpack
 from ppmodels.modules.findings import Findings
+from ppmodels.modules.leftovers import find_leftovers, without_leftovers
 from ppmodels.modules.overrides import Override
 from ppmodels.modules.roles import roles_of
 from ppmodels.modules.runner import Habits, Runner, apart
@@ -230,6 +231,11 @@ class Module(Process):
         module.eval()
         return module
 
+    def without_leftovers(self, fitted: "Module") -> Self:
+        """Itself, less what its module keeps of its last run, as that fit found."""
+        names = (fitted.findings or {}).get("leftovers", ())
+        return with_settings(self, module=without_leftovers(self.module, names))
+
     def __sklearn_clone__(self) -> Self:
         check_module(self.module)
         settings = self.get_params(deep=False)
@@ -296,7 +302,10 @@ class Module(Process):
             features = runner.features(x)
             _check_width(runner.outputs(shaken(runner), features).shape[1], likelihood, sizes)
             roles = roles_of(runner, features)
+            leftovers = find_leftovers(module, runner.habits, x[:2])
+            module = without_leftovers(module, leftovers)
             findings = {
+                "leftovers": leftovers,
                 "sizes": asdict(sizes),
                 "habits": asdict(runner.habits),
                 "roles": {name: tuple(role) for name, role in roles.items()},

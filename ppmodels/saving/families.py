@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import clone
 
 from ppmodels.inference.files.values import is_savable
+from ppmodels.modules.leftovers import without_leftovers
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import PlainModel
 from ppmodels.processes.exact_gibbs import ExactGibbs
@@ -103,7 +104,8 @@ def matched(process: Process, record: Record, argument: Record | None) -> Proces
     if module := record.get("module"):
         if not isinstance(process, Module):
             raise WrongProcess(f"it was fitted with {record['family']}, not with {name}.")
-        changes["module"] = with_saved_tensors(process.module, module)
+        leftovers = record["settings"]["findings"]["leftovers"]
+        changes["module"] = with_saved_tensors(without_leftovers(process.module, leftovers), module)
     for setting, value in saved.items():
         own, is_part = given[setting], setting in record["processes"]
         is_as_given = setting in argument["settings"] and _same(own, argument["settings"][setting])

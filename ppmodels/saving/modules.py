@@ -41,6 +41,7 @@ def describe_module(module: nn.Module) -> Record:
         "layers": None,
         "tensors": {name: _storable(value) for name, value in tensors.items()},
         "trainable": [name for name, value in tensors.items() if value.requires_grad],
+        "bfloat16": [name for name, value in tensors.items() if value.dtype == torch.bfloat16],
     }
     with suppress(LookupError, TypeError, ValueError):
         whole = record | {"layers": _layers(module)}
@@ -53,7 +54,7 @@ def rebuild_module(record: Record) -> nn.Module:
     with torch.device("meta"):  # so nothing is allocated, and no random number is drawn
         module = _built(record["layers"])
     _check_tensors(module, record)
-    for name, value in record["tensors"].items():
+    for name, value in _saved_tensors(record).items():
         path, _, key = name.rpartition(".")
         owner = module.get_submodule(path)
         is_trainable = name in record["trainable"]
@@ -65,10 +66,14 @@ def rebuild_module(record: Record) -> nn.Module:
 
 def with_saved_tensors(module: nn.Module, record: Record) -> nn.Module:
     """A copy of the caller's module, which keeps its code but none of its values."""
-    module = copy_of(module).cpu()
+    module, tensors = copy_of(module).cpu(), _saved_tensors(record)
+    for path, part in module.named_modules():  # a table that it makes on its first run
+        for key, value in vars(part).items():
+            if value is None:
+                vars(part)[key] = tensors.get(f"{path}.{key}".removeprefix("."))
     _check_tensors(module, record)
     for name, own in _tensors(module).items():
-        saved = record["tensors"][name]
+        saved = tensors[name]
         if nn.parameter.is_lazy(own):
             own.materialize(saved.shape)  # type: ignore[attr-defined]
         own.requires_grad_(False).data = saved
@@ -94,6 +99,11 @@ def _fits_a_file(value: Tensor) -> bool:
 
 def _storable(value: Tensor) -> Tensor:
     return value.detach().to("cpu", torch.float32 if value.dtype == torch.bfloat16 else None)
+
+
+def _saved_tensors(record: Record) -> dict[str, Tensor]:
+    tensors = record["tensors"]
+    return tensors | {name: tensors[name].bfloat16() for name in record["bfloat16"]}
 
 
 def _check_tensors(module: nn.Module, record: Record) -> None:

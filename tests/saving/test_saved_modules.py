@@ -1,5 +1,6 @@
 """A fitted Module is saved with all its tensors, and a file names only torch's standard layers."""
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -143,3 +144,62 @@ def test_what_the_layers_alone_would_not_restore_needs_the_module():
     assert describe_module(net())["layers"]
     for module in (tied, hooked, patched, twice, imposter, normed):
         assert describe_module(module)["layers"] is None
+
+
+def quick(module, X=X, c=C):
+    return pp.Classifier(pp.Module(module), "map", progress=False, random_state=0).fit(X, c)
+
+
+class Keeper(nn.Module):
+    """It keeps its input in several ways, caches a table, and rebinds a constant."""
+
+    def __init__(self):
+        super().__init__()
+        self.out, self.mask = nn.Linear(3, 2), torch.rand(3)
+        self.last, self.table, self.seen = None, None, {}
+        self.register_buffer("held", torch.zeros(1))
+
+    def forward(self, x):
+        self.last, self.held, self.seen["x"], self.pair = x, x + 0, x, (x, x)
+        if self.training:
+            self.batch = x
+        if self.table is None:
+            self.table = torch.arange(3.0)
+        self.mask = self.mask.clone()
+        return self.out(x * self.mask + self.table)
+
+
+def keeper(rows):
+    module = Keeper()
+    if rows is not None:
+        module(torch.tensor(rows).float())
+    return module
+
+
+@pytest.mark.parametrize("rows", [X, None], ids=["run", "fresh"])
+def test_what_a_module_keeps_of_its_last_run_is_neither_saved_nor_demanded(rows):
+    fitted, secret = quick(module := keeper(rows)), X.astype("float32").tobytes()
+    fitted.save("model")
+    assert secret not in Path("model").read_bytes() + pickle.dumps(fitted)
+    assert (module.last is None) == (rows is None)
+    others = [pp.load("model", keeper(given)) for given in (None, X)]
+    for other in (*others, pickle.loads(pickle.dumps(fitted))):
+        np.testing.assert_array_equal(other.predict_proba(X), fitted.predict_proba(X))
+        other.save("again")
+        assert secret not in Path("again").read_bytes()
+
+
+def test_a_table_drawn_on_the_first_run_comes_back():
+    module = Keeper()
+    module.table = torch.rand(3)
+    (fitted := quick(module)).save("model")
+    loaded = pp.load("model", Keeper())
+    np.testing.assert_array_equal(loaded.predict_proba(X), fitted.predict_proba(X))
+
+
+def test_a_bfloat16_module_comes_back_as_one():
+    net = nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 2)).bfloat16()
+    (fitted := quick(net)).save("model")
+    for given in (None, net):
+        found = pp.load("model", given).to_module().state_dict()
+        torch.testing.assert_close(found, fitted.to_module().state_dict(), rtol=0, atol=0)
