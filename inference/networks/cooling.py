@@ -11,10 +11,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import held_warnings
+from ..model.chunks import at_once
 from ..model.joint import LogJoint
 from ..model.starts import Start
 from ..parallel.progress import progress_bar
@@ -22,7 +24,6 @@ from .batch_plan import BatchPlan, plan_batches
 from .batches import Deal
 from .descent import Descent
 from .evidence import Scales
-from .held_out import held_out
 from .row_model import CHAINS_IN_A_VECTOR, RowModel, RowRun
 from .rows import Weighted, row_weights
 
@@ -31,6 +32,7 @@ _FOLDS, _ENOUGH_ROWS = 4, 1000  # no more folds are tried once so many rows have
 _FEWEST_ROWS, _BATCHES, _LARGEST_BATCH = 64, 16, 128
 _EPOCHS, _WORK = (30, 300), 5e8  # of a short run; more than the least only within that work
 _RATE = 6  # times the usual one, at which so short a run would leave the cold networks untrained
+_NEIGHBOURS, _MOST_CENTRES = 8, 512  # rows that are held out together, on average
 _SURE = 2  # standard errors; cooling can lose much more than it can gain
 _DRAWS, _GAP = 4, 0.1  # from each chain, and the share of a run between them
 
@@ -52,7 +54,9 @@ def cooled(
     shares = weights[rows] / weights[rows].sum()
     gain = (cold - warm) @ shares
     found = {"validation_log_loss": -float(warm @ shares), "gain_from_cooling": float(gain)}
-    if not gain > _SURE * ((cold - warm - gain) * shares).norm():
+    # The rows may by luck hold no surprise, and one would cost the cold vote about log 1/T.
+    doubt = _SURE * ((cold - warm - gain) * shares).norm() - math.log(TEMPERATURE) / len(rows)
+    if not gain > doubt:
         return model, {"temperature": 1.0, **found}
     held = {name: torch.ones(joint.latents[name].shape).double() for name in model.scales}
     model = replace(
@@ -74,9 +78,9 @@ def _trial(
     plan: BatchPlan, log_densities: LogDensities, progress: bool
 ) -> tuple[Tensor, Tensor] | None:
     """The log of each committee's vote for each held-out row's class, (2, rows); and those rows."""
-    model, x = plan.sample, plan.model.rows[0]
+    model, (x, c, *_) = plan.sample, plan.model.rows
     scales = model.scales_of(model.joint())
-    fold = torch.stack([held_out(x, k / _FOLDS, model.seed) for k in range(1, _FOLDS)]).sum(0)
+    fold = _folds_of_neighbours(x, c, model.seed)
     groups = [(fold == k).nonzero()[:, 0] for k in range(_FOLDS)]
     if not all(map(len, groups)):
         return None
@@ -108,6 +112,19 @@ def _trial(
             log_q = log_densities(samples, rows).unflatten(0, draws.shape[:2])
             votes.append(log_q.logsumexp(1) - math.log(draws.shape[1]))
     return torch.cat(votes, 1), torch.cat(groups)
+
+
+def _folds_of_neighbours(x: Tensor, c: Tensor, seed: int) -> Tensor:
+    """Each row joins the fold of the nearest of some random rows, so near copies keep together.
+
+    A network that has learnt a row by heart would otherwise score well on its copies.
+    """
+    count = min(len(x) // _NEIGHBOURS, _MOST_CENTRES)
+    chosen = torch.from_numpy(np.random.default_rng(seed).choice(len(x), count, replace=False))
+    centres = x[chosen[c[chosen].argsort(stable=True)]].flatten(1).double()  # to spread each class
+    origin, parts = centres.mean(0), x.split(at_once(count + centres.shape[1]))
+    nearest = (torch.cdist(part.flatten(1) - origin, centres - origin).argmin(1) for part in parts)
+    return torch.cat(list(nearest)) % _FOLDS
 
 
 def _with_scales(joint: LogJoint, z: Tensor, scales: Scales, scale: float) -> Tensor:

@@ -37,6 +37,7 @@ from ppmodels.inference.parallel.tasks import worker_count
 from ppmodels.inference.samplers.base import Sampler
 from ppmodels.likelihoods.table import has_default_likelihood
 from ppmodels.process.contract import Process, with_settings
+from ppmodels.processes.module import Module
 from ppmodels.tables.targets import likelihood_for_counts
 
 DEFAULT_METHODS = ("map", "laplace", "committee")
@@ -181,6 +182,8 @@ class Plan:
             process = with_settings(process, likelihood=name)
         elif is_open and self._would_mistake_for_counts:
             process = with_settings(process, likelihood="normal")
+        if isinstance(process, Module) and (data._is_grouped or data._times is not None):
+            process = with_settings(process, tempering=False)  # its own folds know of neither
         return (Classifier if self.data.task == "classify" else Regressor)(
             process,
             objective=options.objective,

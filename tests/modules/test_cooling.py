@@ -1,5 +1,7 @@
 """A committee is cooled only where that predicts better."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
@@ -8,6 +10,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import ppmodels as pp
+from ppmodels.estimators import methods
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
 
@@ -23,6 +26,41 @@ def test_a_posterior_whose_prior_is_right_stays_exact():
     y = X @ generator.normal(size=70) + generator.logistic(size=64) > 0
     found = fit(nn.Linear(70, 1), X, y).posterior_.diagnostics
     assert found["temperature"] == 1 and found["gain_from_cooling"] < 0
+
+
+@pytest.mark.long
+def test_near_copies_of_noisy_rows_do_not_pass_for_clean_classes():
+    generator = np.random.default_rng(4)
+    subjects = generator.normal(size=(40, 10))
+    y = subjects[:, 0] + generator.logistic(size=40) > 0
+    X = subjects.repeat(4, 0) + 0.2 * generator.normal(size=(160, 10))
+    net = nn.Sequential(nn.Linear(10, 24), nn.ReLU(), nn.Linear(24, 2))
+    found = fit(net, X, y.repeat(4)).posterior_.diagnostics
+    assert found["temperature"] == 1 and found["gain_from_cooling"] < 0
+
+
+def test_only_a_fresh_module_with_the_usual_prior_on_independent_rows_is_tried(monkeypatch):
+    def stop(*arguments):
+        raise InterruptedError("tried" if arguments[-1] else "not tried")
+
+    def outcome(run, *arguments, **settings):
+        with pytest.raises(InterruptedError) as raised:
+            run(*arguments, **settings)
+        return str(raised.value)
+
+    monkeypatch.setattr(methods, "draw_committee", stop)
+    X, y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 2
+    net, partly_frozen = nn.Linear(3, 2), nn.Linear(3, 2)
+    partly_frozen.bias.requires_grad_(False)
+    assert outcome(fit, net, X, y) == "tried"
+    assert outcome(fit, partly_frozen, X, y) == "not tried"
+    for settings in ({"init": "trained"}, {"centre": "trained"}, {"prior_scale": 1.0}):
+        assert outcome(fit, net, X, y, **settings) == "not tried"
+
+    compare = partial(pp.compare, pp.Module(net), X, y, methods=["committee"], progress=False)
+    assert outcome(compare) == "tried"
+    assert outcome(compare, groups=np.arange(40) // 4) == "not tried"
+    assert outcome(compare, time=np.arange(40)) == "not tried"
 
 
 @pytest.mark.slow
