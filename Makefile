@@ -47,6 +47,7 @@ bench: .venv/has-laplace .venv-nutpie/has-nutpie .venv-sbi/has-sbi
 	$(BIN)/python benchmarks/mclmc_bias.py
 	$(BIN)/python benchmarks/minibatch_bias.py
 	$(BIN)/python benchmarks/long_tables.py "$(DATA)"
+	$(BIN)/python benchmarks/long_memory.py
 	$(BIN)/python benchmarks/regression.py "$(DATA)"
 	$(BIN)/python benchmarks/families.py "$(DATA)"
 	$(BIN)/python benchmarks/hmm_scores.py "$(DATA)"
