@@ -61,6 +61,7 @@ class Estimator(BaseEstimator):
     _task: ClassVar[str]
     _target: Target | None = None
     _log_class_weights: Tensor | None = None
+    _lookalikes: Tensor | None = None
     _result: Fit
 
     def __init__(
@@ -245,6 +246,7 @@ class Estimator(BaseEstimator):
         process = self.process_.for_inputs(x, self.sizes_)
         self.process_ = process.for_target(scaling.mean, scaling.scale)
         training, places = self._training(self.process_.features(x), c, weights)
+        self._lookalikes = storing.lookalikes(self.process_, x)
         outline = as_many_as_they_count(*training.rows)
         self.process_ = self.process_.for_data(*outline, self.sizes_, scaling.scale)
         check_size(self.process_, self.sizes_, len(x))

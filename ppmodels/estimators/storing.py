@@ -4,7 +4,7 @@ The keys are the format, and never change. The attributes that they fill are fre
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
@@ -33,7 +33,9 @@ from ppmodels.inference.results.posterior import Posterior
 from ppmodels.process.contract import Process
 from ppmodels.process.plain import as_process
 from ppmodels.process.sizes import Sizes
+from ppmodels.processes.module import Module
 from ppmodels.saving.families import Record, describe
+from ppmodels.saving.lookalikes import rows_like
 from ppmodels.saving.probe import probe
 from ppmodels.tables.columns import Column
 
@@ -119,16 +121,28 @@ def save(
         "process_argument": None
         if given is None
         else describe(as_process(given), with_tensors=False),
-        "probe": probe(partial(probed_outputs, fit), fit.sizes),
+        "probe": probe(partial(probed_outputs, fit), fit.sizes, estimator._lookalikes),
         "notes": dict(notes or {}),
     }
     arrays: container.Arrays = {}
     container.write(Path(path), FORMAT, to_json(document, arrays), arrays)
 
 
-def probed_outputs(fit: Fit, x: Tensor) -> Tensor:
+def lookalikes(process: Process, x: Tensor) -> Tensor | None:
+    """Rows for the probe. Only a module sees the data in their own units, and needs them."""
+    return rows_like(x, process.habits.symbols) if isinstance(process, Module) else None
+
+
+def probed_outputs(
+    fit: Fit, x: Tensor, rounded: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
     """One member's, from rows that have yet to pass through any frozen layers."""
-    features = fit.process.features(x)
+    habits = fit.process.habits if isinstance(fit.process, Module) else None
+    if rounded and habits and habits.is_single and habits.is_split:
+        x = x.where((x == x.round()).all(0), rounded(x))  # whole numbers may be indices
+        features = rounded(fit.process.features(x))
+    else:
+        features = fit.process.features(x)
     return last_member_outputs(fit.process, fit.sizes, fit.posterior.samples, features)
 
 
@@ -149,6 +163,8 @@ def restore(estimator: Any, process: Process, document: Record) -> None:
     estimator.process_, estimator.sizes_ = process, _SIZES.read(document["sizes"])
     _read_inputs(estimator, document["inputs"])
     _read_target(estimator, document["target"])
+    if isinstance(process, Module) and document["probe"]:
+        estimator._lookalikes = document["probe"]["x"]
     record = document["posterior"]
     posterior = Posterior(record["samples"], record["backend"], record["diagnostics"])
     for key in _POSTERIOR:

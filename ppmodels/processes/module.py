@@ -167,6 +167,10 @@ class Module(Process):
         return self._likelihood("regress").standardise_target
 
     @property
+    def habits(self) -> Habits:
+        return self._known().runner.habits
+
+    @property
     def has_unit_weights(self) -> bool:
         return self._known().is_even
 

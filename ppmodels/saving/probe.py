@@ -16,24 +16,35 @@ from ppmodels.process.sizes import Sizes
 from ppmodels.saving.errors import WrongProcess
 
 _STEPS = 6
+_ROUNDING = 1e-6  # about eight of float32's last places
 
 
-def probe(outputs: Callable[[Tensor], Tensor], sizes: Sizes) -> dict[str, Tensor] | None:
+def probe(
+    outputs: Callable[[Tensor], Tensor], sizes: Sizes, lookalikes: Tensor | None
+) -> dict[str, Tensor] | None:
     """None if the head takes none of the rows, as can happen with a `prepare` of the user's."""
-    rows = _made_up_rows(sizes)
-    for x in (rows, rows[-2:], rows[-2:].long(), rows[-1:]):
+
+    def tried(x: Tensor) -> dict[str, Tensor] | None:
         with suppress(Exception):
             return {"x": x, "outputs": _quietly(outputs, x)}
-    return None
+        return None
+
+    if lookalikes is not None:
+        found = tried(lookalikes) or tried(lookalikes[[bool(tried(x[None])) for x in lookalikes]])
+        if found and len(found["x"]):
+            return found
+    rows = _made_up_rows(sizes)
+    return next(filter(None, map(tried, (rows, rows[-2:], rows[-2:].long(), rows[-1:]))), None)
 
 
 def check_process(
     process: Process,
     sizes: Sizes,
     samples: Mapping[str, Tensor],
-    outputs: Callable[[Tensor], Tensor],
+    outputs: Callable[..., Tensor],
     saved: Mapping[str, Tensor] | None,
 ) -> None:
+    """`outputs(x, rounded)` passes what is computed in float32 through `rounded`."""
     name = type(process).__name__
     try:
         with in_float64(seed=0):
@@ -53,17 +64,30 @@ def check_process(
         return
     try:
         found = _quietly(outputs, saved["x"])
+        slack = _rounding_error(outputs, saved["x"], found) if process.takes_arrays else 0.0
     except Exception as error:
         raise WrongProcess(f"{name} fails on rows that the saved process took: {error}") from error
     # Loose enough for another processor's rounding of float32 constants, or of frozen layers.
     rtol, atol = (1e-4, 1e-4) if process.takes_arrays else (1e-5, 1e-6)
     if found.shape != saved["outputs"].shape or not torch.allclose(
-        found, saved["outputs"], rtol, atol, equal_nan=True
+        found, saved["outputs"], rtol, atol + slack, equal_nan=True
     ):
         raise WrongProcess(
             f"{name} does not predict what the saved process did from the same parameters, so its "
             "code or one of its settings has changed."
         )
+
+
+def _rounding_error(outputs: Callable[..., Tensor], x: Tensor, exact: Tensor) -> float:
+    """How far float32 may move the outputs, which is far if the data vary little for their size."""
+    generator = torch.Generator().manual_seed(0)
+
+    def rounded(values: Tensor) -> Tensor:
+        noise = torch.randn(values.shape, generator=generator, dtype=torch.float64)
+        return (values * (1 + _ROUNDING * noise)).to(values.dtype)
+
+    with held_warnings():
+        return float((outputs(x, rounded) - exact).nan_to_num(0, 0, 0).abs().max())
 
 
 def _shaped(shape: tuple[int, ...] | None) -> str:

@@ -203,3 +203,62 @@ def test_a_bfloat16_module_comes_back_as_one():
     for given in (None, net):
         found = pp.load("model", given).to_module().state_dict()
         torch.testing.assert_close(found, fitted.to_module().state_dict(), rtol=0, atol=0)
+
+
+def saved_probe():
+    document, arrays, _ = container.read(Path("model"), FORMAT)
+    return arrays[document["probe"]["x"]["value"]]
+
+
+@pytest.mark.parametrize("rows", [X * 1e-4, X + 300], ids=["small", "offset"])
+def test_another_activation_is_refused_whatever_the_units(rows):
+    def net(activation):
+        return nn.Sequential(nn.Linear(3, 4), activation, nn.Linear(4, 2))
+
+    quick(net(nn.ReLU()), rows).save("model")
+    assert not np.isin(saved_probe(), rows).any()
+    pp.load("model", net(nn.ReLU())).save("model")
+    with pytest.raises(ValueError, match="does not predict"):
+        pp.load("model", net(nn.GELU()))
+
+
+class Padded(nn.Module):
+    def __init__(self, pad):
+        super().__init__()
+        self.embedding = nn.Embedding(5000, 2).requires_grad_(False)
+        self.out, self.pad = nn.Linear(2, 2), pad
+
+    def forward(self, x):
+        return self.out((self.embedding(x) * (x != self.pad)[..., None]).sum(1))
+
+
+@pytest.mark.parametrize("pad", [0, 1234, 4999])
+def test_another_padding_token_is_refused(pad):
+    tokens = np.random.default_rng(0).integers(10, 4000, (24, 5))
+    tokens[::2, 3:] = 1234
+    quick(Padded(pad), tokens).save("model")
+    pp.load("model", Padded(pad))
+    with pytest.raises(ValueError, match="does not predict"):
+        pp.load("model", Padded(-1))
+
+
+class Wide(nn.Module):
+    """Its frozen layer is large enough to run in float32, and can add up in another order."""
+
+    def __init__(self, is_reversed=False, activation=torch.relu):
+        super().__init__()
+        self.front, self.out = nn.Linear(2000, 60).requires_grad_(False), nn.Linear(60, 2)
+        self.is_reversed, self.activation = is_reversed, activation
+
+    def forward(self, x):
+        weight = self.front.weight
+        x, weight = (x.flip(1), weight.flip(1)) if self.is_reversed else (x, weight)
+        return self.out(self.activation(x @ weight.T))
+
+
+def test_rounding_in_frozen_layers_is_not_taken_for_another_module():
+    rows = np.random.default_rng(0).normal(size=(24, 2000)) + 1e6
+    quick(Wide(), rows).save("model")
+    pp.load("model", Wide(is_reversed=True))
+    with pytest.raises(ValueError, match="does not predict"):
+        pp.load("model", Wide(activation=torch.tanh))
