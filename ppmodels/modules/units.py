@@ -6,8 +6,9 @@ that give the outputs, have their parameters measured in units that the data set
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ppmodels.modules.survey import ROWS, shaken
 _MOST_ROWS, _FEWEST_ROWS = 4096, 32
 _FAR = 10.0  # a factor by which weights may differ from unit size, and still train well
 _CANCELS = 100.0  # a mean of so many standard deviations costs float32 two of its digits
+_SECANT_STEPS = 60  # enough to follow a softplus down to 1e-15
 _WITH_ONE_UNIT, _NEVER_LAST = ("length", "spread"), ("spread", "loop")  # kinds of layer
 _LOOPS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 
@@ -147,39 +149,73 @@ def _by_input(values: Tensor, weight: Tensor, kind: str) -> Tensor:
 def _standardise_outputs(
     units: Units, runner: Runner, theta: Parameters, rows: Tensor, usual: Tensor, spread: Tensor
 ) -> None:
-    """An output layer is one whose result, when it is pushed, moves an output by just as much."""
+    """An output layer is one whose result, when it is pushed far, moves an output by just as much.
+
+    A softplus or the like may still follow it, so its units come from the pushes that take the
+    outputs to their usual values, and to one spread above those.
+    """
     base = _Watch(runner, theta, rows[:ROWS])
     step = 1e7 * float(base.outputs.nan_to_num(0, 0, 0).abs().max() + 1)
-    names = Counter(name for layer in base.layers for name in (layer.weight, layer.bias))
-    last: list[tuple[_Layer, Tensor]] = []
-    for index, layer in enumerate(base.layers):
-        if layer.kind not in _NEVER_LAST and all(names[name] == 1 for name in _names(layer)):
-            moved = _Watch(runner, theta, rows[:ROWS], (index, step)).outputs - base.outputs
-            is_fed = ((moved[..., None] / step - _pushes(layer.width)).abs() < 1e-5).all(0)
-            last += [(layer, is_fed.double())] * bool(is_fed.any())  # (outputs, channels)
-    silent = {name: 0 * theta[name] for layer, _ in last for name in _names(layer)}
-    gap = usual - runner.outputs({**theta, **silent}, rows).nanmean(0)
+    last = _output_layers(runner, theta, rows[:ROWS], base, step)
+    silent = {**theta, **{name: 0 * theta[name] for layer, _ in last for name in _names(layer)}}
+    offsets: dict[str, Tensor] = {}
+
+    def excess(name: str, share: Tensor, level: Tensor, push: Tensor) -> Tensor:
+        outputs = _Watch(runner, silent, rows, offsets | {name: push}).outputs
+        return torch.where(share.any(1), outputs.nanmean(0) - level, 0) @ share
+
     is_reached = torch.zeros(len(usual), dtype=torch.bool)
     for layer, feeds in reversed(sorted(last, key=lambda each: bool(each[0].bias))):  # noqa: C413
-        share = feeds / feeds.sum(0).clamp(min=1)
-        size = spread if layer.bias else spread.hypot(gap)
-        unit = torch.where(feeds.any(0), size @ share, 1.0)
+        name, share = _names(layer)[0], feeds / feeds.sum(0).clamp(min=1)
+        size = torch.where(feeds.any(0), spread @ share, 1.0)
+        offset, above = (
+            _root(partial(excess, name, share, level), step * feeds.any(0).double(), size)
+            for level in (usual, usual + spread)
+        )
+        unit, offset = torch.where(above > offset, above - offset, size), offset.nan_to_num(0)
+        unit = unit if layer.bias else unit.hypot(offset)
         if layer.weight:
             weight = runner.given[layer.weight]
             shape = (-1,) if layer.kind == "transposed" else (-1, *[1] * (weight.ndim - 1))
             units.unit[layer.weight] = units.unit.get(layer.weight, 1) * unit.view(shape)
         if layer.bias:
             shape = runner.given[layer.bias].shape
-            units.unit[layer.bias], units.offset[layer.bias] = (
-                unit.view(shape),
-                (gap @ share).view(shape),
-            )
-            gap = gap.masked_fill(feeds.any(1), 0)
+            units.unit[layer.bias], units.offset[layer.bias] = unit.view(shape), offset.view(shape)
+            offsets[name] = offset
         is_reached |= feeds.any(1)
+    gap = usual - _Watch(runner, silent, rows, offsets).outputs.nanmean(0)
     is_far = (spread.log().abs() > math.log(_FAR)) | (gap.abs() > _FAR * spread.clamp(max=1))
     units.is_even &= not (is_far & ~is_reached).any() and bool((gap.abs() < _FAR * spread).all())
     units.reaches_target = not ((spread.hypot(gap) > _FAR**2) & ~is_reached).any()
     units.needs_float64 |= bool((usual.abs() > _CANCELS * spread).any())
+
+
+def _output_layers(
+    runner: Runner, theta: Parameters, rows: Tensor, base: "_Watch", step: float
+) -> list[tuple[_Layer, Tensor]]:
+    """Each with a table (outputs, channels) of which channel feeds which output."""
+    names = Counter(name for layer in base.layers for name in (layer.weight, layer.bias))
+    found: list[tuple[_Layer, Tensor]] = []
+    for layer in base.layers:
+        if layer.kind not in _NEVER_LAST and all(names[name] == 1 for name in _names(layer)):
+            pushes = _pushes(layer.width)
+            pushed = _Watch(runner, theta, rows, {_names(layer)[0]: step * pushes}).outputs
+            is_fed = (((pushed - base.outputs)[..., None] / step - pushes).abs() < 1e-5).all(0)
+            found += [(layer, is_fed.double())] * bool(is_fed.any())
+    return found
+
+
+def _root(function: Callable[[Tensor], Tensor], start: Tensor, size: Tensor) -> Tensor:
+    """Where each entry is 0 to within a sliver of `size`, or NaN. The slope at `start` is 1."""
+    point, value, slope = start, function(start), torch.ones_like(start)
+    for _ in range(_SECANT_STEPS):
+        is_open = (value.abs() > 1e-9 * size) & (slope > 0)
+        if not is_open.any():
+            break
+        moved = torch.where(is_open, point - value / slope, point)
+        reached = function(moved)
+        point, value, slope = moved, reached, (reached - value) / (moved - point)
+    return torch.where(value.abs() < 0.01 * size, point, torch.nan)
 
 
 def _names(layer: _Layer) -> list[str]:
@@ -192,14 +228,14 @@ def _pushes(width: int) -> Tensor:
 
 
 class _Watch(TorchFunctionMode):
-    """The affine layers of one run. `push` has the number of a layer, and a step to add to it."""
+    """The affine layers of one run. `pushes` are added to their results, by their first names."""
 
     def __init__(
-        self, runner: Runner, theta: Parameters, rows: Tensor, push: tuple[int, float] | None = None
+        self, runner: Runner, theta: Parameters, rows: Tensor, pushes: Parameters | None = None
     ) -> None:
         super().__init__()
         self.layers: list[_Layer] = []
-        self._push, self._follows_frozen = push, runner.habits.is_split
+        self._pushes, self._follows_frozen = pushes or {}, runner.habits.is_split
         self._frozen = {id(value) for name, value in runner.given.items() if name not in theta}
         self._known = {id(value): (name, "product", value) for name, value in theta.items()}
         self._unbiased: dict[int, tuple[_Layer, Tensor]] = {}
@@ -224,9 +260,9 @@ class _Watch(TorchFunctionMode):
                 continue
             if layer.kind not in _NEVER_LAST:
                 layer.width = result.shape[layer.axis] if result.ndim == args[0].ndim else 1
-                if self._push and self._push[0] == len(self.layers):
+                if (push := self._pushes.get(_names(layer)[0])) is not None:
                     shape = (-1, *[1] * (result.ndim - 2)) if layer.axis == 1 else (-1,)
-                    result = result + self._push[1] * _pushes(layer.width).view(shape)
+                    result = result + push.view(shape)
                 if layer.bias is None:
                     self._unbiased[id(result)] = layer, result
             layer.follows_frozen = self._follows_frozen
