@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ppmodels.modules.closures import Rebinding
+
 
 class Place(NamedTuple):
     """`owner` holds a parameter under `key`. A tied parameter has several places."""
@@ -48,7 +50,17 @@ def copy_of(module: nn.Module) -> nn.Module:
             elif isinstance(value, Tensor) and value.grad_fn is not None:
                 copies[id(value)] = value.detach().clone()
     with torch.inference_mode(False):
-        return copy.deepcopy(module, copies)
+        twin = copy.deepcopy(module, copies)
+        Rebinding(copies).run()
+    return twin
+
+
+def to_float64(module: nn.Module) -> None:
+    """`double` alone leaves out the tensors that are plain attributes."""
+    for part in module.double().modules():
+        for key, value in vars(part).items():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                vars(part)[key] = value.double()
 
 
 def packed(module: nn.Module) -> nn.Module:
