@@ -19,7 +19,7 @@ from ppmodels.inference.errors import warn
 from ppmodels.inference.model.isolation import isolated
 from ppmodels.likelihoods.categorical import Categorical
 from ppmodels.likelihoods.table import DEFAULTS, as_likelihood
-from ppmodels.modules.copies import check_module, copy_of, packed, unpack
+from ppmodels.modules.copies import check_module, copy_of, packed, to_float64, unpack
 from ppmodels.modules.findings import Findings
 from ppmodels.modules.leftovers import find_leftovers, without_leftovers
 from ppmodels.modules.overrides import Override
@@ -227,8 +227,13 @@ class Module(Process):
         return fitted._having(starts_trained=starts_trained)
 
     def to_module(self, theta: Theta) -> nn.Module:
-        """A copy of the module, in evaluation mode, with the parameters in θ."""
+        """A copy of the module, in evaluation mode, with the parameters in θ.
+
+        It is in float64 if X or y lies so far from 0 that float32 would lose its digits.
+        """
         module = copy_of(self.module)
+        if self.needs_float64:
+            to_float64(module)
         with torch.no_grad():
             for name, site in self._known().sites.items():
                 module.get_parameter(name).copy_(theta[site])

@@ -9,6 +9,7 @@ from ppmodels.frames import as_pandas
 from ppmodels.inference.options import check_count
 from ppmodels.process.contract import Process, check_task, in_float64
 from ppmodels.process.sizes import Sizes
+from ppmodels.processes.module import Module
 from ppmodels.processes.perceptron import Perceptron, is_a_cone
 from ppmodels.tables.targets import encode_labels
 from ppmodels.version_spaces.committees import Family, as_x
@@ -71,6 +72,8 @@ def version_space(
     process.check_inputs(x, sizes)
     process = process.for_inputs(x, sizes)
     x = process.features(x).double()
+    if isinstance(process, Module):  # its prior is in the units of standardised inputs
+        process = process.for_data(x, torch.tensor(c), sizes, torch.ones(1))
     family = Family(process, sizes, labels, list(X.columns) if hasattr(X, "columns") else None)
     effort = Effort(num_samples, num_particles, seed, progress)
     if is_a_cone(process):

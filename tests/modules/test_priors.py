@@ -140,6 +140,46 @@ def test_a_fresh_module_fits_alike_in_any_units(make):
     )  # the prior shrinks
 
 
+ENDINGS = {
+    "softplus": nn.Softplus(),
+    "elu": lambda h: nn.functional.elu(h) + 1,
+    "gelu": nn.GELU(),
+    "relu": torch.relu,
+    "abs": torch.abs,
+    "clamp": lambda h: h.clamp(min=2e-3),
+}
+
+
+@pytest.mark.parametrize("usual", [0.005, 0.1, 1e4])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_prior_is_about_y_whatever_follows_the_last_layer(ending, usual):
+    net = Written(lambda m, x: ENDINGS[ending](m.out(x)), out=nn.Linear(2, 1)).double()
+    (X, c), sizes = curve(), pp.Sizes(2, shape=(2,))
+    mean, scale = torch.tensor([[usual], [usual / 5]], dtype=torch.float64)
+    process = pp.Module(net).for_inputs(X, sizes).for_target(mean, scale)
+    process = process.for_data(X, c, sizes, scale)
+    for bias in (0.0, 1.0):
+        sites = {"out.weight": torch.zeros(1, 2), "out.bias": torch.tensor([bias]).double()}
+        member = process.to_module(poutine.condition(process.prior, data=sites)(sizes))
+        assert member(X[:1]).item() == pytest.approx(usual * (1 + bias / 5))
+
+
+def test_a_softplus_fits_small_targets():
+    X = torch.randn(60, 2)
+    net, y = nn.Sequential(nn.Linear(2, 1), nn.Softplus()), 0.005 * (0.2 * X[:, 0]).exp()
+    fitted = pp.Regressor(pp.Module(net), "map", **QUIET).fit(X, y + 1e-4 * torch.randn(60))
+    assert fitted.score(X, y) > 0.98
+
+
+def test_a_member_for_timestamps_comes_back_in_float64():
+    X, y = curve()
+    X[:, 1] = 1.7e9 + 60 * X[:, 1]
+    net = Written(lambda m, x: m.out(x) @ m.plain, out=nn.Linear(2, 1), plain=torch.eye(1))
+    fitted = pp.Regressor(pp.Module(net), "map", **QUIET).fit(X, y)
+    own = fitted.to_module()(X)[:, 0].detach().numpy()
+    assert own == pytest.approx(fitted.predict(X), abs=1e-6)
+
+
 def trained_curve():
     """A module that is right, for inputs and targets that are far from standardised."""
     net, X = mlp(2, 4, 1).double(), 50 + 10 * torch.randn(40, 2).double()
@@ -220,7 +260,18 @@ def test_the_version_space_of_a_linear_layer_is_an_arc():
     X = 5 * torch.stack([angles.cos(), angles.sin()], 1) * torch.tensor([[1], [-1]])
     process = pp.Module(nn.Sequential(nn.Flatten(), nn.Linear(2, 1, bias=False)))
     space = pp.version_space(X[:, None], [1, 0], process=process, progress=False)
-    exact = math.log((math.pi - 1) / (2 * math.pi))
+    first, second = X / X.square().mean(0).sqrt()  # with no bias, X is scaled but not centred
+    exact = math.log(torch.cosine_similarity(first, second, 0).acos() / (2 * math.pi))
     assert space.log_volume() == pytest.approx(exact, abs=4 * space.log_volume_error())
     assert (space.votes(X[:, None]) == [1, 0]).all()
     assert (space.to_module(3)(X[:, None])[:, 0] > 0).tolist() == [True, False]
+
+
+def test_a_version_space_is_alike_in_any_units():
+    X, volumes = torch.randn(8, 2).double(), []
+    for x in (X, 1e-4 * (X + 300)):
+        process = pp.Module(nn.Linear(2, 1))
+        space = pp.version_space(x, X[:, 0] > 0, 51, process=process, progress=False)
+        assert (space.votes(x) == (X[:, 0] > 0).numpy()).all()
+        volumes.append(space.log_volume())
+    assert volumes[0] == pytest.approx(volumes[1], abs=4 * space.log_volume_error())
