@@ -22,6 +22,7 @@ from ppmodels.modules.survey import ROWS, shaken
 _MOST_ROWS, _FEWEST_ROWS = 4096, 32
 _FAR = 10.0  # a factor by which weights may differ from unit size, and still train well
 _CANCELS = 100.0  # a mean of so many standard deviations costs float32 two of its digits
+_RUINS = 1e4  # and this, more than a prediction can spare
 _SECANT_STEPS = 60  # enough to follow a softplus down to 1e-15
 _WITH_ONE_UNIT, _NEVER_LAST = ("length", "spread"), ("spread", "loop")  # kinds of layer
 _LOOPS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
@@ -37,7 +38,13 @@ class Units:
     """For a bias: its weight, the mean input of each entry of that, and if it is transposed."""
     reaches_target: bool = True  # whether the outputs can be of y's size
     is_even: bool = True  # whether all sites are then of about unit size
-    needs_float64: bool = False
+    needs_float64: bool = False  # to fit
+    predicts_in_float32: bool = True
+
+    def note_distance(self, deviations: Tensor) -> None:
+        """Some values lie so many of their standard deviations from 0."""
+        self.needs_float64 |= bool((deviations > _CANCELS).any())
+        self.predicts_in_float32 &= not (deviations > _RUINS).any()
 
     def parameters(self, sites: Parameters) -> dict[str, Tensor]:
         found = {k: v * self.unit[k].to(v) if k in self.unit else v for k, v in sites.items()}
@@ -132,7 +139,7 @@ def _standardise_inputs(
         means = _by_input(mean, weight, layer.kind)
         units.means[layer.bias] = layer.weight, means, layer.kind == "transposed"
     distance = inputs.mean(0).abs()[varies] / inputs.std(0)[varies]
-    units.needs_float64 |= bool(distance.max() > _CANCELS)
+    units.note_distance(distance)
     units.is_even &= is_centred or bool(distance.max() < _FAR)
 
 
@@ -187,7 +194,7 @@ def _standardise_outputs(
     is_far = (spread.log().abs() > math.log(_FAR)) | (gap.abs() > _FAR * spread.clamp(max=1))
     units.is_even &= not (is_far & ~is_reached).any() and bool((gap.abs() < _FAR * spread).all())
     units.reaches_target = not ((spread.hypot(gap) > _FAR**2) & ~is_reached).any()
-    units.needs_float64 |= bool((usual.abs() > _CANCELS * spread).any())
+    units.note_distance(usual.abs() / spread)
 
 
 def _output_layers(

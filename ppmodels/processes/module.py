@@ -232,7 +232,7 @@ class Module(Process):
         It is in float64 if X or y lies so far from 0 that float32 would lose its digits.
         """
         module = copy_of(self.module)
-        if self.needs_float64:
+        if not self._known().units.predicts_in_float32:
             to_float64(module)
         with torch.no_grad():
             for name, site in self._known().sites.items():

@@ -179,6 +179,11 @@ def test_a_member_for_timestamps_comes_back_in_float64():
     own = fitted.to_module()(X)[:, 0].detach().numpy()
     assert own == pytest.approx(fitted.predict(X), abs=1e-6)
 
+    X[:, 1] = 2000 + (X[:, 1] - 1.7e9) / 10  # years, which float32 can hold
+    fitted = pp.Regressor(pp.Module(net), "map", **QUIET).fit(X, y)
+    own = fitted.to_module()(X.float())[:, 0].detach().numpy()
+    assert own == pytest.approx(fitted.predict(X), abs=1e-3 * float(y.std()))
+
 
 def trained_curve():
     """A module that is right, for inputs and targets that are far from standardised."""
