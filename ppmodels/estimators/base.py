@@ -113,7 +113,7 @@ class Estimator(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state, fitted = dict(super().__getstate__()), getattr(self, "process_", None)
         if isinstance(self.process, Module) and isinstance(fitted, Module):
-            state["process"] = self.process.without_leftovers(fitted)  # they may be training rows
+            state["process"] = self.process._without_leftovers(fitted)  # they may be training rows
         return state
 
     def set_params(self, **params: Any) -> Self:

@@ -130,14 +130,14 @@ def save(
 
 def lookalikes(process: Process, x: Tensor) -> Tensor | None:
     """Rows for the probe. Only a module sees the data in their own units, and needs them."""
-    return rows_like(x, process.habits.symbols) if isinstance(process, Module) else None
+    return rows_like(x, process._habits.symbols) if isinstance(process, Module) else None
 
 
 def probed_outputs(
     fit: Fit, x: Tensor, rounded: Callable[[Tensor], Tensor] | None = None
 ) -> Tensor:
     """One member's, from rows that have yet to pass through any frozen layers."""
-    habits = fit.process.habits if isinstance(fit.process, Module) else None
+    habits = fit.process._habits if isinstance(fit.process, Module) else None
     if rounded and habits and habits.is_single and habits.is_split:
         x = x.where((x == x.round()).all(0), rounded(x))  # whole numbers may be indices
         features = rounded(fit.process.features(x))

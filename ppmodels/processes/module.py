@@ -167,7 +167,7 @@ class Module(Process):
         return self._likelihood("regress").standardise_target
 
     @property
-    def habits(self) -> Habits:
+    def _habits(self) -> Habits:
         return self._known().runner.habits
 
     @property
@@ -240,7 +240,7 @@ class Module(Process):
         module.eval()
         return module
 
-    def without_leftovers(self, fitted: "Module") -> Self:
+    def _without_leftovers(self, fitted: "Module") -> Self:
         """Itself, less what its module keeps of its last run, as that fit found."""
         names = (fitted.findings or {}).get("leftovers", ())
         return with_settings(self, module=without_leftovers(self.module, names))
