@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ppmodels.distributions.gibbs.simulation import Potentials
+from ppmodels.limits import MAX_WEIGHTS
 from ppmodels.process import rules
 from ppmodels.process.contract import with_settings
 from ppmodels.process.likelihood import Likelihood
@@ -51,7 +52,8 @@ class Network(Gibbs):
 
     Args:
         hidden: The width of each hidden layer. None means (16, 16) for regression, and (16,) for
-            classes, to which the estimators add a second layer from 1,000 rows. () is linear.
+            classes, to which the estimators add a second layer from 1,000 rows. They widen both to
+            32 from 5,000 rows, and to 48 from 300,000. () is linear.
         activation: "tanh", "sigmoid", "relu", "gelu" or "silu"; or "sign", threshold units for
             `version_space`.
         prior_scale: A number fixes every layer's scale to it, drops the inputs' scales, and makes
@@ -156,7 +158,8 @@ class Network(Gibbs):
         is_default &= self.activation != "sign"
         gives_a_mean = sizes.task == "regress" and self.likelihood in (None, "normal", "student_t")
         could_collapse = sizes.task == "regress" and self.standardise_target and _has_an_atom(c)
-        widths = [width for rows, width in WIDTH_FROM_ROWS.items() if len(x) >= rows]
+        widest = max(MAX_WEIGHTS / 2 / sizes.inputs, min(WIDTH_FROM_ROWS.values()))
+        widths = [w for rows, w in WIDTH_FROM_ROWS.items() if len(x) >= rows and w <= widest]
         defaults = {
             "hidden": (widths[-1],) * 2 if widths else DEFAULT_HIDDEN[sizes.task],
             "linear_path": is_default,
