@@ -110,7 +110,7 @@ def build_density(
 
     def verified(build: Callable[..., Density], *args: Any) -> Density:
         density = build(*args)
-        if _has_spoilt_gradient(density, points):
+        if _has_spoilt_gradient(density, reference.points):
             density = build(*args, is_guarded=True)
         if density.backend == "native" and _depends_on_free_signs(density, value, points):
             raise NotLowerable("a density that depends on the signs of eigenvectors")

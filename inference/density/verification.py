@@ -11,6 +11,8 @@ from ..compiler.contract import Density
 
 Function = Callable[[Tensor], Tensor]
 
+_RETREAT, _MOST_RETREATS = 0.618, 6  # of the points, towards 0
+
 
 def in_full_precision(device: torch.device) -> AbstractContextManager[None]:
     """Unless told not to, a GPU's convolutions keep three digits, and add in any order."""
@@ -23,13 +25,22 @@ class Reference:
     """The eager function's values at some points, and its slope at the last: not the traced one."""
 
     def __init__(self, function: Function, points: Tensor) -> None:
-        self.function, self.points = function, points
+        self.function = function
+        self.tolerance = 1e-7 if points.dtype == torch.float64 else 1e-4
+        for _ in range(_MOST_RETREATS):
+            self._evaluate(points)
+            # So far from the posterior a gradient overflows, and right code would look wrong.
+            is_far = self.values.isfinite() & (self.values.square() > torch.finfo(points.dtype).max)
+            if not is_far.any():
+                break
+            points = _RETREAT * points  # all alike, since they may share the number of a minibatch
+
+    def _evaluate(self, points: Tensor) -> None:
         with in_full_precision(points.device):
             with torch.no_grad():
-                values = [function(z) for z in points[:-1]]
-            last, self.gradient = _with_gradient(function, points[-1])
-        self.values = torch.stack([*values, last])
-        self.tolerance = 1e-7 if points.dtype == torch.float64 else 1e-4
+                values = [self.function(z) for z in points[:-1]]
+            last, self.gradient = _with_gradient(self.function, points[-1])
+        self.points, self.values = points, torch.stack([*values, last])
 
     def disagreement(self, density: Density) -> str | None:
         """What is wrong with a build's results at the points, if anything is."""
