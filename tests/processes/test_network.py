@@ -339,9 +339,10 @@ def test_threshold_units_predict_but_refuse_gradients():
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "width"), [(4999, 5, 16), (5000, 5, 32), (300_000, 5, 48), (5000, 10_000, 16)]
+    ("rows", "inputs", "width"),
+    [(4999, 5, 16), (5000, 5, 32), (300_000, 5, 48), (5000, 10_000, 16)],
 )
 def test_a_long_table_widens_the_default_network_but_not_past_the_limit(rows, inputs, width):
     x, c = torch.zeros(1).expand(rows, inputs), torch.arange(rows) % 2
-    chosen = pp.Network().for_data(x, c, pp.Sizes(inputs, 2), torch.ones(1))
+    chosen = Network().for_data(x, c, Sizes(inputs, 2), torch.ones(1))
     assert chosen.hidden == (width, width)
