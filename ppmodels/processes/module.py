@@ -183,7 +183,7 @@ class Module(Process):
         """Not if any part may have been trained on these rows, which would fool the folds."""
         known = self._known()
         is_fresh = all(value.requires_grad for value in self.module.parameters())
-        is_fresh &= not (known.starts_trained or known.runner.habits.is_split)
+        is_fresh &= not (known.starts_trained or self._habits.is_split)
         return self.tempering and is_fresh and not (self.priors or self.prior_scale)
 
     def for_inputs(self, x: Tensor, sizes: Sizes) -> Self:
@@ -194,13 +194,13 @@ class Module(Process):
 
     @property
     def features_are_inputs(self) -> bool:  # type: ignore[override]
-        habits = self._known().runner.habits
+        habits = self._habits
         return len(habits.shape) == 1 and not (habits.is_split or habits.takes_integers)
 
     def takes_tokens(self, x: Tensor | None = None) -> bool:
         """Whether X holds indices, and not quantities. Before a fit, some of its rows tell."""
         if x is None:
-            return self._known().runner.habits.takes_integers
+            return self._habits.takes_integers
         check_module(self.module)
         x = x[rows := varied_rows(x)]
         with isolated(seed=0):
