@@ -13,7 +13,7 @@ from torch import nn
 import ppmodels as pp
 
 pytestmark = [
-    pytest.mark.usefixtures("small_forests"),
+    pytest.mark.usefixtures("small_forests", "own_random_state"),
     pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning"),
 ]
 SHORT = {"num_chains": 2, "num_warmup": 30, "num_samples": 4, "progress": False}

@@ -12,7 +12,10 @@ from torch import nn
 import ppmodels as pp
 from ppmodels.estimators import methods
 
-pytestmark = pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("own_random_state"),
+    pytest.mark.filterwarnings("ignore::ppmodels.ConvergenceWarning"),
+]
 
 
 def fit(module, X, y, **settings):

@@ -16,7 +16,7 @@ from ppmodels.inference.files import container
 from ppmodels.saving.modules import LAYERS, describe_module, rebuild_module
 
 pytestmark = [
-    pytest.mark.usefixtures("empty_folder"),
+    pytest.mark.usefixtures("empty_folder", "own_random_state"),
     pytest.mark.filterwarnings("ignore::ppmodels.inference.errors.ConvergenceWarning"),
 ]
 X = np.random.default_rng(0).normal(size=(24, 3))
