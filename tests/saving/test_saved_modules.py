@@ -236,7 +236,9 @@ class Padded(nn.Module):
 def test_another_padding_token_is_refused(pad):
     tokens = np.random.default_rng(0).integers(10, 4000, (24, 5))
     tokens[::2, 3:] = 1234
-    quick(Padded(pad), tokens).save("model")
+    # The labels are noise, so a free scale would shrink the weights until no token mattered.
+    process = pp.Module(Padded(pad), prior_scale=1.0)
+    pp.Classifier(process, "map", progress=False, random_state=0).fit(tokens, C).save("model")
     pp.load("model", Padded(pad))
     with pytest.raises(ValueError, match="does not predict"):
         pp.load("model", Padded(-1))
